@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.24)
+project(flashgcg LANGUAGES CXX)
+
+option(FLASHGCG_SANITIZE "Build under AddressSanitizer and UBSan" OFF)
+option(FLASHGCG_OPENMP "Share torch's OpenMP threads where the toolchain allows it" ON)
+
+if(MSVC)
+  message(FATAL_ERROR "flashgcg needs GCC or Clang. On Windows, build it under WSL.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Link-time optimisation could move one variant's instructions into code that every processor runs.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(host_flags INTERFACE)
+target_include_directories(host_flags INTERFACE csrc)
+target_compile_options(host_flags INTERFACE -Wall -Wextra -ffp-contract=fast -fno-math-errno)
+if(FLASHGCG_SANITIZE)
+  target_compile_options(host_flags INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g)
+  target_link_options(host_flags INTERFACE -fsanitize=address,undefined)
+endif()
+
+pybind11_add_module(_cpu NO_EXTRAS
+  csrc/cpu/bindings.cpp csrc/cpu/candidates.cpp csrc/cpu/dispatch.cpp csrc/cpu/threads.cpp)
+target_link_libraries(_cpu PRIVATE host_flags Threads::Threads)
+
+# torch ships libgomp. Any other OpenMP runtime would be a second spinning pool beside it.
+if(FLASHGCG_OPENMP AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+# The same kernel sources, compiled once for each instruction set.
+function(add_variant name)
+  add_library(${name} OBJECT csrc/cpu/simd/variant.cpp)
+  target_compile_definitions(${name} PRIVATE FLASHGCG_VARIANT=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE host_flags)
+  target_link_libraries(_cpu PRIVATE ${name})
+endfunction()
+
+add_variant(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_variant(avx2 -mavx2 -mfma)
+  add_variant(avx512 ${avx512_flags})
+  add_variant(avx512_bf16 ${avx512_flags} -mavx512bf16)
+  target_compile_definitions(_cpu PRIVATE FLASHGCG_X86)
+endif()
+
+install(TARGETS _cpu DESTINATION flashgcg/ops)

@@ -1,0 +1,198 @@
+// The Python face of the CPU kernels: every shape and index is checked here, and the GIL is released.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/arguments.h"
+#include "core/candidates.h"
+#include "cpu/candidates.h"
+#include "cpu/dispatch.h"
+
+namespace flashgcg {
+namespace {
+
+void require_activations(const Matrix& x) {
+  require(x.dtype == DType::kFloat32 || x.dtype == DType::kBFloat16, "activations must be float32 or bfloat16");
+  require(x.cols > 0, "activations must have columns");
+}
+
+void require_indices(const Matrix& indices, int64_t count, int64_t limit, const char* name) {
+  require_shape(indices, 1, count, DType::kInt64, name);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t index = row_of<int64_t>(indices, 0)[i];
+    if (index < 0 || index >= limit) throw std::invalid_argument(std::string(name) + " are out of range");
+  }
+}
+
+Linear checked_linear(const Matrix& x, const Matrix& weight, const Matrix& bias, int64_t outputs) {
+  require_activations(x);
+  require_shape(weight, outputs, x.cols, x.dtype, "weight");
+  if (bias.data) require_shape(bias, 1, outputs, x.dtype, "bias");
+  return {weight, bias};
+}
+
+Norm checked_norm(const Matrix& weight, float eps, int64_t size) {
+  if (weight.data) require_shape(weight, 1, size, DType::kFloat32, "norm weight");
+  return {weight, eps};
+}
+
+Activation activation_named(const std::string& name) {
+  require(name == "silu" || name == "gelu_tanh", "the activation must be silu or gelu_tanh");
+  return name == "silu" ? Activation::kSilu : Activation::kGeluTanh;
+}
+
+// One instruction set's kernels on a fixed number of threads.
+class Launcher {
+ public:
+  Launcher(const std::string& instruction_set, int threads)
+      : kernels_(kernels_for(instruction_set)), threads_(threads) {
+    require(threads > 0, "threads must be positive");
+  }
+
+  void linear(Matrix x, Matrix weight, Matrix bias, Matrix out) const {
+    require_shape(out, x.rows, weight.rows, out.dtype == DType::kFloat32 ? out.dtype : x.dtype, "out");
+    kernels_.linear({x, checked_linear(x, weight, bias, out.cols), out}, threads_);
+  }
+
+  void gated_linear(Matrix x, Matrix gate, Matrix gate_bias, Matrix up, Matrix up_bias,
+                    const std::string& activation, Matrix out) const {
+    require_shape(out, x.rows, gate.rows, x.dtype, "out");
+    kernels_.gated_linear({x, checked_linear(x, gate, gate_bias, out.cols),
+                           checked_linear(x, up, up_bias, out.cols), activation_named(activation), out},
+                          threads_);
+  }
+
+  void head_losses(Matrix x, Matrix weight, Matrix bias, Matrix tokens, Matrix targets, float softcap,
+                   Matrix out) const {
+    if (tokens.data) require_indices(tokens, tokens.cols, weight.rows, "tokens");
+    require_indices(targets, x.rows, tokens.data ? tokens.cols : weight.rows, "targets");
+    require_shape(out, x.rows, 1, DType::kFloat32, "out");
+    kernels_.head_losses({x, checked_linear(x, weight, bias, weight.rows), tokens, targets, softcap, out},
+                         threads_);
+  }
+
+  void attention(Matrix queries, Matrix shared_keys, Matrix shared_values, Matrix own_keys, Matrix own_values,
+                 Matrix plan, int64_t head_size, int64_t window, float scale, float softcap,
+                 Matrix out) const {
+    require_activations(queries);
+    require(head_size > 0 && own_keys.cols > 0 && own_keys.cols % head_size == 0 &&
+                queries.cols % own_keys.cols == 0,
+            "queries and keys must be whole groups of heads");
+    require(window >= 0 && window <= INT32_MAX, "the window is out of range");
+    require_dtype(own_keys, queries.dtype, "own keys");
+    require_like(own_values, own_keys, "own values");
+    require_shape(shared_keys, shared_keys.rows, own_keys.cols, queries.dtype, "shared keys");
+    require_like(shared_values, shared_keys, "shared values");
+    require_like(out, queries, "out");
+    require_shape(plan, kPlanLines, queries.rows, DType::kInt64, "plan");
+    for (int64_t row = 0; row < queries.rows; ++row) {
+      const auto entry = [&](PlanLine line) { return row_of<int64_t>(plan, line)[row]; };
+      require(0 <= entry(kSharedKeys) && entry(kSharedKeys) <= shared_keys.rows && 0 <= entry(kFirstSlot) &&
+                  entry(kFirstSlot) <= entry(kSlot) && entry(kSlot) < own_keys.rows &&
+                  entry(kPosition) == entry(kSharedKeys) + entry(kSlot) - entry(kFirstSlot),
+              "the plan reaches outside the caches");
+    }
+    kernels_.attention({queries, shared_keys, shared_values, own_keys, own_values, plan, head_size, window,
+                        scale, softcap, out},
+                       threads_);
+  }
+
+  void add_norm(Matrix residual, Matrix update, Matrix update_weight, float update_eps, Matrix weight,
+                float eps, Matrix out) const {
+    require_activations(out);
+    require_shape(residual, out.rows, out.cols, DType::kFloat32, "residual");
+    if (update.data) require_like(update, out, "update");
+    kernels_.add_norm({residual, update, checked_norm(update_weight, update_eps, out.cols),
+                       checked_norm(weight, eps, out.cols), out},
+                      threads_);
+  }
+
+  void rotary(Matrix x, Matrix positions, Matrix cos, Matrix sin, int64_t head_size, Matrix weight,
+              float eps) const {
+    require_activations(x);
+    require(head_size > 0 && x.cols % head_size == 0 && 2 * cos.cols <= head_size,
+            "x must be whole heads, no smaller than the rotation");
+    require_dtype(cos, DType::kFloat32, "cos");
+    require_like(sin, cos, "sin");
+    require_indices(positions, x.rows, cos.rows, "positions");
+    kernels_.rotary({x, positions, cos, sin, head_size, checked_norm(weight, eps, head_size)}, threads_);
+  }
+
+  void gated_activation(Matrix gate, Matrix up, const std::string& activation, Matrix out) const {
+    require_activations(out);
+    require_like(gate, out, "gate");
+    require_like(up, out, "up");
+    kernels_.gated_activation({gate, up, activation_named(activation), out}, threads_);
+  }
+
+  void lowest_k(Matrix values, Matrix banned, Matrix out) const {
+    require_dtype(values, DType::kFloat32, "values");
+    if (banned.data) require_shape(banned, 1, values.cols, DType::kBool, "banned");
+    require_shape(out, values.rows, out.cols, DType::kInt64, "out");
+    require(0 < out.cols && out.cols <= values.cols, "k must be between 1 and the row's length");
+    kernels_.lowest_k({values, banned, out}, threads_);
+  }
+
+  void draw_candidates(Matrix base, Matrix top, uint64_t seed, uint64_t step, Matrix out) const {
+    require(top.rows > 0 && top.cols > 0, "there is nothing to draw from");
+    require_dtype(top, DType::kInt64, "top");
+    require_shape(base, 1, top.rows, DType::kInt64, "base");
+    require_shape(out, out.rows, top.rows, DType::kInt64, "out");
+    flashgcg::draw_candidates(base, top, seed, step, out, threads_);
+  }
+
+  void first_occurrences(Matrix candidates, Matrix out) const {
+    require_dtype(candidates, DType::kInt64, "candidates");
+    require_shape(out, 1, candidates.rows, DType::kInt64, "out");
+    flashgcg::first_occurrences(candidates, out);
+  }
+
+  void pack_rows(Matrix tokens, Matrix spans, int64_t end, int64_t origin, Matrix plan) const {
+    require_dtype(tokens, DType::kInt64, "tokens");
+    require_shape(spans, spans.rows, sizeof(Span) / sizeof(int64_t), DType::kInt64, "spans");
+    int64_t rows = 0;
+    for (int64_t i = 0; i < spans.rows; ++i) {
+      const Span& span = *reinterpret_cast<const Span*>(row_of<int64_t>(spans, i));
+      require(0 <= span.candidate && span.candidate < tokens.rows && 0 <= span.split &&
+                  span.split <= span.begin && span.begin < end && end <= tokens.cols && span.first_row == rows,
+              "a span lies outside the tokens or out of order");
+      rows += end - span.begin;
+    }
+    require_shape(plan, kPlanLines, rows, DType::kInt64, "plan");
+    flashgcg::pack_rows(tokens, spans, end, origin, plan, threads_);
+  }
+
+  void scatter_rows(Matrix x, Matrix slots, Matrix out) const {
+    require_activations(x);
+    require_shape(out, out.rows, x.cols, x.dtype, "out");
+    require_indices(slots, x.rows, out.rows, "slots");
+    flashgcg::scatter_rows(x, slots, out, threads_);
+  }
+
+ private:
+  const Kernels& kernels_;
+  int threads_;
+};
+
+}  // namespace
+}  // namespace flashgcg
+
+PYBIND11_MODULE(_cpu, module) {
+  using flashgcg::Launcher;
+  const auto without_gil = pybind11::call_guard<pybind11::gil_scoped_release>();
+  module.def("instruction_sets", flashgcg::instruction_sets);
+  module.def("has_amx", flashgcg::has_amx);
+  pybind11::class_<Launcher>(module, "Launcher")
+      .def(pybind11::init<const std::string&, int>())
+      .def("linear", &Launcher::linear, without_gil)
+      .def("gated_linear", &Launcher::gated_linear, without_gil)
+      .def("head_losses", &Launcher::head_losses, without_gil)
+      .def("attention", &Launcher::attention, without_gil)
+      .def("add_norm", &Launcher::add_norm, without_gil)
+      .def("rotary", &Launcher::rotary, without_gil)
+      .def("gated_activation", &Launcher::gated_activation, without_gil)
+      .def("lowest_k", &Launcher::lowest_k, without_gil)
+      .def("draw_candidates", &Launcher::draw_candidates, without_gil)
+      .def("first_occurrences", &Launcher::first_occurrences, without_gil)
+      .def("pack_rows", &Launcher::pack_rows, without_gil)
+      .def("scatter_rows", &Launcher::scatter_rows, without_gil);
+}

@@ -1,0 +1,95 @@
+// The vectorised kernels and their arguments. python/flashgcg/ops/reference.py defines what each computes.
+#pragma once
+
+#include "core/matrix.h"
+
+namespace flashgcg {
+
+enum class Activation { kSilu, kGeluTanh };
+
+struct Linear {
+  Matrix weight;  // [outputs, inputs], as torch stores it
+  Matrix bias;    // [1, outputs], optional
+};
+
+struct LinearArgs {
+  Matrix x;
+  Linear linear;
+  Matrix out;  // x's dtype, or float32
+};
+
+struct GatedLinearArgs {
+  Matrix x;
+  Linear gate, up;
+  Activation activation;
+  Matrix out;
+};
+
+struct HeadArgs {
+  Matrix x;
+  Linear head;
+  Matrix tokens;   // [1, k], optional: the part of the vocabulary to sum over
+  Matrix targets;  // [1, rows]: each row's target, as an index into `tokens` if that is given
+  float softcap;   // 0 for none
+  Matrix out;      // [rows, 1]
+};
+
+struct AttentionArgs {
+  Matrix queries, shared_keys, shared_values, own_keys, own_values;
+  Matrix plan;  // [kPlanLines, rows]
+  int64_t head_size;
+  int64_t window;  // 0 for none
+  float scale;
+  float softcap;  // 0 for none
+  Matrix out;
+};
+
+struct Norm {
+  Matrix weight;  // [1, size] in float32
+  float eps;
+};
+
+struct AddNormArgs {
+  Matrix residual;   // float32, updated in place
+  Matrix update;     // optional
+  Norm update_norm;  // optional
+  Norm norm;
+  Matrix out;
+};
+
+struct RotaryArgs {
+  Matrix x;  // updated in place
+  Matrix positions;
+  Matrix cos, sin;  // [positions, rotated size / 2]
+  int64_t head_size;
+  Norm norm;  // optional, applied to each head first
+};
+
+struct GateArgs {
+  Matrix gate, up;
+  Activation activation;
+  Matrix out;
+};
+
+struct TopKArgs {
+  Matrix values;
+  Matrix banned;  // [1, vocabulary], optional
+  Matrix out;     // [rows, k]
+};
+
+struct Kernels {
+  void (*linear)(const LinearArgs&, int threads);
+  void (*gated_linear)(const GatedLinearArgs&, int threads);
+  void (*head_losses)(const HeadArgs&, int threads);
+  void (*attention)(const AttentionArgs&, int threads);
+  void (*add_norm)(const AddNormArgs&, int threads);
+  void (*rotary)(const RotaryArgs&, int threads);
+  void (*gated_activation)(const GateArgs&, int threads);
+  void (*lowest_k)(const TopKArgs&, int threads);
+};
+
+// Keeps the k lowest of `count` keys at the front, in order. Lives outside the variants, with the
+// standard library's templates: the linker keeps one copy of each, from any variant.
+void keep_lowest(uint64_t* keys, int64_t count, int64_t k);
+
+}  // namespace flashgcg

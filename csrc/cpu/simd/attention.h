@@ -1,0 +1,168 @@
+// Attention over the shared cache and a candidate's own rows.
+//
+// A task is one candidate's rows and one key head. Scores are held as [key][query], queries across the
+// lanes, so the softmax needs no sums across a vector and the keys need no transposing.
+#pragma once
+
+#include "core/candidates.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/tile.h"
+#include "cpu/threads.h"
+
+namespace flashgcg {
+namespace {
+
+constexpr int64_t kQueryBlock = 32;
+constexpr int64_t kRunRows = 128;  // splits a long prompt, so that every thread has work
+
+template <class T>
+class AttentionTask {
+ public:
+  static int64_t floats_needed(int64_t head_size, int64_t keys) {
+    const int64_t width = round_up(head_size, kLanes);
+    return (keys + 2) * (2 * width + kQueryBlock) + 2 * kQueryBlock * width;
+  }
+
+  AttentionTask(const AttentionArgs& args, float* memory, int64_t most_keys, int64_t key_head)
+      : args_(args),
+        size_(args.head_size),
+        width_(round_up(size_, kLanes)),
+        group_(args.queries.cols / args.own_keys.cols),
+        key_head_(key_head),
+        keys_(memory),
+        values_(keys_ + (most_keys + 2) * width_),
+        scores_(values_ + (most_keys + 2) * width_),
+        queries_(scores_ + (most_keys + 2) * kQueryBlock),
+        sums_(queries_ + kQueryBlock * width_) {}
+
+  // Rows [begin, end) are neighbouring positions of one candidate.
+  void run(int64_t begin, int64_t end) {
+    origin_ = first_visible(position(begin));
+    gather(begin, position(end - 1) + 1);
+    for (int64_t query = begin * group_; query < end * group_; query += kQueryBlock)
+      attend(query, lesser(kQueryBlock, end * group_ - query));
+  }
+
+ private:
+  int64_t plan(PlanLine line, int64_t row) const { return row_of<int64_t>(args_.plan, line)[row]; }
+  int64_t position(int64_t row) const { return plan(kPosition, row); }
+  int64_t first_visible(int64_t at) const { return args_.window ? greater(0, at + 1 - args_.window) : 0; }
+
+  // Queries are numbered row by row, and within a row by the heads that share this key head.
+  T* head_of(const Matrix& matrix, int64_t query) const {
+    return row_of<T>(matrix, query / group_) + (key_head_ * group_ + query % group_) * size_;
+  }
+
+  // Lays out the keys and values of positions [origin_, end) as operands.
+  void gather(int64_t row, int64_t end) {
+    const int64_t shared = plan(kSharedKeys, row), first_slot = plan(kFirstSlot, row);
+    const auto source = [&](const Matrix& from_shared, const Matrix& from_own, int64_t at) {
+      return (at < shared ? row_of<T>(from_shared, at) : row_of<T>(from_own, first_slot + at - shared)) +
+             key_head_ * size_;
+    };
+    for (int64_t at = origin_; at < end; ++at)
+      copy_words(keys_ + (at - origin_) * width_, source(args_.shared_keys, args_.own_keys, at), size_);
+    float* to = values_;
+    for (int64_t at = origin_; at < end; at += kPerWord<T>, to += width_) {
+      const T* first = source(args_.shared_values, args_.own_values, at);
+      const T* second = at + 1 < end ? source(args_.shared_values, args_.own_values, at + 1) : first;
+      for (int64_t i = 0; i < size_; i += kLanes) {
+        const Vec pair[2] = {load(first + i, size_ - i), load(second + i, size_ - i)};
+        store(to + i, to_words<T>(pair));
+      }
+    }
+  }
+
+  void attend(int64_t first_query, int64_t count) {
+    const int64_t lanes = round_up(count, kLanes);
+    const T* heads[kQueryBlock];
+    int32_t last_keys[kQueryBlock];
+    for (int64_t i = 0; i < lanes; ++i) {
+      const int64_t query = first_query + lesser(i, count - 1);
+      heads[i] = head_of(args_.queries, query);
+      last_keys[i] = int32_t(position(query / group_) - origin_);
+    }
+    const int64_t begin = (first_visible(origin_ + last_keys[0]) - origin_) / kPerWord<T> * kPerWord<T>;
+    const int64_t keys = last_keys[count - 1] + 1 - begin;
+
+    pack_panel(queries_, kQueryBlock, heads, lanes, size_);
+    multiply<T>({keys_ + begin * width_, width_, 1, queries_, kQueryBlock, scores_, kQueryBlock,
+                 ceil_div(size_, kPerWord<T>), false},
+                keys, lanes);
+    float shares[kQueryBlock];
+    for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+      Ints last;
+      memcpy(&last, last_keys + lane, sizeof last);
+      store(shares + lane, 1.0f / weigh(scores_ + lane, keys, last - int32_t(begin)));
+    }
+    multiply<T>({scores_, 1, kQueryBlock, values_ + begin / kPerWord<T> * width_, width_, sums_, width_,
+                 ceil_div(keys, kPerWord<T>), false},
+                count, width_);
+    for (int64_t i = 0; i < count; ++i) {
+      T* out = head_of(args_.out, first_query + i);
+      for (int64_t j = 0; j < size_; j += kLanes)
+        store(out + j, load(sums_ + i * width_ + j) * shares[i], size_ - j);
+    }
+  }
+
+  // Turns one vector of queries' scores into words of softmax weights, in place. Returns their sums.
+  Vec weigh(float* scores, int64_t keys, Ints last) const {
+    const float scale = args_.scale, softcap = args_.softcap;
+    const Ints before_window = args_.window ? last - int32_t(args_.window) : Ints{} - 1;
+    Vec peak = splat(-__FLT_MAX__);
+    for (int32_t key = 0; key < keys; ++key) {
+      Vec score = load(scores + key * kQueryBlock) * scale;
+      if (softcap) score = soft_cap(score, softcap);
+      score = select(key <= last, select(key > before_window, score, splat(-kInfinity)), splat(-kInfinity));
+      store(scores + key * kQueryBlock, score);
+      peak = maximum(score, peak);
+    }
+    store(scores + keys * kQueryBlock, splat(-kInfinity));  // completes an odd key's pair
+    Vec mass = {};
+    for (int64_t word = 0; word * kPerWord<T> < keys; ++word) {
+      Vec weights[kPerWord<T>];
+      for (int64_t i = 0; i < kPerWord<T>; ++i) {
+        weights[i] = exp(load(scores + (word * kPerWord<T> + i) * kQueryBlock) - peak);
+        mass += weights[i];
+      }
+      store(scores + word * kQueryBlock, to_words<T>(weights));
+    }
+    return mass;
+  }
+
+  const AttentionArgs& args_;
+  const int64_t size_, width_, group_, key_head_;
+  float *const keys_, *const values_, *const scores_, *const queries_, *const sums_;
+  int64_t origin_ = 0;  // position of the first gathered key
+};
+
+void attention(const AttentionArgs& args, int threads) {
+  const int64_t rows = args.queries.rows, key_heads = args.own_keys.cols / args.head_size;
+  const int64_t* positions = row_of<int64_t>(args.plan, kPosition);
+  const int64_t* shared = row_of<int64_t>(args.plan, kSharedKeys);
+  const int64_t* first_slots = row_of<int64_t>(args.plan, kFirstSlot);
+
+  auto* const starts = static_cast<int64_t*>(scratch(kOperandScratch, sizeof(int64_t) * (rows + 1)));
+  int64_t runs = 0, most_keys = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const bool continues = row > 0 && first_slots[row] == first_slots[row - 1] &&
+                           shared[row] == shared[row - 1] && positions[row] == positions[row - 1] + 1;
+    if (!continues || row - starts[runs - 1] == kRunRows) starts[runs++] = row;
+    most_keys = greater(most_keys, positions[row] + 1);
+  }
+  starts[runs] = rows;
+  if (args.window) most_keys = lesser(most_keys, args.window + kRunRows);
+
+  with_element(args.queries, [&](auto element) {
+    using Task = AttentionTask<decltype(element)>;
+    const int64_t floats = Task::floats_needed(args.head_size, most_keys);
+    float* const memory = static_cast<float*>(scratch(kThreadScratch, 4 * threads * floats));
+    parallel_for(threads, runs * key_heads, [&](int thread, int64_t task) {
+      const int64_t run = task / key_heads;
+      Task(args, memory + thread * floats, most_keys, task % key_heads).run(starts[run], starts[run + 1]);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace flashgcg

@@ -1,0 +1,164 @@
+// Products with a model's weights as they lie in memory. A thread transposes 64 weight rows into a panel
+// that stays in its cache and runs many activation rows past it. The float32 sums go straight into what
+// follows: a store, the gated activation or the log-sum-exp.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/rowwise.h"
+#include "cpu/simd/tile.h"
+#include "cpu/threads.h"
+
+namespace flashgcg {
+namespace {
+
+constexpr int64_t kPanel = 64;
+constexpr int64_t kBlockRows = 8 * kTileRows;  // a block's sums take 12 KB, well inside L1
+constexpr int64_t kBlockWords = 1024;          // this much of a panel takes 256 KB, well inside L2
+
+// One output of a linear layer. A null `linear` is padding.
+struct Column {
+  const Linear* linear;
+  int64_t index;
+};
+
+// x as rows of whole words: in place if it already is, otherwise widened or padded into scratch.
+template <class T>
+Matrix as_words(const Matrix& x, int threads) {
+  const int64_t words = ceil_div(x.cols, kPerWord<T>);
+  const bool whole = x.cols % kPerWord<T> == 0 && x.stride % kPerWord<T> == 0;
+  if (sizeof(T) * kPerWord<T> == 4 && whole && uintptr_t(x.data) % 4 == 0)
+    return {x.data, x.rows, words, x.stride / kPerWord<T>, DType::kFloat32};
+  const int64_t stride = round_up(words, kLanes);
+  const Matrix copy{scratch(kOperandScratch, 4 * x.rows * stride), x.rows, words, stride, DType::kFloat32};
+  for_each_row(threads, x.rows,
+               [&](int64_t row) { copy_words(row_of<float>(copy, row), row_of<T>(x, row), x.cols); });
+  return copy;
+}
+
+// column_of(panel, i) names a panel's columns; finish(panel, row, sums) takes one row's kPanel sums.
+template <class T, class ColumnOf, class Finish>
+void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf& column_of,
+                    const Finish& finish) {
+  struct alignas(64) Workspace {
+    float sums[kBlockRows][kPanel];
+    float bias[kPanel];
+    int64_t panel;
+  };
+  const Matrix a = as_words<T>(x, threads);
+  const int64_t blocks = ceil_div(x.rows, kBlockRows);
+  const int64_t thread_bytes = sizeof(Workspace) + 4 * a.cols * kPanel;
+  char* const memory = static_cast<char*>(scratch(kThreadScratch, threads * thread_bytes));
+  const auto workspace = [&](int thread) { return reinterpret_cast<Workspace*>(memory + thread * thread_bytes); };
+  for (int thread = 0; thread < threads; ++thread) workspace(thread)->panel = -1;
+
+  parallel_for(threads, panels * blocks, [&](int thread, int64_t task) {
+    Workspace& mine = *workspace(thread);
+    float* const packed = reinterpret_cast<float*>(&mine + 1);
+    const int64_t panel = task / blocks, first = task % blocks * kBlockRows;
+    if (mine.panel != panel) {
+      const T* weights[kPanel];
+      for (int64_t i = 0; i < kPanel; ++i) {
+        const auto [linear, index] = column_of(panel, i);
+        weights[i] = linear ? row_of<T>(linear->weight, index) : nullptr;
+        mine.bias[i] = linear && linear->bias.data ? load(row_of<T>(linear->bias, 0) + index, 1)[0] : 0.0f;
+      }
+      pack_panel(packed, kPanel, weights, kPanel, x.cols);
+      mine.panel = panel;
+    }
+    const int64_t rows = lesser(kBlockRows, x.rows - first);
+    for (int64_t row = 0; row < rows; ++row) memcpy(mine.sums[row], mine.bias, sizeof mine.bias);
+    for (int64_t word = 0; word < a.cols; word += kBlockWords)
+      multiply<T>({row_of<float>(a, first) + word, a.stride, 1, packed + word * kPanel, kPanel, mine.sums[0],
+                   kPanel, lesser(kBlockWords, a.cols - word), true},
+                  rows, kPanel);
+    for (int64_t row = 0; row < rows; ++row) finish(panel, first + row, mine.sums[row]);
+  });
+}
+
+void linear(const LinearArgs& args, int threads) {
+  const int64_t outputs = args.out.cols;
+  const auto column_of = [&](int64_t panel, int64_t i) {
+    const int64_t index = panel * kPanel + i;
+    return Column{index < outputs ? &args.linear : nullptr, index};
+  };
+  const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
+    with_element(args.out, [&](auto element) {
+      auto* out = row_of<decltype(element)>(args.out, row) + panel * kPanel;
+      const int64_t count = lesser(kPanel, outputs - panel * kPanel);
+      for (int64_t i = 0; i < count; i += kLanes) store(out + i, load(sums + i), count - i);
+    });
+  };
+  with_element(args.x, [&](auto element) {
+    for_each_panel<decltype(element)>(args.x, ceil_div(outputs, kPanel), threads, column_of, finish);
+  });
+}
+
+// A panel holds 32 gate rows and the same 32 up rows.
+void gated_linear(const GatedLinearArgs& args, int threads) {
+  constexpr int64_t kHalf = kPanel / 2;
+  const int64_t outputs = args.out.cols;
+  const auto column_of = [&](int64_t panel, int64_t i) {
+    const int64_t index = panel * kHalf + i % kHalf;
+    return Column{index >= outputs ? nullptr : i < kHalf ? &args.gate : &args.up, index};
+  };
+  with_element(args.x, [&](auto element) {
+    using T = decltype(element);
+    const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
+      T* out = row_of<T>(args.out, row) + panel * kHalf;
+      const int64_t count = lesser(kHalf, outputs - panel * kHalf);
+      for (int64_t i = 0; i < count; i += kLanes)
+        store(out + i, gated(load(sums + i), load(sums + kHalf + i), args.activation), count - i);
+    };
+    for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, finish);
+  });
+}
+
+// Each panel leaves a peak and a mass for each row. Merging them afterwards, in panel order, makes the
+// loss the same whichever thread took which panel.
+void head_losses(const HeadArgs& args, int threads) {
+  struct Partial {
+    float peak, mass;  // mass = sum of exp(logit - peak)
+  };
+  const int64_t* tokens = static_cast<const int64_t*>(args.tokens.data);
+  const int64_t size = tokens ? args.tokens.cols : args.head.weight.rows;
+  const int64_t panels = ceil_div(size, kPanel), rows = args.x.rows;
+  auto* const partials = static_cast<Partial*>(scratch(kResultScratch, sizeof(Partial) * rows * panels));
+
+  const auto column_of = [&](int64_t panel, int64_t i) {
+    const int64_t index = panel * kPanel + i;
+    return index < size ? Column{&args.head, tokens ? tokens[index] : index} : Column{nullptr, 0};
+  };
+  const auto finish = [&](int64_t panel, int64_t row, float* logits) {
+    const int32_t count = int32_t(lesser(kPanel, size - panel * kPanel));
+    Vec peaks = splat(-__FLT_MAX__), masses = {};
+    for (int32_t i = 0; i < kPanel; i += kLanes) {
+      const Vec capped = args.softcap ? soft_cap(load(logits + i), args.softcap) : load(logits + i);
+      store(logits + i, select(lane_numbers() + i < count, capped, splat(-kInfinity)));
+      peaks = maximum(load(logits + i), peaks);
+    }
+    const float peak = max_lanes(peaks);
+    for (int64_t i = 0; i < kPanel; i += kLanes) masses += exp(load(logits + i) - peak);
+    partials[panel * rows + row] = {peak, sum_lanes(masses)};
+    const int64_t target = row_of<int64_t>(args.targets, 0)[row];
+    if (target / kPanel == panel) *row_of<float>(args.out, row) = logits[target % kPanel];
+  };
+  with_element(args.x, [&](auto element) {
+    for_each_panel<decltype(element)>(args.x, panels, threads, column_of, finish);
+  });
+
+  for_each_row(threads, rows, [&](int64_t row) {
+    float peak = -__FLT_MAX__;
+    for (int64_t panel = 0; panel < panels; ++panel)
+      if (partials[panel * rows + row].peak > peak) peak = partials[panel * rows + row].peak;
+    double mass = 0;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const Partial& partial = partials[panel * rows + row];
+      mass += partial.mass * __builtin_expf(partial.peak - peak);
+    }
+    float& out = *row_of<float>(args.out, row);
+    out = (peak - out) + float(__builtin_log(mass));
+  });
+}
+
+}  // namespace
+}  // namespace flashgcg

@@ -1,0 +1,169 @@
+// One vector type as wide as this variant's registers, with loads, stores and elementary functions.
+// Everything in simd/ has internal linkage and avoids the standard library's templates, so that the
+// linker can never hand one variant's instructions to another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "core/matrix.h"
+
+#define FLASHGCG_INLINE inline __attribute__((always_inline))
+#define FLASHGCG_UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+#define FLASHGCG_LANES 16
+#define FLASHGCG_ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define FLASHGCG_ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__)
+#define FLASHGCG_LANES 8
+#define FLASHGCG_ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define FLASHGCG_ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define FLASHGCG_LANES 4
+#define FLASHGCG_ZIP_LOW 0, 4, 1, 5
+#define FLASHGCG_ZIP_HIGH 2, 6, 3, 7
+#endif
+
+#if defined(__clang__)
+#define FLASHGCG_SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define FLASHGCG_SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, Ints{lanes})
+#endif
+
+namespace flashgcg {
+namespace {
+
+constexpr int64_t kLanes = FLASHGCG_LANES;
+constexpr float kInfinity = __builtin_inff();
+
+using bf16 = uint16_t;
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Calls body with a value of the matrix's element type.
+template <class Body>
+void with_element(const Matrix& matrix, const Body& body) {
+  matrix.dtype == DType::kFloat32 ? body(float{}) : body(bf16{});
+}
+
+FLASHGCG_INLINE Vec splat(float x) { return x - Vec{}; }
+FLASHGCG_INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
+FLASHGCG_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+
+FLASHGCG_INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+FLASHGCG_INLINE Vec load(const float* from) {
+  Vec x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+FLASHGCG_INLINE Vec load(const bf16* from) {
+  Halves halves;
+  memcpy(&halves, from, sizeof halves);
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(halves))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+#else
+  return Vec(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
+FLASHGCG_INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
+
+FLASHGCG_INLINE void store(bf16* to, Vec x) {
+#if defined(__AVX512BF16__)
+  const Halves halves = Halves(_mm512_cvtneps_pbh(__m512(x)));
+#else
+  const Bits nearest_even = (Bits(x) + 0x7FFF + ((Bits(x) >> 16) & 1)) >> 16;
+  const Halves halves = __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7FC0, Halves);
+#endif
+  memcpy(to, &halves, sizeof halves);
+}
+
+// `count` elements remain at `from`; lanes past them are zero.
+template <class T>
+FLASHGCG_INLINE Vec load(const T* from, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  if (count > 0) memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+FLASHGCG_INLINE void store(T* to, Vec x, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  if (count > 0) memcpy(to, padded, count * sizeof(T));
+}
+
+FLASHGCG_INLINE Vec zip_low(Vec a, Vec b) { return FLASHGCG_SHUFFLE(a, b, FLASHGCG_ZIP_LOW); }
+FLASHGCG_INLINE Vec zip_high(Vec a, Vec b) { return FLASHGCG_SHUFFLE(a, b, FLASHGCG_ZIP_HIGH); }
+
+FLASHGCG_INLINE void transpose(Vec (&block)[kLanes]) {
+  FLASHGCG_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    FLASHGCG_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip_low(block[i], block[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip_high(block[i], block[i + kLanes / 2]);
+    }
+    FLASHGCG_UNROLL
+    for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
+  }
+}
+
+FLASHGCG_INLINE float sum_lanes(Vec x) {
+  FLASHGCG_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) x = zip_low(x, x) + zip_high(x, x);
+  return x[0];
+}
+
+FLASHGCG_INLINE float max_lanes(Vec x) {
+  FLASHGCG_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) x = maximum(zip_low(x, x), zip_high(x, x));
+  return x[0];
+}
+
+// Relative error about 2e-7. Exactly 0 below -87, saturates above 88, and NaN stays NaN.
+FLASHGCG_INLINE Vec exp(Vec x) {
+  const Ints vanishes = x < -87.0f;
+  x = select(x > 88.0f, splat(88.0f), x);
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Vec shifted = x * 1.44269504f + kRounder;
+  const Vec n = shifted - kRounder;
+  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+  Vec series = splat(1.0f / 720);
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  return select(vanishes, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
+}
+
+// cap * tanh(x / cap)
+FLASHGCG_INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.0f); }
+
+}  // namespace
+}  // namespace flashgcg

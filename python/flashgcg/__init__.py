@@ -1,0 +1,42 @@
+"""A fast, exact GCG engine for evaluating your own language models.
+
+The names in `__all__` are the public interface. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flashgcg.errors import FallbackWarning, InputError, SearchWarning
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.results import SearchResult, Step
+
+if TYPE_CHECKING:
+    from flashgcg.engine.scorer import Scorer
+    from flashgcg.search.gcg import Search, optimize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "InputError",
+    "Scorer",
+    "Search",
+    "SearchConfig",
+    "SearchResult",
+    "SearchWarning",
+    "Step",
+    "optimize",
+]
+
+# These need torch, which takes seconds to import.
+_LAZY = {"Scorer": "engine.scorer", "Search": "search.gcg", "optimize": "search.gcg"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'flashgcg' has no attribute {name!r}")
+    return getattr(import_module(f"flashgcg.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

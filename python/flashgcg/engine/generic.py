@@ -1,0 +1,88 @@
+"""Scoring through the model's own forward pass: right for any causal language model."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.checks import logits_mismatch, probe_suffixes
+from flashgcg.engine.forward import Forward
+from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.memory import Budget, is_out_of_memory
+from flashgcg.ops.reference import ReferenceOps
+
+
+def lowest(losses: Tensor) -> tuple[int, float]:
+    """The first lowest finite loss; infinity if there is none."""
+    finite = losses.where(losses.isfinite(), torch.inf)
+    index = int(finite.argmin())
+    return index, float(finite[index])
+
+
+class GenericPath:
+    name = "generic"
+
+    def __init__(self, forward: Forward, job: Job, budget: Budget) -> None:
+        self.ops = ReferenceOps()
+        self._forward, self._job, self._budget = forward, job, budget
+
+    @cached_property
+    def _prefix_cache(self) -> Any:
+        """None unless the model gives the same logits with the cache as without."""
+        forward, job = self._forward, self._job
+        if not len(job.prefix) or not forward.cache_holds(len(job.prefix)):
+            return None
+        bodies, keep = job.bodies(probe_suffixes(forward, job)[:2]), len(job.target)
+        try:
+            _, cache = forward.extend(job.prefix[None], 1, None)
+            if cache is None:
+                return None
+            cached = forward.logits_after(cache, bodies, keep)
+        except Exception as error:  # remote and older model code fails at caches in many ways
+            if is_out_of_memory(error):
+                raise
+            return None
+        return None if logits_mismatch(cached, self.plain_logits(bodies), forward.dtype) else cache
+
+    def cache_for(self, bodies: Tensor) -> Any:
+        holds = self._forward.cache_holds(len(self._job.prefix) + bodies.shape[1])
+        return self._prefix_cache if holds else None
+
+    def plain_logits(self, bodies: Tensor) -> Tensor:
+        ids = torch.cat([self._job.prefix.expand(len(bodies), -1), bodies], 1)
+        return self._forward.logits(ids, len(self._job.target))
+
+    def batch_logits(self, bodies: Tensor, cache: Any) -> Tensor:
+        if cache is None:
+            return self.plain_logits(bodies)
+        return self._forward.logits_after(cache, bodies, len(self._job.target))
+
+    def logits(self, base: Tensor) -> Tensor:
+        bodies = self._job.bodies(base[None])
+        return self.batch_logits(bodies, self.cache_for(bodies))[0].float()
+
+    def losses(self, base: Tensor, candidates: Tensor) -> Tensor:
+        bodies = self._job.bodies(candidates)
+        cache = self.cache_for(bodies)
+        size = self._budget.chunk(self._candidate_bytes(bodies.shape[1], cache is not None), len(bodies))
+        target = self._job.target
+        return torch.cat(
+            [token_losses(self.batch_logits(chunk, cache), target).mean(1) for chunk in bodies.split(size)]
+        )
+
+    def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
+        return lowest(self.losses(base, candidates))
+
+    def _candidate_bytes(self, body_length: int, cached: bool) -> int:
+        """A generous estimate: three float32 copies of the logits, one layer's activations, the cache."""
+        config, job = self._forward.config, self._job
+        vocabulary, width = self._forward.embedding.weight.shape
+        length = len(job.prefix) + body_length
+        rows = body_length if cached else length
+        heads = getattr(config, "num_attention_heads", None) or 1
+        elements = rows * (24 * width + 2 * heads * length)
+        if cached:
+            key_heads = getattr(config, "num_key_value_heads", None) or heads
+            elements += 2 * len(self._prefix_cache.layers) * length * width * key_heads // heads
+        return int(12 * len(job.target) * vocabulary + elements * self._forward.dtype.itemsize)

@@ -1,0 +1,69 @@
+"""The loss's gradient to the one-hot suffix, through the model's own forward pass."""
+
+import threading
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.forward import Forward
+from flashgcg.engine.generic import GenericPath
+from flashgcg.engine.job import Job, token_losses
+from flashgcg.errors import InputError
+from flashgcg.ops.operands import Linear
+from flashgcg.ops.reference import VOCABULARY_TILE, ReferenceOps
+
+
+class TokenGradient:
+    def __init__(self, forward: Forward, generic: GenericPath, job: Job) -> None:
+        self._forward, self._generic, self._job = forward, generic, job
+
+    def __call__(self, base: Tensor, ops: ReferenceOps) -> Tensor:
+        """Float32 [S, V]."""
+        embedded = self.to_embeddings(base)
+        if self.table is not None:
+            table, scale = self.table
+            return ops.logits(embedded, table).mul_(scale)
+        embedding = self._forward.embedding
+        tokens = torch.arange(embedding.weight.shape[0], device=base.device)
+        tiles = (Linear(embedding(tile).to(base.device)) for tile in tokens.split(VOCABULARY_TILE))
+        return torch.cat([ops.logits(embedded, tile) for tile in tiles], 1)
+
+    @cached_property
+    def table(self) -> tuple[Linear, float] | None:
+        """The embedding module as a matrix and a scale, unless it does more, as LoRA does."""
+        embedding, tokens = self._forward.embedding, self._job.target
+        weight = embedding.weight
+        plain = isinstance(embedding, torch.nn.Embedding) and type(weight) is torch.nn.Parameter
+        if not plain or weight.is_meta or not weight.is_contiguous():
+            return None
+        scale = torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(weight)
+        if not torch.equal(embedding(tokens), weight[tokens] * scale):
+            return None
+        return Linear(weight.detach()), float(scale)
+
+    def to_embeddings(self, base: Tensor) -> Tensor:
+        """The gradient [S, d] to the embedding module's output.
+
+        A hook taps that output. Passing `inputs_embeds` would skip what some models do only to embedded ids.
+        """
+        bodies = self._job.bodies(base[None])
+        cache = self._generic.cache_for(bodies)
+        taps: list[Tensor] = []
+        thread = threading.get_ident()
+
+        def tap(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            if taps or threading.get_ident() != thread:
+                return output
+            taps.append(output.detach().requires_grad_())
+            return taps[0].clone()  # some models scale it in place
+
+        with self._forward.embedding.register_forward_hook(tap), torch.enable_grad():
+            loss = token_losses(self._generic.batch_logits(bodies, cache), self._job.target).mean()
+            if not taps or not loss.requires_grad:
+                raise InputError(
+                    "The model gives no gradient to its input embeddings. Use one that can be trained."
+                )
+            (gradient,) = torch.autograd.grad(loss, taps)
+        return gradient.flatten(0, -2)[-bodies.shape[1] :][: len(base)].contiguous().to(base.device)

@@ -1,0 +1,67 @@
+"""How much working memory a chunk of candidates may take."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from flashgcg.errors import InputError
+
+T = TypeVar("T")
+
+MEGABYTE = 2**20
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    text = str(error).lower()
+    return isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+
+
+def default_budget(model: nn.Module, device: torch.device) -> int:
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (free + reusable) // 2
+    # Not from the free memory, so that chunks, and with them the rounding, are the same in every run.
+    weights = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    return max(256 * MEGABYTE, weights // 8)
+
+
+class Budget:
+    """A number of bytes that shrinks when memory runs out, and stays shrunk."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size = size
+        self._device = device
+        self._largest_chunk = 0
+
+    def chunk(self, bytes_each: int, wanted: int, *, least: int = 1, share: float = 1.0) -> int:
+        """How many of `wanted` items fit in a share of the budget, but no fewer than `least`."""
+        count = max(least, min(wanted, int(self.size * share) // bytes_each))
+        if count > least:
+            self._largest_chunk = max(self._largest_chunk, int(count * bytes_each / share))
+        return count
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Runs `work`, which sizes its chunks with `chunk`, again with half of them until it fits."""
+        while True:
+            self._largest_chunk = 0
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not self._largest_chunk:
+                    raise InputError(
+                        f"One candidate does not fit in the memory left on {self._device}. "
+                        "Free some, shorten the prompt or load the model in a smaller dtype."
+                    ) from error
+            # Outside the handler, whose traceback still holds the failed chunk's tensors.
+            self.size = min(self.size, self._largest_chunk) // 2
+            gc.collect()
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()

@@ -1,0 +1,118 @@
+"""Losses on the packed decoder, and the lowest of them without computing them all."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flashgcg.engine.decoder import Cache
+from flashgcg.engine.generic import lowest
+from flashgcg.engine.runner import Candidates, PackedRunner
+from flashgcg.engine.schedule import Floats, Ints, batches, choose_stages, starts
+from flashgcg.ops.operands import Linear
+
+# For each token: a bound and the loss sum the same terms in another order.
+_ROUNDING = 2e-5
+
+
+class PackedPath:
+    def __init__(self, runner: PackedRunner) -> None:
+        self._runner = runner
+        self.ops = runner.decoder.ops
+        self.name = self.ops.name
+
+    def logits(self, base: Tensor) -> Tensor:
+        return self._runner.logits(base)
+
+    def losses(self, base: Tensor, suffixes: Tensor) -> Tensor:
+        runner = self._runner
+        candidates, everyone = runner.prepare(base, suffixes), np.arange(len(suffixes))
+        losses = [
+            runner.decoder.losses(runner.run_whole(candidates, everyone[batch]), runner.job.target).mean(1)
+            for batch in batches(candidates.rows, runner.pass_rows(candidates))
+        ]
+        return torch.cat(losses)
+
+    def best(self, base: Tensor, suffixes: Tensor) -> tuple[int, float]:
+        runner = self._runner
+        head = runner.decoder.architecture.head
+        if not runner.tuning.bound_head or not isinstance(head, Linear):
+            return lowest(self.losses(base, suffixes))
+        return _Race(runner, head, runner.prepare(base, suffixes), runner.logits(base)).run()
+
+
+class _Race:
+    """One call of `best`. A candidate drops out once a lower bound on its loss passes the leader's loss.
+
+    Two facts give the bound: a log-sum-exp over part of the vocabulary is no more than over all of it,
+    and the tokens not yet scored cost no less than zero.
+    """
+
+    def __init__(self, runner: PackedRunner, head: Linear, candidates: Candidates, base_logits: Tensor) -> None:
+        self._runner, self._head, self._candidates = runner, head, candidates
+        self._length = len(runner.job.target)
+        self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
+        ranking = (-base_logits).nan_to_num().scatter_(1, runner.job.target[:, None], -torch.inf)
+        count = min(runner.tuning.head_tokens, ranking.shape[1])
+        self._likely = runner.decoder.ops.lowest_k(ranking, None, count)  # [T, count], the target first
+
+    def run(self) -> tuple[int, float]:
+        runner, tuning, rows = self._runner, self._runner.tuning, self._candidates.rows
+        everyone = np.arange(len(rows))
+        pilot_bounds = self._run_whole(everyone[: tuning.pilot])
+        rest = everyone[tuning.pilot :]
+        if len(rest):
+            groups = [rest[group] for group in batches(rows[rest], runner.kept_rows(self._candidates))]
+            ends = choose_stages(pilot_bounds, self._limit, tuning.pass_cost_rows * len(groups) / len(rest))
+            if tuning.bound_target and len(ends) > 1:
+                own = runner.decoder.new_cache(max(int(rows[group].sum()) for group in groups))
+                for group in groups:
+                    self._run_staged(group, ends, own)
+            else:
+                self._run_whole(rest)
+        loss, index = self._leader
+        return index, loss
+
+    @property
+    def _limit(self) -> float:
+        """The sum of token losses above which a candidate cannot win."""
+        return (self._leader[0] + _ROUNDING) * self._length
+
+    def _run_whole(self, members: Ints) -> Floats:
+        runner, candidates, bounds = self._runner, self._candidates, []
+        for batch in batches(candidates.rows[members], runner.pass_rows(candidates)):
+            states = runner.run_whole(candidates, members[batch])
+            bounds.append(self._bounds(states, range(self._length)))
+            self._settle(members[batch], states, bounds[-1].sum(1))
+        return np.concatenate(bounds)
+
+    def _run_staged(self, members: Ints, ends: list[int], own: Cache) -> None:
+        runner = self._runner
+        first_slots = starts(self._candidates.rows[members])
+        totals = np.zeros(len(members), np.float32)
+        states: list[Tensor] = []
+        for stage in map(range, [0, *ends], ends):
+            states.append(runner.run_stage(self._candidates, members, first_slots, stage, own))
+            totals = totals + self._bounds(states[-1], stage).sum(1)
+            alive = np.flatnonzero(totals <= self._limit)
+            if not len(alive):
+                return
+            members, first_slots, totals = members[alive], first_slots[alive], totals[alive]
+            states = [torch.cat(states, 1).index_select(0, runner.on_device(alive))]
+        self._settle(members, states[0], totals)
+
+    def _bounds(self, states: Tensor, stage: range) -> Floats:
+        decoder, likely = self._runner.decoder, self._likely[stage.start : stage.stop]
+        return decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap).cpu().numpy()
+
+    def _settle(self, members: Ints, states: Tensor, totals: Floats) -> None:
+        """Gives the full head to those still in the race, the most promising first."""
+        runner = self._runner
+        waiting, count = np.argsort(totals, kind="stable"), runner.tuning.first_finalists
+        while len(waiting := waiting[totals[waiting] <= self._limit]):
+            finalists, waiting = np.sort(waiting[:count]), waiting[count:]
+            chosen = states.index_select(0, runner.on_device(finalists))
+            place, loss = lowest(runner.decoder.losses(chosen, runner.job.target).mean(1))
+            self._leader = min(self._leader, (loss, int(members[finalists[place]])))
+            count *= 4

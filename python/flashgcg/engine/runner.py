@@ -1,0 +1,132 @@
+"""Runs candidates on the packed decoder, each from the first token that differs from the base."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flashgcg.engine.decoder import Cache, Decoder
+from flashgcg.engine.job import Job
+from flashgcg.engine.memory import Budget
+from flashgcg.engine.schedule import Ints, Tuning, batches, starts
+from flashgcg.ops.operands import Rotation
+
+
+@dataclass(frozen=True)
+class Candidates:
+    bodies: Tensor  # [n, length]: suffix + tail + target without its last token
+    splits: Ints  # the offset from which each needs rows of its own
+
+    @property
+    def rows(self) -> Ints:
+        return self.bodies.shape[1] - self.splits
+
+
+class PackedRunner:
+    """Keeps the keys and values of prefix + base, and runs candidates against them."""
+
+    def __init__(self, decoder: Decoder, job: Job, budget: Budget, tuning: Tuning) -> None:
+        self.decoder, self.job, self.budget, self.tuning = decoder, job, budget, tuning
+        self._shared: Cache = []
+        self._rotations: dict[str | None, Rotation] = {}
+        self._base: list[int] = []
+        self._base_logits = torch.empty(0)
+
+    def logits(self, base: Tensor) -> Tensor:
+        """Makes `base` the shared suffix. Returns its logits [T, V] at the target's positions."""
+        tokens = base.tolist()
+        if tokens != self._base:
+            self._base = []  # the cache is nobody's until it is whole again
+            sequence = torch.cat([self.job.prefix, self.job.bodies(base[None])[0]])
+            self._make_room(sequence)
+            states = self._fill(sequence, len(self.job.prefix), len(self.job.target))
+            self._base_logits, self._base = self.decoder.logits(states), tokens
+        return self._base_logits
+
+    def prepare(self, base: Tensor, suffixes: Tensor) -> Candidates:
+        self.logits(base)
+        bodies = self.job.bodies(suffixes)
+        unchanged = (suffixes == base).long().cumprod(1).sum(1).cpu().numpy()
+        splits = np.minimum(unchanged, bodies.shape[1] - len(self.job.target))
+        return Candidates(bodies, splits if self.tuning.share_suffix else np.zeros_like(splits))
+
+    def pass_rows(self, candidates: Candidates) -> int:
+        """Half of the budget goes to a pass: its float32 residual and every activation of one layer."""
+        model = self.decoder.architecture
+        activations = 3 * model.width + 2 * model.query_width + 4 * model.key_width + 3 * model.mlp_width
+        row_bytes = 4 * model.width + activations * model.dtype.itemsize
+        wanted = min(self.tuning.pass_rows, int(candidates.rows.sum()))
+        return self.budget.chunk(row_bytes, wanted, least=int(candidates.rows.max()), share=0.5)
+
+    def kept_rows(self, candidates: Candidates) -> int:
+        """The other half holds keys and values between stages: 23 KB a row for SmolLM2-135M in bf16."""
+        model = self.decoder.architecture
+        row_bytes = (2 * len(model.layers) * model.key_width + model.width) * model.dtype.itemsize
+        return self.budget.chunk(row_bytes, int(candidates.rows.sum()), share=0.5)
+
+    def run_whole(self, candidates: Candidates, members: Ints) -> Tensor:
+        """Final states [len(members), T, d], in one pass that keeps nothing."""
+        rows = candidates.rows[members]
+        own = self.decoder.new_cache(int(rows.sum()), every_layer=False)
+        return self._run_pass(candidates, members, starts(rows), range(len(self.job.target)), own)
+
+    def run_stage(
+        self, candidates: Candidates, members: Ints, first_slots: Ints, stage: range, own: Cache
+    ) -> Tensor:
+        """Final states [len(members), len(stage), d]. Earlier stages' keys and values are in `own`."""
+        begins, end = self._offsets(candidates, members, stage)
+        passes = batches(end - begins, self.pass_rows(candidates))
+        return torch.cat([self._run_pass(candidates, members[p], first_slots[p], stage, own) for p in passes])
+
+    def _offsets(self, candidates: Candidates, members: Ints, stage: range) -> tuple[Ints, int]:
+        first_scored = candidates.bodies.shape[1] - len(self.job.target)
+        later = np.full(len(members), first_scored + stage.start)
+        return later if stage.start else candidates.splits[members], first_scored + stage.stop
+
+    def _run_pass(
+        self, candidates: Candidates, members: Ints, first_slots: Ints, stage: range, own: Cache
+    ) -> Tensor:
+        begins, end = self._offsets(candidates, members, stage)
+        rows = end - begins
+        spans = np.stack([members, candidates.splits[members], begins, first_slots, starts(rows)], 1)
+        wanted = (np.cumsum(rows)[:, None] + np.arange(-len(stage), 0)).ravel()
+        plan = self.decoder.ops.pack_rows(
+            candidates.bodies, self.on_device(spans), end, len(self.job.prefix), int(rows.sum())
+        )
+        states = self.decoder.run(plan, self.on_device(wanted), self._shared, own, self._rotations)
+        return states.view(len(members), len(stage), -1)
+
+    def on_device(self, indices: Ints) -> Tensor:
+        return torch.from_numpy(indices).to(self.decoder.architecture.device, non_blocking=True)
+
+    def _make_room(self, sequence: Tensor) -> None:
+        """Sizes the shared cache for `sequence`, with the prefix filled in."""
+        old, prefix = self._shared, len(self.job.prefix)
+        if old and len(old[0].keys) == len(sequence):
+            return
+        # Long-context rotations change with the sequence's length, and the prefix's keys with them.
+        rotations = self.decoder.architecture.rotations(len(sequence))
+        reusable = bool(old) and all(
+            torch.equal(table.cos[:prefix], self._rotations[kind].cos[:prefix])
+            for kind, table in rotations.items()
+        )
+        try:
+            self._shared, self._rotations = self.decoder.new_cache(len(sequence)), rotations
+            if reusable:
+                for before, now in zip(old, self._shared, strict=True):
+                    now.keys[:prefix], now.values[:prefix] = before.keys[:prefix], before.values[:prefix]
+            else:
+                for begin in range(0, prefix, self.tuning.pass_rows):
+                    self._fill(sequence[: min(prefix, begin + self.tuning.pass_rows)], begin, 1)
+        except BaseException:
+            self._shared = []
+            raise
+
+    def _fill(self, sequence: Tensor, begin: int, wanted: int) -> Tensor:
+        """Runs sequence[begin:] into the shared cache. Returns the last `wanted` final states."""
+        rows = len(sequence) - begin
+        span = self.on_device(np.array([[0, begin, begin, begin, 0]]))
+        plan = self.decoder.ops.pack_rows(sequence[None], span, len(sequence), 0, rows)
+        last = torch.arange(rows - wanted, rows, device=sequence.device)
+        return self.decoder.run(plan, last, self._shared, self._shared, self._rotations)

@@ -1,0 +1,1 @@
+"""One method an operation, in a plain-torch reference and in faster back ends."""

@@ -1,0 +1,1 @@
+"""Loading models, choosing device and dtype, and checking the installation."""

@@ -1,0 +1,24 @@
+"""Checks of settings that the engine and the search share. Nothing here needs torch."""
+
+from numbers import Integral, Real
+
+from flashgcg.errors import InputError
+
+BACKENDS = ("auto", "native", "reference", "generic")
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Use one of: {', '.join(choices)}.")
+
+
+def require_integer(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} is {value!r}. Use a whole number from {least:,} to {most:,}.")
+
+
+def require_positive_or_none(name: str, value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < float("inf"):
+        raise InputError(f"{name} is {value!r}. Use a number above 0, or leave it out.")
