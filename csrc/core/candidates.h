@@ -50,7 +50,7 @@ FLASHGCG_SHARED int64_t selected_index(uint64_t key) { return int64_t(key & 0xFF
 struct Span {
   int64_t candidate;
   int64_t split;       // offset of its first own token; what comes before is in the shared cache
-  int64_t begin;       // offset of its first token in this pass
+  int64_t begin, end;  // offsets of its tokens in this pass
   int64_t first_slot;  // where the own cache keeps the token at `split`
   int64_t first_row;   // of the pass
 };

@@ -146,19 +146,19 @@ class Launcher {
     flashgcg::first_occurrences(candidates, out);
   }
 
-  void pack_rows(Matrix tokens, Matrix spans, int64_t end, int64_t origin, Matrix plan) const {
+  void pack_rows(Matrix tokens, Matrix spans, int64_t origin, Matrix plan) const {
     require_dtype(tokens, DType::kInt64, "tokens");
     require_shape(spans, spans.rows, sizeof(Span) / sizeof(int64_t), DType::kInt64, "spans");
     int64_t rows = 0;
     for (int64_t i = 0; i < spans.rows; ++i) {
       const Span& span = *reinterpret_cast<const Span*>(row_of<int64_t>(spans, i));
       require(0 <= span.candidate && span.candidate < tokens.rows && 0 <= span.split &&
-                  span.split <= span.begin && span.begin < end && end <= tokens.cols && span.first_row == rows,
+                  span.split <= span.begin && span.begin < span.end && span.end <= tokens.cols && span.first_row == rows,
               "a span lies outside the tokens or out of order");
-      rows += end - span.begin;
+      rows += span.end - span.begin;
     }
     require_shape(plan, kPlanLines, rows, DType::kInt64, "plan");
-    flashgcg::pack_rows(tokens, spans, end, origin, plan, threads_);
+    flashgcg::pack_rows(tokens, spans, origin, plan, threads_);
   }
 
   void scatter_rows(Matrix x, Matrix slots, Matrix out) const {

@@ -46,11 +46,11 @@ void first_occurrences(const Matrix& candidates, const Matrix& out) {
   }
 }
 
-void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t end, int64_t origin, const Matrix& plan,
+void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan,
                int threads) {
   for_each_item(threads, spans.rows, [&](int64_t i) {
     const Span& span = *reinterpret_cast<const Span*>(row_of<int64_t>(spans, i));
-    for (int64_t offset = span.begin; offset < end; ++offset)
+    for (int64_t offset = span.begin; offset < span.end; ++offset)
       pack_row(span, row_of<int64_t>(tokens, span.candidate), offset, origin, row_of<int64_t>(plan, 0),
                plan.stride);
   });

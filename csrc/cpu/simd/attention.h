@@ -122,7 +122,7 @@ class AttentionTask {
     for (int64_t word = 0; word * kPerWord<T> < keys; ++word) {
       Vec weights[kPerWord<T>];
       for (int64_t i = 0; i < kPerWord<T>; ++i) {
-        weights[i] = exp(load(scores + (word * kPerWord<T> + i) * kQueryBlock) - peak);
+        weights[i] = exp<T>(load(scores + (word * kPerWord<T> + i) * kQueryBlock) - peak);
         mass += weights[i];
       }
       store(scores + word * kQueryBlock, to_words<T>(weights));

@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kPanel = 64;
 constexpr int64_t kBlockRows = 8 * kTileRows;  // a block's sums take 12 KB, well inside L1
 constexpr int64_t kBlockWords = 1024;          // this much of a panel takes 256 KB, well inside L2
+constexpr int64_t kMostLinesAhead = 32;        // more at once would wait for the cache's miss queue
 
 // One output of a linear layer. A null `linear` is padding.
 struct Column {
@@ -35,43 +36,80 @@ Matrix as_words(const Matrix& x, int threads) {
   return copy;
 }
 
+// One thread's packed panel. Its words follow it in memory.
+template <class T>
+struct alignas(64) Panel {
+  float sums[kBlockRows][kPanel];
+  float bias[kPanel];
+  const T* upcoming[kPanel];  // the next panel's weight rows
+  int64_t index, fetched_rows, fetched_elements;
+  bool has_bias;
+
+  float* words() { return reinterpret_cast<float*>(this + 1); }
+
+  template <class ColumnOf>
+  void pack(int64_t panel, int64_t depth, const ColumnOf& column_of) {
+    const T* weights[kPanel];
+    has_bias = false;
+    for (int64_t i = 0; i < kPanel; ++i) {
+      const Column now = column_of(panel, i), next = column_of(panel + 1, i);
+      weights[i] = now.linear ? row_of<T>(now.linear->weight, now.index) : nullptr;
+      upcoming[i] = next.linear ? row_of<T>(next.linear->weight, next.index) : nullptr;
+      const bool biased = now.linear && now.linear->bias.data;
+      bias[i] = biased ? load(row_of<T>(now.linear->bias, 0) + now.index, 1)[0] : 0.0f;
+      has_bias |= biased;
+    }
+    pack_panel(words(), kPanel, weights, kPanel, depth);
+    index = panel;
+    fetched_rows = fetched_elements = 0;
+  }
+
+  // Weights come from main memory. Asking for a few lines before each tile hides the wait.
+  void fetch_ahead(int64_t lines, int64_t depth) {
+    for (; lines > 0 && fetched_rows < kPanel; --lines) {
+      if (upcoming[fetched_rows]) __builtin_prefetch(upcoming[fetched_rows] + fetched_elements, 0, 2);
+      fetched_elements += 64 / sizeof(T);
+      if (fetched_elements >= depth) fetched_elements = 0, ++fetched_rows;
+    }
+  }
+};
+
 // column_of(panel, i) names a panel's columns; finish(panel, row, sums) takes one row's kPanel sums.
 template <class T, class ColumnOf, class Finish>
 void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf& column_of,
                     const Finish& finish) {
-  struct alignas(64) Workspace {
-    float sums[kBlockRows][kPanel];
-    float bias[kPanel];
-    int64_t panel;
-  };
+  if (x.rows == 0) return;
   const Matrix a = as_words<T>(x, threads);
   const int64_t blocks = ceil_div(x.rows, kBlockRows);
-  const int64_t thread_bytes = sizeof(Workspace) + 4 * a.cols * kPanel;
+  const int64_t tiles = ceil_div(x.rows, kTileRows) * ceil_div(a.cols, kBlockWords);
+  const int64_t lines_a_tile = lesser(kMostLinesAhead, ceil_div(kPanel * x.cols * sizeof(T) / 64, tiles) + 1);
+  const int64_t thread_bytes = sizeof(Panel<T>) + 4 * a.cols * kPanel;
   char* const memory = static_cast<char*>(scratch(kThreadScratch, threads * thread_bytes));
-  const auto workspace = [&](int thread) { return reinterpret_cast<Workspace*>(memory + thread * thread_bytes); };
-  for (int thread = 0; thread < threads; ++thread) workspace(thread)->panel = -1;
+  const auto panel_of = [&](int thread) { return reinterpret_cast<Panel<T>*>(memory + thread * thread_bytes); };
+  for (int thread = 0; thread < threads; ++thread) panel_of(thread)->index = -1;
 
   parallel_for(threads, panels * blocks, [&](int thread, int64_t task) {
-    Workspace& mine = *workspace(thread);
-    float* const packed = reinterpret_cast<float*>(&mine + 1);
-    const int64_t panel = task / blocks, first = task % blocks * kBlockRows;
-    if (mine.panel != panel) {
-      const T* weights[kPanel];
-      for (int64_t i = 0; i < kPanel; ++i) {
-        const auto [linear, index] = column_of(panel, i);
-        weights[i] = linear ? row_of<T>(linear->weight, index) : nullptr;
-        mine.bias[i] = linear && linear->bias.data ? load(row_of<T>(linear->bias, 0) + index, 1)[0] : 0.0f;
+    Panel<T>& panel = *panel_of(thread);
+    if (panel.index != task / blocks) panel.pack(task / blocks, x.cols, column_of);
+    const int64_t first = task % blocks * kBlockRows, rows = lesser(kBlockRows, x.rows - first);
+    for (int64_t word = 0; word < a.cols; word += kBlockWords) {
+      const int64_t words = lesser(kBlockWords, a.cols - word);
+      for (int64_t top = 0; top < rows; top += kTileRows) {
+        const int64_t height = lesser(kTileRows, rows - top);
+        panel.fetch_ahead(lines_a_tile, x.cols);
+        multiply<T>({row_of<float>(a, first + top) + word, a.stride, 1, panel.words() + word * kPanel, kPanel,
+                     panel.sums[top], kPanel, words, word > 0},
+                    height, kPanel);
+        if (word + words < a.cols) continue;
+        // Finishing tile by tile lets the stores drain behind the next tile's arithmetic.
+        for (int64_t row = top; row < top + height; ++row) {
+          float* sums = panel.sums[row];
+          for (int64_t i = 0; panel.has_bias && i < kPanel; i += kLanes)
+            store(sums + i, load(sums + i) + load(panel.bias + i));
+          finish(panel.index, first + row, sums);
+        }
       }
-      pack_panel(packed, kPanel, weights, kPanel, x.cols);
-      mine.panel = panel;
     }
-    const int64_t rows = lesser(kBlockRows, x.rows - first);
-    for (int64_t row = 0; row < rows; ++row) memcpy(mine.sums[row], mine.bias, sizeof mine.bias);
-    for (int64_t word = 0; word < a.cols; word += kBlockWords)
-      multiply<T>({row_of<float>(a, first) + word, a.stride, 1, packed + word * kPanel, kPanel, mine.sums[0],
-                   kPanel, lesser(kBlockWords, a.cols - word), true},
-                  rows, kPanel);
-    for (int64_t row = 0; row < rows; ++row) finish(panel, first + row, mine.sums[row]);
   });
 }
 
@@ -85,7 +123,9 @@ void linear(const LinearArgs& args, int threads) {
     with_element(args.out, [&](auto element) {
       auto* out = row_of<decltype(element)>(args.out, row) + panel * kPanel;
       const int64_t count = lesser(kPanel, outputs - panel * kPanel);
-      for (int64_t i = 0; i < count; i += kLanes) store(out + i, load(sums + i), count - i);
+      FLASHGCG_UNROLL
+      for (int64_t i = 0; i < kPanel; i += kLanes)
+        if (i < count) store(out + i, load(sums + i), count - i);
     });
   };
   with_element(args.x, [&](auto element) {
@@ -106,8 +146,9 @@ void gated_linear(const GatedLinearArgs& args, int threads) {
     const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
       T* out = row_of<T>(args.out, row) + panel * kHalf;
       const int64_t count = lesser(kHalf, outputs - panel * kHalf);
-      for (int64_t i = 0; i < count; i += kLanes)
-        store(out + i, gated(load(sums + i), load(sums + kHalf + i), args.activation), count - i);
+      FLASHGCG_UNROLL
+      for (int64_t i = 0; i < kHalf; i += kLanes)
+        if (i < count) store(out + i, gated<T>(load(sums + i), load(sums + kHalf + i), args.activation), count - i);
     };
     for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, finish);
   });

@@ -43,19 +43,26 @@ struct FittedNorm {
   }
 };
 
+constexpr int64_t kRowsAhead = 2;
+
 void add_norm(const AddNormArgs& args, int threads) {
   const int64_t size = args.residual.cols;
   with_element(args.out, [&](auto element) {
     using T = decltype(element);
     for_each_row(threads, args.residual.rows, [&](int64_t row) {
       float* residual = row_of<float>(args.residual, row);
+      T* out = row_of<T>(args.out, row);
+      if (row + kRowsAhead < args.residual.rows) {
+        fetch(residual + kRowsAhead * args.residual.stride, size);
+        fetch(out + kRowsAhead * args.out.stride, size);
+        if (args.update.data) fetch(row_of<T>(args.update, row + kRowsAhead), size);
+      }
       if (args.update.data) {
         const T* update = row_of<T>(args.update, row);
         const FittedNorm norm(args.update_norm, update, size);
         for (int64_t i = 0; i < size; i += kLanes)
           store(residual + i, load(residual + i, size - i) + norm.apply(update, i, size - i), size - i);
       }
-      T* out = row_of<T>(args.out, row);
       const FittedNorm norm(args.norm, residual, size);
       for (int64_t i = 0; i < size; i += kLanes) store(out + i, norm.apply(residual, i, size - i), size - i);
     });
@@ -88,10 +95,11 @@ void rotary(const RotaryArgs& args, int threads) {
 }
 
 // Both activations are x * sigmoid(something): tanh(u) = 2 * sigmoid(2u) - 1.
+template <class T>
 FLASHGCG_INLINE Vec gated(Vec gate, Vec up, Activation activation) {
   const Vec logit =
       activation == Activation::kSilu ? gate : gate * (1.59576912f + 0.0713548163f * gate * gate);
-  return gate * up / (1.0f + exp(-logit));
+  return gate * up * reciprocal<T>(1.0f + exp<T>(-logit));
 }
 
 void gated_activation(const GateArgs& args, int threads) {
@@ -102,7 +110,7 @@ void gated_activation(const GateArgs& args, int threads) {
       const T *gate = row_of<T>(args.gate, row), *up = row_of<T>(args.up, row);
       T* out = row_of<T>(args.out, row);
       for (int64_t i = 0; i < size; i += kLanes)
-        store(out + i, gated(load(gate + i, size - i), load(up + i, size - i), args.activation), size - i);
+        store(out + i, gated<T>(load(gate + i, size - i), load(up + i, size - i), args.activation), size - i);
     });
   });
 }

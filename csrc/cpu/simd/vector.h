@@ -115,6 +115,11 @@ FLASHGCG_INLINE void store(T* to, Vec x, int64_t count) {
   if (count > 0) memcpy(to, padded, count * sizeof(T));
 }
 
+template <class T>
+FLASHGCG_INLINE void fetch(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
+}
+
 FLASHGCG_INLINE Vec zip_low(Vec a, Vec b) { return FLASHGCG_SHUFFLE(a, b, FLASHGCG_ZIP_LOW); }
 FLASHGCG_INLINE Vec zip_high(Vec a, Vec b) { return FLASHGCG_SHUFFLE(a, b, FLASHGCG_ZIP_HIGH); }
 
@@ -144,22 +149,33 @@ FLASHGCG_INLINE float max_lanes(Vec x) {
   return x[0];
 }
 
-// Relative error about 2e-7. Exactly 0 below -87, saturates above 88, and NaN stays NaN.
+// Precise enough for a result that is stored as T: a relative error of 2e-7 for float, 6e-5 for bf16.
+// Exactly 0 below -87, saturates above 88, and NaN stays NaN.
+template <class T = float>
 FLASHGCG_INLINE Vec exp(Vec x) {
   const Ints vanishes = x < -87.0f;
   x = select(x > 88.0f, splat(88.0f), x);
   constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Vec shifted = x * 1.44269504f + kRounder;
   const Vec n = shifted - kRounder;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
-  Vec series = splat(1.0f / 720);
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
+  Vec r, series;
+  if constexpr (sizeof(T) == 4) {
+    r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+    series = (r * (1.0f / 720) + 1.0f / 120) * r + 1.0f / 24;
+  } else {
+    r = x - n * 0.693147181f;
+    series = splat(1.0f / 24);
+  }
+  series = (((series * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
   return select(vanishes, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
+}
+
+template <class T>
+FLASHGCG_INLINE Vec reciprocal(Vec x) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) return Vec(_mm512_maskz_rcp14_ps(0xFFFF, __m512(x)));
+#endif
+  return 1.0f / x;
 }
 
 // cap * tanh(x / cap)

@@ -1,5 +1,6 @@
 """One decoder loop over packed rows, for every family and back end."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,6 +41,8 @@ class Decoder:
             if is_last:  # other rows matter here only as keys and values
                 keys, values = self._project(x, layer.key, layer.value)
                 (queries,) = self._project(x.index_select(0, wanted), layer.query)
+            elif layer is model.layers[0] and x.is_cpu:  # on a GPU, finding them would wait for the host
+                queries, keys, values = self._project_distinct_tokens(x, plan.tokens, layer)
             else:
                 queries, keys, values = self._project(x, layer.query, layer.key, layer.value)
             ops.rotary(keys, plan.positions, rotation, size, layer.key_norm)
@@ -70,6 +73,12 @@ class Decoder:
         )
         losses = [self.ops.head_losses(rows, head, tokens, softcap) for rows, tokens in chunks]
         return torch.cat(losses).view(len(states), -1)
+
+    def _project_distinct_tokens(self, x: Tensor, tokens: Tensor, layer: Layer) -> list[Tensor]:
+        """The first layer's input depends on the token alone, and a pass holds few distinct ones."""
+        _, firsts, places = np.unique(tokens.numpy(), return_index=True, return_inverse=True)
+        parts = self._project(x[torch.from_numpy(firsts)], layer.query, layer.key, layer.value)
+        return [part.index_select(0, torch.from_numpy(places)) for part in parts]
 
     def _gate(self, x: Tensor, layer: Layer) -> Tensor:
         activation = self.architecture.activation

@@ -36,6 +36,7 @@ class Budget:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size = size
+        self.on_shrink: list[Callable[[], None]] = []  # frees what was sized to the larger budget
         self._device = device
         self._largest_chunk = 0
 
@@ -62,6 +63,8 @@ class Budget:
                     ) from error
             # Outside the handler, whose traceback still holds the failed chunk's tensors.
             self.size = min(self.size, self._largest_chunk) // 2
+            for release in self.on_shrink:
+                release()
             gc.collect()
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashgcg.engine.decoder import Cache
 from flashgcg.engine.generic import lowest
 from flashgcg.engine.runner import Candidates, PackedRunner
-from flashgcg.engine.schedule import Floats, Ints, batches, choose_stages, starts
+from flashgcg.engine.schedule import Floats, Ints, Pool, batches, choose_stages
 from flashgcg.ops.operands import Linear
 
 # For each token: a bound and the loss sum the same terms in another order.
@@ -58,17 +57,13 @@ class _Race:
         self._likely = runner.decoder.ops.lowest_k(ranking, None, count)  # [T, count], the target first
 
     def run(self) -> tuple[int, float]:
-        runner, tuning, rows = self._runner, self._runner.tuning, self._candidates.rows
-        everyone = np.arange(len(rows))
-        pilot_bounds = self._run_whole(everyone[: tuning.pilot])
-        rest = everyone[tuning.pilot :]
+        tuning = self._runner.tuning
+        pilot, rest = np.split(np.arange(len(self._candidates.rows)), [tuning.pilot])
+        pilot_bounds = self._run_whole(pilot)
         if len(rest):
-            groups = [rest[group] for group in batches(rows[rest], runner.kept_rows(self._candidates))]
-            ends = choose_stages(pilot_bounds, self._limit, tuning.pass_cost_rows * len(groups) / len(rest))
-            if tuning.bound_target and len(ends) > 1:
-                own = runner.decoder.new_cache(max(int(rows[group].sum()) for group in groups))
-                for group in groups:
-                    self._run_staged(group, ends, own)
+            pool = self._pool_for(rest, pilot_bounds)
+            if pool:
+                self._run_staged(pool)
             else:
                 self._run_whole(rest)
         loss, index = self._leader
@@ -87,20 +82,31 @@ class _Race:
             self._settle(members[batch], states, bounds[-1].sum(1))
         return np.concatenate(bounds)
 
-    def _run_staged(self, members: Ints, ends: list[int], own: Cache) -> None:
-        runner = self._runner
-        first_slots = starts(self._candidates.rows[members])
-        totals = np.zeros(len(members), np.float32)
-        states: list[Tensor] = []
-        for stage in map(range, [0, *ends], ends):
-            states.append(runner.run_stage(self._candidates, members, first_slots, stage, own))
-            totals = totals + self._bounds(states[-1], stage).sum(1)
-            alive = np.flatnonzero(totals <= self._limit)
-            if not len(alive):
-                return
-            members, first_slots, totals = members[alive], first_slots[alive], totals[alive]
-            states = [torch.cat(states, 1).index_select(0, runner.on_device(alive))]
-        self._settle(members, states[0], totals)
+    def _pool_for(self, members: Ints, pilot_bounds: Floats) -> Pool | None:
+        """None where stages would not pay: few would drop out, or memory would keep the passes small."""
+        runner, candidates, tuning = self._runner, self._candidates, self._runner.tuning
+        ends = choose_stages(pilot_bounds, self._limit, tuning.pass_cost_rows / len(members))
+        if not tuning.bound_target or len(ends) == 1:
+            return None
+        blocks = runner.pool_blocks(candidates)
+        if blocks < len(members) and blocks // 2 * candidates.rows.mean() < 8 * tuning.pass_cost_rows:
+            return None
+        typical = np.median(np.nan_to_num(pilot_bounds), 0)
+        return Pool(members, candidates.rows, ends, typical, blocks, runner.pass_rows(candidates))
+
+    def _run_staged(self, pool: Pool) -> None:
+        runner, candidates, model = self._runner, self._candidates, self._runner.decoder.architecture
+        length = candidates.bodies.shape[1]
+        own = runner.pool(pool.blocks * length)
+        kept = torch.empty((pool.blocks, self._length, model.width), dtype=model.dtype, device=model.device)
+        while cohorts := pool.next_pass(self._limit):
+            members = np.concatenate([cohort.members for cohort in cohorts])
+            states = runner.run_pass(candidates, cohorts, pool.block[members] * length, own)
+            for (cohort, stage), new in zip(cohorts, states, strict=True):
+                kept[runner.on_device(pool.block[cohort]), stage.start : stage.stop] = new
+                pool.record(cohort, stage, self._bounds(new, stage).sum(1))
+            finished = members[pool.scored[members] == self._length]
+            self._settle(finished, kept[runner.on_device(pool.block[finished])], pool.totals[finished])
 
     def _bounds(self, states: Tensor, stage: range) -> Floats:
         decoder, likely = self._runner.decoder, self._likely[stage.start : stage.stop]
@@ -111,7 +117,8 @@ class _Race:
         runner = self._runner
         waiting, count = np.argsort(totals, kind="stable"), runner.tuning.first_finalists
         while len(waiting := waiting[totals[waiting] <= self._limit]):
-            finalists, waiting = np.sort(waiting[:count]), waiting[count:]
+            finalists, waiting = waiting[:count], waiting[count:]
+            finalists = finalists[np.argsort(members[finalists])]
             chosen = states.index_select(0, runner.on_device(finalists))
             place, loss = lowest(runner.decoder.losses(chosen, runner.job.target).mean(1))
             self._leader = min(self._leader, (loss, int(members[finalists[place]])))

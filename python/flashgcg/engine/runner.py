@@ -9,7 +9,7 @@ from torch import Tensor
 from flashgcg.engine.decoder import Cache, Decoder
 from flashgcg.engine.job import Job
 from flashgcg.engine.memory import Budget
-from flashgcg.engine.schedule import Ints, Tuning, batches, starts
+from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
 from flashgcg.ops.operands import Rotation
 
 
@@ -29,6 +29,8 @@ class PackedRunner:
     def __init__(self, decoder: Decoder, job: Job, budget: Budget, tuning: Tuning) -> None:
         self.decoder, self.job, self.budget, self.tuning = decoder, job, budget, tuning
         self._shared: Cache = []
+        self._pool: Cache = []
+        budget.on_shrink.append(self._pool.clear)
         self._rotations: dict[str | None, Rotation] = {}
         self._base: list[int] = []
         self._base_logits = torch.empty(0)
@@ -59,43 +61,47 @@ class PackedRunner:
         wanted = min(self.tuning.pass_rows, int(candidates.rows.sum()))
         return self.budget.chunk(row_bytes, wanted, least=int(candidates.rows.max()), share=0.5)
 
-    def kept_rows(self, candidates: Candidates) -> int:
-        """The other half holds keys and values between stages: 23 KB a row for SmolLM2-135M in bf16."""
+    def pool_blocks(self, candidates: Candidates) -> int:
+        """The other half holds candidates between stages, each in a block as long as a body.
+
+        For SmolLM2-135M in bf16 a row takes 24 KB, so 128 MB hold 135 bodies of 41 tokens.
+        """
         model = self.decoder.architecture
         row_bytes = (2 * len(model.layers) * model.key_width + model.width) * model.dtype.itemsize
-        return self.budget.chunk(row_bytes, int(candidates.rows.sum()), share=0.5)
+        return self.budget.chunk(row_bytes * candidates.bodies.shape[1], len(candidates.bodies), share=0.5)
+
+    def pool(self, slots: int) -> Cache:
+        """Kept from step to step, since touching fresh pages costs 1% of one."""
+        if not self._pool or len(self._pool[0].keys) < slots:
+            self._pool.clear()
+            self._pool += self.decoder.new_cache(slots)
+        return self._pool
 
     def run_whole(self, candidates: Candidates, members: Ints) -> Tensor:
         """Final states [len(members), T, d], in one pass that keeps nothing."""
         rows = candidates.rows[members]
         own = self.decoder.new_cache(int(rows.sum()), every_layer=False)
-        return self._run_pass(candidates, members, starts(rows), range(len(self.job.target)), own)
+        return self.run_pass(candidates, [Cohort(members, range(len(self.job.target)))], starts(rows), own)[0]
 
-    def run_stage(
-        self, candidates: Candidates, members: Ints, first_slots: Ints, stage: range, own: Cache
-    ) -> Tensor:
-        """Final states [len(members), len(stage), d]. Earlier stages' keys and values are in `own`."""
-        begins, end = self._offsets(candidates, members, stage)
-        passes = batches(end - begins, self.pass_rows(candidates))
-        return torch.cat([self._run_pass(candidates, members[p], first_slots[p], stage, own) for p in passes])
-
-    def _offsets(self, candidates: Candidates, members: Ints, stage: range) -> tuple[Ints, int]:
+    def run_pass(
+        self, candidates: Candidates, cohorts: list[Cohort], first_slots: Ints, own: Cache
+    ) -> list[Tensor]:
+        """Each cohort's final states [members, stage, d]. Earlier stages' keys and values are in `own`."""
+        sizes = [len(cohort.members) for cohort in cohorts]
+        members = np.concatenate([cohort.members for cohort in cohorts])
+        done, stop = np.repeat([(stage.start, stage.stop) for _, stage in cohorts], sizes, 0).T
         first_scored = candidates.bodies.shape[1] - len(self.job.target)
-        later = np.full(len(members), first_scored + stage.start)
-        return later if stage.start else candidates.splits[members], first_scored + stage.stop
-
-    def _run_pass(
-        self, candidates: Candidates, members: Ints, first_slots: Ints, stage: range, own: Cache
-    ) -> Tensor:
-        begins, end = self._offsets(candidates, members, stage)
-        rows = end - begins
-        spans = np.stack([members, candidates.splits[members], begins, first_slots, starts(rows)], 1)
-        wanted = (np.cumsum(rows)[:, None] + np.arange(-len(stage), 0)).ravel()
+        splits = candidates.splits[members]
+        begins, ends = np.where(done > 0, first_scored + done, splits), first_scored + stop
+        rows, scored = ends - begins, stop - done
+        spans = np.stack([members, splits, begins, ends, first_slots, starts(rows)], 1)
+        wanted = np.arange(scored.sum()) + np.repeat(np.cumsum(rows - scored), scored)
         plan = self.decoder.ops.pack_rows(
-            candidates.bodies, self.on_device(spans), end, len(self.job.prefix), int(rows.sum())
+            candidates.bodies, self.on_device(spans), len(self.job.prefix), int(rows.sum())
         )
         states = self.decoder.run(plan, self.on_device(wanted), self._shared, own, self._rotations)
-        return states.view(len(members), len(stage), -1)
+        parts = states.split([len(members) * len(stage) for members, stage in cohorts])
+        return [part.view(size, -1, states.shape[1]) for part, size in zip(parts, sizes, strict=True)]
 
     def on_device(self, indices: Ints) -> Tensor:
         return torch.from_numpy(indices).to(self.decoder.architecture.device, non_blocking=True)
@@ -126,7 +132,7 @@ class PackedRunner:
     def _fill(self, sequence: Tensor, begin: int, wanted: int) -> Tensor:
         """Runs sequence[begin:] into the shared cache. Returns the last `wanted` final states."""
         rows = len(sequence) - begin
-        span = self.on_device(np.array([[0, begin, begin, begin, 0]]))
-        plan = self.decoder.ops.pack_rows(sequence[None], span, len(sequence), 0, rows)
+        span = self.on_device(np.array([[0, begin, begin, len(sequence), begin, 0]]))
+        plan = self.decoder.ops.pack_rows(sequence[None], span, 0, rows)
         last = torch.arange(rows - wanted, rows, device=sequence.device)
         return self.decoder.run(plan, last, self._shared, self._shared, self._rotations)

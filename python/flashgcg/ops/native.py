@@ -1,6 +1,7 @@
 """The operations on the C++ extension. Importing this fails when the extension was not built."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from flashgcg.ops.reference import ReferenceOps
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.bool: 3}
 _NO_NORM = (None, 0.0)
+_launcher = cache(_cpu.Launcher)
 
 # oneDNN compiles and keeps a kernel for each shape, 0.5 MB apiece, so it gets few distinct row counts.
 _LIBRARY_ROW_MULTIPLE = 64
@@ -38,12 +40,13 @@ def chosen_instruction_set() -> str:
 
 
 def _matrix(tensor: Tensor) -> tuple[int, int, int, int, int]:
-    rows, cols = (1, tensor.shape[0]) if tensor.ndim == 1 else tensor.shape
-    if not tensor.is_cpu or tensor.dtype not in _DTYPE_CODES:
+    shape, strides, code = tensor.shape, tensor.stride(), _DTYPE_CODES.get(tensor.dtype)
+    rows, cols = (1, shape[0]) if len(shape) == 1 else shape
+    if code is None or not tensor.is_cpu:
         raise ValueError(f"the native kernels cannot read {tensor.dtype} on {tensor.device}")
-    if rows and cols > 1 and tensor.stride(-1) != 1:
+    if rows and cols > 1 and strides[-1] != 1:
         raise ValueError("the native kernels need contiguous rows")
-    return tensor.data_ptr(), rows, cols, tensor.stride(0), _DTYPE_CODES[tensor.dtype]
+    return tensor.data_ptr(), rows, cols, strides[0], code
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -59,8 +62,8 @@ class NativeOps(ReferenceOps):
         self._has_amx = _cpu.has_amx()
 
     def _launch(self, kernel: str, *arguments: Any) -> None:
-        launcher = _cpu.Launcher(self.instruction_set, torch.get_num_threads())
-        getattr(launcher, kernel)(*(_matrix(a) if isinstance(a, Tensor) else a for a in arguments))
+        launcher = _launcher(self.instruction_set, torch.get_num_threads())
+        getattr(launcher, kernel)(*[_matrix(a) if isinstance(a, Tensor) else a for a in arguments])
 
     def _multiplies(self, dtype: torch.dtype) -> bool:
         """Whether our products run. AMX and other makers' vector units are left to torch's libraries."""
@@ -148,7 +151,7 @@ class NativeOps(ReferenceOps):
         self._launch("first_occurrences", candidates, out)
         return out
 
-    def pack_rows(self, tokens: Tensor, spans: Tensor, end: int, origin: int, rows: int) -> Plan:
+    def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
         lines = _empty(5, rows, dtype=torch.int64)
-        self._launch("pack_rows", tokens, spans, end, origin, lines)
+        self._launch("pack_rows", tokens, spans, origin, lines)
         return Plan(lines)

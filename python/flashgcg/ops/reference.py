@@ -159,13 +159,13 @@ class ReferenceOps:
         firsts = [seen.setdefault(tuple(row), index) for index, row in enumerate(candidates.tolist())]
         return torch.tensor(firsts, dtype=torch.int64, device=candidates.device)
 
-    def pack_rows(self, tokens: Tensor, spans: Tensor, end: int, origin: int, rows: int) -> Plan:
-        """The plan that runs each span of tokens [candidates, length] up to offset `end`.
+    def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
+        """The plan that runs each span of tokens [candidates, length].
 
-        `spans` is [n, 5], laid out as Span in csrc/core/candidates.h. Offset 0 is at position `origin`.
+        `spans` is [n, 6], laid out as Span in csrc/core/candidates.h. Offset 0 is at position `origin`.
         """
-        each_row = spans.repeat_interleave(end - spans[:, 2], 0, output_size=rows)
-        candidate, split, begin, first_slot, first_row = each_row.T
+        each_row = spans.repeat_interleave(spans[:, 3] - spans[:, 2], 0, output_size=rows)
+        candidate, split, begin, _, first_slot, first_row = each_row.T
         offset = begin + torch.arange(rows, device=tokens.device) - first_row
         slot = first_slot + offset - split
         return Plan(torch.stack([tokens[candidate, offset], origin + offset, origin + split, first_slot, slot]))

@@ -1,0 +1,72 @@
+"""Steps flashgcg on the standard job at the width given, and says where each step's time went."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+import flashgcg
+import jobs
+from flashgcg.engine.scorer import Engine
+from flashgcg.ops.native import NativeOps
+from flashgcg.search.layout import Layout
+
+PARTS = {
+    "matrix products": [(NativeOps, "linear"), (NativeOps, "gated_linear")],
+    "attention": [(NativeOps, "attention")],
+    "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "scatter_rows")],
+    "head": [(NativeOps, "head_bounds"), (NativeOps, "head_losses"), (NativeOps, "logits")],
+    "gradient": [(Engine, "gradient")],
+    "top-k, draw, filter": [(NativeOps, "lowest_k"), (NativeOps, "draw_candidates"), (Layout, "survivors")],
+}
+
+
+class Stopwatch:
+    """Times the methods of PARTS. A call inside another belongs to the outer one."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+        self.product_flops = 0
+        self._running = False
+        for part, methods in PARTS.items():
+            for owner, name in methods:
+                setattr(owner, name, self._timed(part, getattr(owner, name)))
+
+    def _timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            if self._running:
+                return method(*arguments)
+            self._running, began = True, time.perf_counter()
+            result = method(*arguments)
+            self._running = False
+            self.seconds[part] += time.perf_counter() - began
+            if part == "matrix products":
+                _, x, *others = arguments
+                self.product_flops += sum(2 * len(x) * o.weight.numel() for o in others if hasattr(o, "weight"))
+            return result
+
+        return timed
+
+
+logging.disable_progress_bar()
+tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
+model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=torch.bfloat16)
+config = flashgcg.SearchConfig(width=int(sys.argv[1]), topk=jobs.TOPK, backend="native")
+search = flashgcg.Search(model, tokenizer, jobs.PROMPT, jobs.TARGET, config)
+stopwatch = Stopwatch()
+jobs.answer_and_wait()
+while True:
+    stopwatch.seconds.clear()
+    stopwatch.product_flops = 0
+    step = search.step()
+    jobs.answer_and_wait(
+        seconds=step.seconds,
+        candidates=step.candidates,
+        parts=stopwatch.seconds,
+        product_flops=stopwatch.product_flops,
+    )

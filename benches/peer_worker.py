@@ -1,0 +1,35 @@
+"""Steps nanoGCG on the standard job at the batch size given. Needs its own packages on PYTHONPATH."""
+
+import logging
+import os
+import sys
+import time
+
+import jobs
+
+os.environ["TQDM_DISABLE"] = "1"
+
+import torch
+from nanogcg.gcg import GCG, GCGConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+class SteppedGCG(GCG):
+    """A step opens with the gradient, so the time between two gradients is one step's."""
+
+    began: float | None = None
+
+    def compute_token_gradient(self, optim_ids: torch.Tensor) -> torch.Tensor:
+        jobs.answer_and_wait(seconds=self.began and time.perf_counter() - self.began)
+        self.began = time.perf_counter()
+        return super().compute_token_gradient(optim_ids)
+
+
+logging.disable(logging.WARNING)
+tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
+tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
+model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, torch_dtype=torch.bfloat16)
+config = GCGConfig(
+    search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[1]), seed=0
+)
+SteppedGCG(model, tokenizer, config).run(jobs.PROMPT, jobs.TARGET)

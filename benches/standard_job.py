@@ -1,0 +1,72 @@
+"""The standard job beside nanoGCG, a step of each in turn. Run it with nothing else on the machine."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+import jobs
+
+
+def library_rate() -> float:
+    """FLOP/s of torch's bf16 product on a large, warm problem: the median of 15."""
+    x, weight = torch.randn(4096, 1536).bfloat16(), torch.randn(1536, 1536).bfloat16()
+    out, seconds = torch.mm(x, weight.T), []
+    for _ in range(15):
+        began = time.perf_counter()
+        torch.mm(x, weight.T, out=out)
+        seconds.append(time.perf_counter() - began)
+    return 2 * len(x) * weight.numel() / median(seconds)
+
+
+def measure(peer: Path, batches: list[int], rounds: int) -> dict[str, Any]:
+    workers = {"flashgcg": jobs.Worker("our_worker.py", jobs.WIDTH)}
+    for batch in batches:
+        environment = os.environ | {"PYTHONPATH": str(peer.resolve())}
+        workers[f"nanoGCG, batch {batch}"] = jobs.Worker("peer_worker.py", batch, env=environment)
+    rates = []
+    for number in range(1, rounds + 1):
+        rates.append(library_rate())
+        times = [f"{name} {worker.step()['seconds']:.2f} s" for name, worker in workers.items()]
+        print(f"round {number}: {'; '.join(times)}", flush=True)
+    for worker in workers.values():
+        worker.close()
+    return {"steps": {name: worker.steps for name, worker in workers.items()}, "library_rates": rates}
+
+
+def show(raw: dict[str, Any]) -> None:
+    seconds = {name: median(step["seconds"] for step in steps) for name, steps in raw["steps"].items()}
+    peaks = {name: steps[-1]["peak_mb"] for name, steps in raw["steps"].items()}
+    print(f"\n{'':22}{'s a step':>10}{'peak MB':>10}")
+    for name in seconds:
+        print(f"{name:22}{seconds[name]:10.2f}{peaks[name]:10.0f}")
+    peer = min((name for name in seconds if name != "flashgcg"), key=seconds.__getitem__)
+    print(f"\nratio: {seconds[peer] / seconds['flashgcg']:.2f}x the speed of {peer}, ", end="")
+    print(f"in {peaks['flashgcg'] / peaks[peer]:.2f}x its peak memory\n")
+
+    ours = raw["steps"]["flashgcg"]
+    shares = {part: median(s["parts"][part] / s["seconds"] for s in ours) for part in ours[0]["parts"]}
+    shares["everything else"] = median(1 - sum(s["parts"].values()) / s["seconds"] for s in ours)
+    for part, share in sorted(shares.items(), key=lambda item: -item[1]):
+        print(f"{part:22}{share:10.1%}")
+    rate = median(step["product_flops"] / step["parts"]["matrix products"] for step in ours)
+    machine = median(raw["library_rates"])
+    print(f"\nmatrix products: {rate / 1e9:.0f} GFLOP/s, {rate / machine:.0%} of the machine's {machine / 1e9:.0f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, default=Path(".peer"), help="folder with nanoGCG's packages")
+    parser.add_argument("--batches", type=int, nargs="+", default=[32, 64, 128], help="nanoGCG's batch sizes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--save", type=Path, help="write the raw timings here, as JSON")
+    options = parser.parse_args()
+    timings = measure(options.peer, options.batches, options.rounds)
+    if options.save:
+        options.save.write_text(json.dumps(timings, indent=1))
+    show(timings)
