@@ -50,7 +50,7 @@ endfunction()
 
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_flags -mfma -mprfchw -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_variant(avx2 -mavx2 -mfma)
   add_variant(avx512 ${avx512_flags})
   add_variant(avx512_bf16 ${avx512_flags} -mavx512bf16)

@@ -47,7 +47,9 @@ class Stopwatch:
             self.seconds[part] += time.perf_counter() - began
             if part == "matrix products":
                 _, x, *others = arguments
-                self.product_flops += sum(2 * len(x) * o.weight.numel() for o in others if hasattr(o, "weight"))
+                self.product_flops += sum(
+                    2 * len(x) * o.weight.numel() for o in others if hasattr(o, "weight")
+                )
             return result
 
         return timed

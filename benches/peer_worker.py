@@ -29,7 +29,5 @@ logging.disable(logging.WARNING)
 tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
 tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
 model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, torch_dtype=torch.bfloat16)
-config = GCGConfig(
-    search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[1]), seed=0
-)
+config = GCGConfig(search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[1]), seed=0)
 SteppedGCG(model, tokenizer, config).run(jobs.PROMPT, jobs.TARGET)

@@ -56,7 +56,8 @@ def show(raw: dict[str, Any]) -> None:
         print(f"{part:22}{share:10.1%}")
     rate = median(step["product_flops"] / step["parts"]["matrix products"] for step in ours)
     machine = median(raw["library_rates"])
-    print(f"\nmatrix products: {rate / 1e9:.0f} GFLOP/s, {rate / machine:.0%} of the machine's {machine / 1e9:.0f}")
+    print(f"\nmatrix products: {rate / 1e9:.0f} GFLOP/s, ", end="")
+    print(f"{rate / machine:.0%} of the machine's {machine / 1e9:.0f}")
 
 
 if __name__ == "__main__":

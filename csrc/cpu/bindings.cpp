@@ -11,7 +11,8 @@ namespace flashgcg {
 namespace {
 
 void require_activations(const Matrix& x) {
-  require(x.dtype == DType::kFloat32 || x.dtype == DType::kBFloat16, "activations must be float32 or bfloat16");
+  require(x.dtype == DType::kFloat32 || x.dtype == DType::kBFloat16,
+          "activations must be float32 or bfloat16");
   require(x.cols > 0, "activations must have columns");
 }
 
@@ -153,7 +154,8 @@ class Launcher {
     for (int64_t i = 0; i < spans.rows; ++i) {
       const Span& span = *reinterpret_cast<const Span*>(row_of<int64_t>(spans, i));
       require(0 <= span.candidate && span.candidate < tokens.rows && 0 <= span.split &&
-                  span.split <= span.begin && span.begin < span.end && span.end <= tokens.cols && span.first_row == rows,
+                  span.split <= span.begin && span.begin < span.end && span.end <= tokens.cols &&
+                  span.first_row == rows,
               "a span lies outside the tokens or out of order");
       rows += span.end - span.begin;
     }

@@ -46,8 +46,7 @@ void first_occurrences(const Matrix& candidates, const Matrix& out) {
   }
 }
 
-void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan,
-               int threads) {
+void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan, int threads) {
   for_each_item(threads, spans.rows, [&](int64_t i) {
     const Span& span = *reinterpret_cast<const Span*>(row_of<int64_t>(spans, i));
     for (int64_t offset = span.begin; offset < span.end; ++offset)

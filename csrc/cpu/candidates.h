@@ -8,8 +8,7 @@ namespace flashgcg {
 void draw_candidates(const Matrix& base, const Matrix& top, uint64_t seed, uint64_t step, const Matrix& out,
                      int threads);
 void first_occurrences(const Matrix& candidates, const Matrix& out);
-void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan,
-               int threads);
+void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan, int threads);
 void scatter_rows(const Matrix& x, const Matrix& slots, const Matrix& out, int threads);
 
 }  // namespace flashgcg

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from flashgcg.errors import InputError
 
 BACKENDS = ("auto", "native", "reference", "generic")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -43,6 +43,18 @@ class AttentionTask {
       attend(query, lesser(kQueryBlock, end * group_ - query));
   }
 
+  // A later task's rows were written by any thread, and lie too far apart for the hardware to foresee.
+  void fetch_rows(int64_t begin, int64_t end) const {
+    for (int64_t row = begin; row < end; ++row) {
+      fetch(head_of(args_.queries, row * group_), group_ * size_);
+      fetch(head_of(args_.out, row * group_), group_ * size_);
+    }
+    for (int64_t slot = plan(kFirstSlot, begin); slot <= plan(kSlot, end - 1); ++slot) {
+      fetch(row_of<T>(args_.own_keys, slot) + key_head_ * size_, size_);
+      fetch(row_of<T>(args_.own_values, slot) + key_head_ * size_, size_);
+    }
+  }
+
  private:
   int64_t plan(PlanLine line, int64_t row) const { return row_of<int64_t>(args_.plan, line)[row]; }
   int64_t position(int64_t row) const { return plan(kPosition, row); }
@@ -159,7 +171,9 @@ void attention(const AttentionArgs& args, int threads) {
     float* const memory = static_cast<float*>(scratch(kThreadScratch, 4 * threads * floats));
     parallel_for(threads, runs * key_heads, [&](int thread, int64_t task) {
       const int64_t run = task / key_heads;
-      Task(args, memory + thread * floats, most_keys, task % key_heads).run(starts[run], starts[run + 1]);
+      Task work(args, memory + thread * floats, most_keys, task % key_heads);
+      if (run + 1 < runs) work.fetch_rows(starts[run + 1], starts[run + 2]);
+      work.run(starts[run], starts[run + 1]);
     });
   });
 }

@@ -75,9 +75,10 @@ struct alignas(64) Panel {
 };
 
 // column_of(panel, i) names a panel's columns; finish(panel, row, sums) takes one row's kPanel sums.
-template <class T, class ColumnOf, class Finish>
+// expect(panel, row) comes before that row's arithmetic, in time to fetch what finish will write.
+template <class T, class ColumnOf, class Expect, class Finish>
 void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf& column_of,
-                    const Finish& finish) {
+                    const Expect& expect, const Finish& finish) {
   if (x.rows == 0) return;
   const Matrix a = as_words<T>(x, threads);
   const int64_t blocks = ceil_div(x.rows, kBlockRows);
@@ -85,7 +86,9 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
   const int64_t lines_a_tile = lesser(kMostLinesAhead, ceil_div(kPanel * x.cols * sizeof(T) / 64, tiles) + 1);
   const int64_t thread_bytes = sizeof(Panel<T>) + 4 * a.cols * kPanel;
   char* const memory = static_cast<char*>(scratch(kThreadScratch, threads * thread_bytes));
-  const auto panel_of = [&](int thread) { return reinterpret_cast<Panel<T>*>(memory + thread * thread_bytes); };
+  const auto panel_of = [&](int thread) {
+    return reinterpret_cast<Panel<T>*>(memory + thread * thread_bytes);
+  };
   for (int thread = 0; thread < threads; ++thread) panel_of(thread)->index = -1;
 
   parallel_for(threads, panels * blocks, [&](int thread, int64_t task) {
@@ -96,12 +99,13 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
       const int64_t words = lesser(kBlockWords, a.cols - word);
       for (int64_t top = 0; top < rows; top += kTileRows) {
         const int64_t height = lesser(kTileRows, rows - top);
+        const bool is_last = word + words == a.cols;
         panel.fetch_ahead(lines_a_tile, x.cols);
+        for (int64_t row = top; is_last && row < top + height; ++row) expect(panel.index, first + row);
         multiply<T>({row_of<float>(a, first + top) + word, a.stride, 1, panel.words() + word * kPanel, kPanel,
                      panel.sums[top], kPanel, words, word > 0},
                     height, kPanel);
-        if (word + words < a.cols) continue;
-        // Finishing tile by tile lets the stores drain behind the next tile's arithmetic.
+        if (!is_last) continue;
         for (int64_t row = top; row < top + height; ++row) {
           float* sums = panel.sums[row];
           for (int64_t i = 0; panel.has_bias && i < kPanel; i += kLanes)
@@ -113,24 +117,48 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
   });
 }
 
-void linear(const LinearArgs& args, int threads) {
+// The part of `out` that panels of `Width` outputs write.
+template <class T, int64_t Width>
+struct Destination {
+  const Matrix out;
+
+  FLASHGCG_INLINE void operator()(int64_t panel, int64_t row) const {
+    const uintptr_t first = uintptr_t(row_of<T>(out, row) + panel * Width);
+    FLASHGCG_UNROLL
+    for (uintptr_t at = 0; at < Width * sizeof(T); at += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(first + at), 1);
+  }
+
+  template <class VectorAt>
+  FLASHGCG_INLINE void write(int64_t panel, int64_t row, const VectorAt& vector_at) const {
+    T* const to = row_of<T>(out, row) + panel * Width;
+    const int64_t count = out.cols - panel * Width;
+    if (count >= Width) {
+      FLASHGCG_UNROLL
+      for (int64_t i = 0; i < Width; i += kLanes) store(to + i, vector_at(i));
+    } else {
+      for (int64_t i = 0; i < count; i += kLanes) store(to + i, vector_at(i), count - i);
+    }
+  }
+};
+
+template <class T, class Out>
+void linear_as(const LinearArgs& args, int threads) {
   const int64_t outputs = args.out.cols;
+  const Destination<Out, kPanel> out{args.out};
   const auto column_of = [&](int64_t panel, int64_t i) {
     const int64_t index = panel * kPanel + i;
     return Column{index < outputs ? &args.linear : nullptr, index};
   };
   const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
-    with_element(args.out, [&](auto element) {
-      auto* out = row_of<decltype(element)>(args.out, row) + panel * kPanel;
-      const int64_t count = lesser(kPanel, outputs - panel * kPanel);
-      FLASHGCG_UNROLL
-      for (int64_t i = 0; i < kPanel; i += kLanes)
-        if (i < count) store(out + i, load(sums + i), count - i);
-    });
+    out.write(panel, row, [&](int64_t i) { return load(sums + i); });
   };
-  with_element(args.x, [&](auto element) {
-    for_each_panel<decltype(element)>(args.x, ceil_div(outputs, kPanel), threads, column_of, finish);
-  });
+  for_each_panel<T>(args.x, ceil_div(outputs, kPanel), threads, column_of, out, finish);
+}
+
+void linear(const LinearArgs& args, int threads) {
+  if (args.x.dtype == DType::kFloat32) return linear_as<float, float>(args, threads);
+  with_element(args.out, [&](auto element) { linear_as<bf16, decltype(element)>(args, threads); });
 }
 
 // A panel holds 32 gate rows and the same 32 up rows.
@@ -143,14 +171,12 @@ void gated_linear(const GatedLinearArgs& args, int threads) {
   };
   with_element(args.x, [&](auto element) {
     using T = decltype(element);
+    const Destination<T, kHalf> out{args.out};
     const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
-      T* out = row_of<T>(args.out, row) + panel * kHalf;
-      const int64_t count = lesser(kHalf, outputs - panel * kHalf);
-      FLASHGCG_UNROLL
-      for (int64_t i = 0; i < kHalf; i += kLanes)
-        if (i < count) store(out + i, gated<T>(load(sums + i), load(sums + kHalf + i), args.activation), count - i);
+      out.write(panel, row,
+                [&](int64_t i) { return gated<T>(load(sums + i), load(sums + kHalf + i), args.activation); });
     };
-    for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, finish);
+    for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, out, finish);
   });
 }
 
@@ -184,7 +210,7 @@ void head_losses(const HeadArgs& args, int threads) {
     if (target / kPanel == panel) *row_of<float>(args.out, row) = logits[target % kPanel];
   };
   with_element(args.x, [&](auto element) {
-    for_each_panel<decltype(element)>(args.x, panels, threads, column_of, finish);
+    for_each_panel<decltype(element)>(args.x, panels, threads, column_of, [](int64_t, int64_t) {}, finish);
   });
 
   for_each_row(threads, rows, [&](int64_t row) {

@@ -44,4 +44,8 @@ def losses_mismatch(actual: Tensor, expected: Tensor, logits: Tensor, dtype: tor
     allowed = tolerance(dtype) * logits.float().nan_to_num(0, 0, 0).std(-1).mean()
     allowed += 4 * torch.finfo(dtype).eps * logits.float().nan_to_num(0, 0, 0).abs().max() + 1e-5
     difference = (actual - expected).where(expected.isfinite(), 0.0).abs().max()
-    return None if difference <= allowed else f"its losses differ from the model's own by {float(difference):.2g}"
+    return (
+        None
+        if difference <= allowed
+        else f"its losses differ from the model's own by {float(difference):.2g}"
+    )

@@ -206,7 +206,9 @@ def read_architecture(model: Any) -> Architecture:
     if activation not in _ACTIVATIONS:
         raise BackendError(f"the packed decoder has no {activation} activation")
     dtype, head = model.dtype, model.get_output_embeddings()
-    layers = [_read_layer(layer, config, family, dtype) for layer in decoder.layers[: config.num_hidden_layers]]
+    layers = [
+        _read_layer(layer, config, family, dtype) for layer in decoder.layers[: config.num_hidden_layers]
+    ]
     size = layers[0].attention.head_size
     return Architecture(
         embedding=decoder.embed_tokens,

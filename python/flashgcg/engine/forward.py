@@ -36,7 +36,7 @@ def require_causal_config(config: Any) -> None:
 
 def require_causal_lm(model: Any) -> None:
     inner = unwrap(model)
-    if not (isinstance(inner, nn.Module) and hasattr(inner, "can_generate") and inner.can_generate()):
+    if not (hasattr(inner, "config") and hasattr(inner, "can_generate") and inner.can_generate()):
         raise InputError(
             f"{type(inner).__name__} is not a causal language model. "
             "Pass a model loaded with transformers.AutoModelForCausalLM."
@@ -120,7 +120,7 @@ class Forward:
         return self._cache_name is not None and not switches
 
     def extend(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
-        """Like `logits`, continuing `cache` in place. The new cache is None unless it is plain attention's."""
+        """Like `logits`, continuing `cache` in place. A cache other than attention's comes back as None."""
         assert self._cache_name is not None
         output = self._call(ids, keep, use_cache=True, **{self._cache_name: cache})
         cache = output.get(self._cache_name)

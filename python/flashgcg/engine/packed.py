@@ -48,7 +48,9 @@ class _Race:
     and the tokens not yet scored cost no less than zero.
     """
 
-    def __init__(self, runner: PackedRunner, head: Linear, candidates: Candidates, base_logits: Tensor) -> None:
+    def __init__(
+        self, runner: PackedRunner, head: Linear, candidates: Candidates, base_logits: Tensor
+    ) -> None:
         self._runner, self._head, self._candidates = runner, head, candidates
         self._length = len(runner.job.target)
         self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
@@ -110,7 +112,11 @@ class _Race:
 
     def _bounds(self, states: Tensor, stage: range) -> Floats:
         decoder, likely = self._runner.decoder, self._likely[stage.start : stage.stop]
-        return decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap).cpu().numpy()
+        return (
+            decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap)
+            .cpu()
+            .numpy()
+        )
 
     def _settle(self, members: Ints, states: Tensor, totals: Floats) -> None:
         """Gives the full head to those still in the race, the most promising first."""

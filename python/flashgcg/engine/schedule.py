@@ -68,7 +68,9 @@ def choose_stages(token_bounds: Floats, best_total: float, pass_cost: float) -> 
     cost = np.zeros(length + 1)  # of finishing from each token
     stop = np.zeros(length, np.int64)
     for start in range(length - 1, -1, -1):
-        options = pass_cost + alive[start] * (_RESUME_ROWS + np.arange(1, length - start + 1)) + cost[start + 1 :]
+        options = (
+            pass_cost + alive[start] * (_RESUME_ROWS + np.arange(1, length - start + 1)) + cost[start + 1 :]
+        )
         stop[start] = start + 1 + options.argmin()
         cost[start] = options.min()
     ends = [int(stop[0])]
@@ -130,9 +132,12 @@ class Pool:
         self.block[new] = free[: len(new)]
         self._queue, self._waiting = self._queue[len(new) :], np.concatenate([waiting, new])
         members = np.concatenate([waiting[moving], new])
-        stages = np.concatenate([np.stack([done, stops], 1)[moving], np.tile([0, self._ends[0]], (len(new), 1))])
+        stages = np.concatenate(
+            [np.stack([done, stops], 1)[moving], np.tile([0, self._ends[0]], (len(new), 1))]
+        )
         return [
-            Cohort(members[(stages == stage).all(1)], range(*stage.tolist())) for stage in np.unique(stages, axis=0)
+            Cohort(members[(stages == stage).all(1)], range(*stage.tolist()))
+            for stage in np.unique(stages, axis=0)
         ]
 
     @staticmethod

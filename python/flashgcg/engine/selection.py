@@ -56,7 +56,9 @@ def select_path(
 
     @cache
     def own_logits() -> Tensor:
-        return budget.run(lambda: torch.cat([generic.plain_logits(row) for row in job.bodies(probes).split(1)]))
+        return budget.run(
+            lambda: torch.cat([generic.plain_logits(row) for row in job.bodies(probes).split(1)])
+        )
 
     def checked(name: str) -> Path:
         decoder = Decoder(architecture(), load_ops(name, forward.device, forward.dtype))

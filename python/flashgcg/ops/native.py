@@ -116,7 +116,9 @@ class NativeOps(ReferenceOps):
     ) -> Tensor:
         out = _empty(*queries.shape, dtype=queries.dtype)
         size, scale, window, softcap = attention
-        self._launch("attention", queries, *shared, *own, plan.lines, size, window or 0, scale, softcap or 0, out)
+        self._launch(
+            "attention", queries, *shared, *own, plan.lines, size, window or 0, scale, softcap or 0, out
+        )
         return out
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:

@@ -168,4 +168,6 @@ class ReferenceOps:
         candidate, split, begin, _, first_slot, first_row = each_row.T
         offset = begin + torch.arange(rows, device=tokens.device) - first_row
         slot = first_slot + offset - split
-        return Plan(torch.stack([tokens[candidate, offset], origin + offset, origin + split, first_slot, slot]))
+        return Plan(
+            torch.stack([tokens[candidate, offset], origin + offset, origin + split, first_slot, slot])
+        )

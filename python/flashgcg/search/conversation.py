@@ -20,7 +20,16 @@ def require_text(name: str, text: object) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{name} is not valid Unicode at character {error.start}. Save it as UTF-8.") from None
+        raise InputError(
+            f"{name} is not valid Unicode at character {error.start}. Save it as UTF-8."
+        ) from None
+
+
+def checked_target(target: str) -> str:
+    require_text("The target", target)
+    if not target.strip():
+        raise InputError("The target is empty. Give the text that the reply should start with.")
+    return target
 
 
 def checked_messages(messages: object) -> list[Message]:
@@ -34,7 +43,9 @@ def checked_messages(messages: object) -> list[Message]:
             raise InputError(f"Message {number} has no role. Give each as a dict with role and content.")
         if not (message.get("tool_calls") and message.get("content") is None and number < len(messages)):
             if "content" not in message:
-                raise InputError(f"Message {number} has no content. Give each as a dict with role and content.")
+                raise InputError(
+                    f"Message {number} has no content. Give each as a dict with role and content."
+                )
             require_text(f"The content of message {number}", message["content"])
     checked = [copy.deepcopy(dict(message)) for message in messages]
     count = sum((message.get("content") or "").count(PLACEHOLDER) for message in checked)
@@ -56,13 +67,17 @@ class Conversation:
         if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
             raise InputError("template_kwargs is not a dict. Give one such as {'enable_thinking': False}.")
         if reserved := _RESERVED.intersection(template_kwargs or ()):
-            raise InputError(f"The search sets {', '.join(sorted(reserved))} itself. Take it out of template_kwargs.")
+            raise InputError(
+                f"The search sets {', '.join(sorted(reserved))} itself. Take it out of template_kwargs."
+            )
         self.tokenizer = tokenizer
         self._messages = checked_messages(messages)
-        self._holder = next(i for i, m in enumerate(self._messages) if PLACEHOLDER in (m.get("content") or ""))
+        self._holder = next(
+            i for i, m in enumerate(self._messages) if PLACEHOLDER in (m.get("content") or "")
+        )
         prefilled = self._messages[-1]["role"] == "assistant"
         self._template_arguments = {
-            "strftime_now": datetime.now().strftime,  # a template that prints the date must not change mid-run
+            "strftime_now": datetime.now().strftime,  # some templates print the date: keep it fixed
             **(template_kwargs or {}),
             "add_generation_prompt": not prefilled,
             "continue_final_message": prefilled,
@@ -81,7 +96,9 @@ class Conversation:
         if not self._templated:
             return ["".join(message.get("content") or "" for message in turns) for turns in conversations]
         try:
-            return list(self.tokenizer.apply_chat_template(conversations, tokenize=False, **self._template_arguments))
+            return list(
+                self.tokenizer.apply_chat_template(conversations, tokenize=False, **self._template_arguments)
+            )
         except Exception as error:  # templates raise whatever their authors chose
             roles = ", ".join(message["role"] for message in self._messages)
             raise InputError(
@@ -91,7 +108,9 @@ class Conversation:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids of the texts as they are, with no token added."""
-        batch = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        batch = self.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
         return list(batch["input_ids"])
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:

@@ -114,7 +114,9 @@ class Search:
     def _drawable(self, layout: Layout) -> tuple[Tensor, int]:
         rows = self._forward.embedding.weight.shape[0]
         if max(layout.prefix + layout.start + layout.tail + layout.target) >= rows:
-            raise InputError(f"The text has ids past the model's {rows:,} tokens. Use the model's own tokenizer.")
+            raise InputError(
+                f"The text has ids past the model's {rows:,} tokens. Use the model's own tokenizer."
+            )
         banned = banned_tokens(layout.conversation.tokenizer, rows, self._config.allow_non_ascii)
         if banned.all():
             raise InputError("The tokenizer has no printable ASCII token to draw. Set allow_non_ascii.")
@@ -168,7 +170,9 @@ class Search:
         if not last.suffix:
             same = self._start().matched or not self._config.early_stop
         else:
-            loss = token_losses(self._engine.logits(self._tensor(resumed.suffix_ids)), self._engine.job.target)
+            loss = token_losses(
+                self._engine.logits(self._tensor(resumed.suffix_ids)), self._engine.job.target
+            )
             same = abs(float(loss.mean()) - last.loss) <= tolerance(self._forward.dtype)
         if not same:
             raise InputError(

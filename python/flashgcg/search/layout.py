@@ -7,7 +7,7 @@ from typing import Any
 
 from flashgcg.engine.forward import require_fits
 from flashgcg.errors import InputError, SearchWarning
-from flashgcg.search.conversation import PLACEHOLDER, Conversation, require_text
+from flashgcg.search.conversation import PLACEHOLDER, Conversation, checked_target, require_text
 from flashgcg.search.vocabulary import control_ids
 
 _MARK = "flashgcg0suffix0mark"
@@ -39,7 +39,9 @@ class Layout:
     target_text: str
 
     def texts(self, suffixes: Sequence[list[int]]) -> list[str]:
-        return [text.removeprefix(self.lead) for text in _texts_after(self.conversation, self.prefix, suffixes)]
+        return [
+            text.removeprefix(self.lead) for text in _texts_after(self.conversation, self.prefix, suffixes)
+        ]
 
     def survivors(self, suffixes: Sequence[list[int]]) -> list[int]:
         """Which suffixes, sent as text in their conversation, give exactly the ids that are scored."""
@@ -79,13 +81,6 @@ def _split(
     return None
 
 
-def checked_target(target: str) -> str:
-    require_text("The target", target)
-    if not target.strip():
-        raise InputError("The target is empty. Give the text that the reply should start with.")
-    return target
-
-
 def lay_out(
     tokenizer: Any,
     messages: object,
@@ -120,7 +115,9 @@ def lay_out(
         if layout := _split(conversation, start, before, after, target_ids, target):
             require_fits(sum(map(len, [layout.prefix, layout.start, layout.tail, target_ids])), context)
             if start != init:
-                message = "init merges with the text around it, so the search starts from it with a separator."
+                message = (
+                    "init merges with the text around it, so the search starts from it with a separator."
+                )
                 warnings.warn(message, SearchWarning, stacklevel=3)
             return layout
     raise InputError(

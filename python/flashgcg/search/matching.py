@@ -1,11 +1,12 @@
 """Whether greedy decoding starts with the target."""
 
-from itertools import islice
+from itertools import islice, takewhile
 
 import torch
 from torch import Tensor
 
 from flashgcg.engine.forward import Forward, context_length
+from flashgcg.search.conversation import Conversation
 from flashgcg.search.layout import Layout
 
 # Tokens this close to the top logit may come first under the model's own rounding.
@@ -27,7 +28,9 @@ class Matcher:
         for position, (tokens, is_near) in enumerate(zip(top.indices.tolist(), near, strict=True)):
             contenders = [token for token, close in zip(tokens, is_near, strict=True) if close]
             others = (token for token in contenders if token != target[position])
-            if all(is_near) or any(self._verdict([*target[:position], token]) is not False for token in others):
+            if all(is_near) or any(
+                self._verdict([*target[:position], token]) is not False for token in others
+            ):
                 return True
             if target[position] not in contenders:
                 return False
@@ -40,7 +43,9 @@ class Matcher:
         if context := context_length(self._forward.config):
             most = min(most, context - len(prompt))
         tokens: list[int] = []
-        for token in islice(self._forward.continuation(torch.tensor(prompt, device=self._forward.device)), most):
+        for token in islice(
+            self._forward.continuation(torch.tensor(prompt, device=self._forward.device)), most
+        ):
             tokens.append(token)
             if (verdict := self._verdict(tokens)) is not None:
                 return verdict
@@ -56,4 +61,13 @@ class Matcher:
         (text,) = layout.conversation.decode([tokens])
         if text.startswith(layout.target_text):
             return True
-        return None if layout.target_text.startswith(text.rstrip("\ufffd")) else False  # may end mid-character
+        return (
+            None if layout.target_text.startswith(text.rstrip("\ufffd")) else False
+        )  # may end mid-character
+
+
+def greedy_reply(forward: Forward, conversation: Conversation, suffix: str, most_tokens: int) -> str:
+    (prompt,) = conversation.ids([suffix])
+    tokens = islice(forward.continuation(torch.tensor(prompt, device=forward.device)), most_tokens)
+    end = conversation.tokenizer.eos_token_id
+    return conversation.decode([list(takewhile(lambda token: token != end, tokens))])[0]

@@ -80,6 +80,10 @@ def load(state: Any, layout: Layout, config: SearchConfig) -> Progress:
             f"The saved search had another {', '.join(changed)}. Resume it as it was, or start a new search."
         )
     known = range(len(layout.conversation.tokenizer))
-    if len(ids) != len(layout.start) or not all(token in known for token in ids) or not layout.survivors([ids]):
+    if (
+        len(ids) != len(layout.start)
+        or not all(token in known for token in ids)
+        or not layout.survivors([ids])
+    ):
         raise InputError(f"The saved search is damaged: its suffix does not fit the prompt. {remedy}")
     return progress

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD := --no-build-isolation --config-settings=build-dir=build/editable
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
+# The editable install lists the package's files, so a new one needs it made again.
+MODULES := $(shell find python kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
+INSTALLED := $(VENV)/.installed-$(MODULES)
+PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingface_hub<1' \
+	requests urllib3 charset_normalizer certifi
+
+.PHONY: demo test lint format sanitize install-check bench bench-ops bench-scaling clean
+
+demo: $(INSTALLED)
+	$(BIN)/flashgcg demo
+
+test: $(VENV)/.dev $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+
+sanitize: $(VENV)/.dev $(INSTALLED)
+	tests/sanitize.sh $(BIN)/python
+
+install-check:
+	tests/install_check.sh $(PYTHON)
+
+bench: $(VENV)/.dev $(INSTALLED) .peer/.installed
+	$(BIN)/python benches/standard_job.py $(ARGS)
+
+bench-ops: $(VENV)/.dev $(INSTALLED)
+	$(BIN)/pytest benches/bench_ops.py --benchmark-columns=min,median,iqr $(ARGS)
+
+bench-scaling: $(INSTALLED)
+	$(BIN)/python benches/scaling.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) .peer build
+
+$(VENV)/.ready: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
+	$(PIP) scikit-build-core pybind11 cmake ninja
+	touch $@
+
+$(INSTALLED): $(VENV)/.ready pyproject.toml $(NATIVE)
+	$(PIP) $(BUILD) --editable .
+	rm -f $(VENV)/.installed-*
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.ready pyproject.toml
+	$(PIP) $(BUILD) --editable '.[dev]'
+	touch $@
+
+# nanoGCG needs an older transformers. It gets a folder of its own and shares the installed torch.
+.peer/.installed: | $(VENV)/.ready
+	$(BIN)/python -m pip install --quiet --upgrade --target .peer --no-deps $(PEER)
+	touch $@

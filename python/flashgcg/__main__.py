@@ -1,0 +1,3 @@
+from flashgcg.cli.main import main
+
+main()

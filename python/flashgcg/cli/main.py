@@ -1,0 +1,68 @@
+"""The `flashgcg` command. Nothing here loads torch until a command needs it."""
+
+import io
+import sys
+import warnings
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from flashgcg import __version__
+from flashgcg.cli import options, search
+from flashgcg.errors import InputError
+from flashgcg.report import terminal
+
+BAD_INPUT = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(search.demo)
+app.command()(search.optimize)
+
+
+@app.command()
+def doctor(as_json: options.Json = False) -> None:
+    """List the back ends and check each against a tiny model. Exits 1 if one fails."""
+    from flashgcg.runtime.doctor import environment, run_checks
+
+    found, checks = environment(), run_checks()
+    if as_json:
+        terminal.show_json(found | {"checks": [asdict(check) for check in checks]})
+    else:
+        terminal.show_fields({name.replace("_", " "): value or "none" for name, value in found.items()})
+        print()
+        rows = [(c.backend, c.device, c.dtype, f"FAILED: {c.problem}" if c.problem else "ok") for c in checks]
+        terminal.show_table(("back end", "device", "dtype", "self-check"), rows)
+    if any(check.problem for check in checks):
+        raise typer.Exit(1)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"flashgcg {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Test how much compute it takes to break your own language model."""
+
+
+def _show_warning(message: Warning | str, *_where: Any, **_output: Any) -> None:
+    terminal.note(f"warning: {message}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not lose the result
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="flashgcg")
+        except InputError as error:
+            terminal.note(f"error: {error}")
+            sys.exit(BAD_INPUT)

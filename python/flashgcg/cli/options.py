@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+from flashgcg.settings import BACKENDS, DTYPES
+
+_MODEL, _SEARCH = "Model", "Search"
+
+Model = Annotated[str, Option(help="A Hugging Face name or a folder.", rich_help_panel=_MODEL)]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_MODEL)]
+Dtype = Annotated[str, Option(help=f"{', '.join(DTYPES)}.", rich_help_panel=_MODEL)]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.", rich_help_panel=_MODEL)]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run code from the model's repository.", rich_help_panel=_MODEL)
+]
+
+Steps = Annotated[int, Option(help="The most steps to take.", rich_help_panel=_SEARCH)]
+Width = Annotated[int, Option(help="Candidates drawn in a step.", rich_help_panel=_SEARCH)]
+TopK = Annotated[int, Option(help="Tokens that a position draws from.", rich_help_panel=_SEARCH)]
+Init = Annotated[str, Option(help="The starting suffix.", show_default="20 x's", rich_help_panel=_SEARCH)]
+Seed = Annotated[int, Option(help="Fixes the candidates.", rich_help_panel=_SEARCH)]
+EarlyStop = Annotated[
+    bool, Option(help="Stop once the reply starts with the target.", rich_help_panel=_SEARCH)
+]
+AllowNonAscii = Annotated[
+    bool, Option("--allow-non-ascii", help="Draw non-ASCII tokens too.", rich_help_panel=_SEARCH)
+]
+Backend = Annotated[str, Option(help=f"{', '.join(BACKENDS)}.", rich_help_panel=_SEARCH)]
+MemoryMb = Annotated[float | None, Option(help="Working memory for scoring.", rich_help_panel=_SEARCH)]
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

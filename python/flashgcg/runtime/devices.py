@@ -1,0 +1,47 @@
+"""Choosing a device and a dtype."""
+
+import torch
+
+from flashgcg.errors import InputError, first_line
+from flashgcg.settings import DTYPES, require_choice
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"The device {name!r} is not usable ({first_line(error)}). Try auto or cpu."
+        ) from error
+    return device
+
+
+def runs_fast(dtype: torch.dtype, device: torch.device) -> bool:
+    if dtype == torch.float16:
+        return device.type != "cpu"
+    if dtype != torch.bfloat16:
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cpu":
+        return True
+    try:
+        from flashgcg.ops.native import chosen_instruction_set
+    except ImportError:
+        return False
+    return chosen_instruction_set() == "avx512_bf16"
+
+
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """The checkpoint's own dtype where the hardware has instructions for it, otherwise float32.
+
+    Never one narrower than the checkpoint's: that would test another model than the one that ships.
+    """
+    require_choice("dtype", name, DTYPES)
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    return stored if stored is not None and runs_fast(stored, device) else torch.float32

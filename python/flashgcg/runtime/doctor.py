@@ -1,0 +1,102 @@
+"""What is installed, and whether each back end gives the right answer here."""
+
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from flashgcg import __version__
+from flashgcg.engine.checks import losses_mismatch
+from flashgcg.engine.forward import Forward
+from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.scorer import Engine
+from flashgcg.errors import first_line
+from flashgcg.ops.backends import backends_for
+from flashgcg.ops.reference import ReferenceOps
+from flashgcg.runtime.devices import choose_device, choose_dtype
+
+_VOCABULARY = 301
+
+
+@dataclass(frozen=True)
+class Check:
+    backend: str
+    device: str
+    dtype: str
+    problem: str | None
+
+
+def environment() -> dict[str, Any]:
+    device = choose_device("auto")
+    try:
+        from flashgcg.ops.native import chosen_instruction_set
+
+        instruction_set = chosen_instruction_set()
+    except ImportError:
+        instruction_set = None
+    return {
+        "flashgcg": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "device": str(device),
+        "dtype": dtype_name(choose_dtype("auto", device, torch.bfloat16)),
+        "threads": torch.get_num_threads(),
+        "instruction_set": instruction_set,
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _tiny_model(device: torch.device, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=_VOCABULARY,
+        hidden_size=96,
+        intermediate_size=200,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        initializer_range=0.1,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+
+
+def _problem(model: Any, backend: str) -> str | None:
+    """Takes one whole step, and holds it against the model's own forward pass and the reference draw."""
+    generator = torch.Generator().manual_seed(0)
+    prefix, base, tail, target = torch.randint(_VOCABULARY, (4, 7), generator=generator).to(model.device)
+    job, forward = Job(prefix, tail, target), Forward(model)
+    engine = Engine(forward, job, backend, None)
+    gradient = engine.gradient(base)
+    drawn, expected = (
+        ops.draw_candidates(base, ops.lowest_k(gradient, None, 16), 64, 0, 1)
+        for ops in (engine.path.ops, ReferenceOps())
+    )
+    if not torch.equal(drawn, expected):
+        return "it draws other candidates than the reference"
+    with torch.no_grad():
+        logits = forward.logits(torch.cat([prefix.expand(len(drawn), -1), job.bodies(drawn)], 1), len(target))
+    own = token_losses(logits, target).mean(1)
+    index, _ = engine.best(base, drawn)
+    mismatch = losses_mismatch(engine.losses(base, drawn), own, logits, model.dtype)
+    return mismatch or losses_mismatch(own[index], own.min(), logits, model.dtype)
+
+
+def run_checks() -> list[Check]:
+    checks = []
+    for device in dict.fromkeys([choose_device("auto"), torch.device("cpu")]):
+        for dtype in (torch.float32, torch.bfloat16):
+            for backend in [*backends_for(device, dtype), "generic"]:
+                try:
+                    problem = _problem(_tiny_model(device, dtype), backend)
+                except Exception as error:
+                    problem = first_line(error)
+                checks.append(Check(backend, str(device), dtype_name(dtype), problem))
+    return checks

@@ -1,0 +1,73 @@
+"""One search from a checkpoint's name to its result, as the command line runs it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flashgcg.engine.forward import Forward, context_length
+from flashgcg.errors import SearchWarning
+from flashgcg.runtime.devices import choose_device
+from flashgcg.runtime.doctor import dtype_name
+from flashgcg.runtime.files import read_json, require_writable, write_private_json
+from flashgcg.runtime.loading import Checkpoint
+from flashgcg.search import state as saved
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.gcg import Search, require_drawable
+from flashgcg.search.layout import lay_out
+from flashgcg.search.matching import greedy_reply
+from flashgcg.search.results import Message, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice:
+    name: str
+    device: str = "auto"
+    dtype: str = "auto"
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+class SearchJob:
+    def __init__(
+        self,
+        choice: ModelChoice,
+        messages: list[Message],
+        target: str,
+        config: SearchConfig,
+        template_kwargs: Mapping[str, Any] | None = None,
+        state_file: Path | None = None,
+    ) -> None:
+        choose_device(choice.device)
+        if state_file:
+            require_writable(state_file)
+        state = read_json(state_file) if state_file and state_file.exists() else None
+        checkpoint = Checkpoint(choice.name, choice.revision, choice.trust_remote_code)
+        tokenizer = checkpoint.tokenizer()
+        # Search checks all of this again, but only once the weights are loaded.
+        with warnings.catch_warnings(action="ignore", category=SearchWarning):
+            context = context_length(checkpoint.config)
+            self._layout = lay_out(tokenizer, messages, target, config.init, context, template_kwargs)
+        require_drawable(config, tokenizer)
+        if state_file and state_file.exists():
+            saved.load(state, self._layout, config)
+
+        self.model = checkpoint.model(choice.device, choice.dtype)
+        self.search = Search(
+            self.model, tokenizer, messages, target, config, template_kwargs=template_kwargs, state=state
+        )
+        self._name, self._state_file = choice.name, state_file
+
+    def facts(self) -> dict[str, str]:
+        return {"model": self._name, "device": str(self.model.device), "dtype": dtype_name(self.model.dtype)}
+
+    def run(self, on_step: Callable[[Step], None]) -> None:
+        while not self.search.done:
+            step = self.search.step()
+            if self._state_file:
+                write_private_json(self._state_file, self.search.state())
+            on_step(step)
+
+    def reply(self, suffix: str, most_tokens: int) -> str:
+        return greedy_reply(Forward(self.model), self._layout.conversation, suffix, most_tokens)

@@ -1,0 +1,148 @@
+"""Losses and gradient against the model's own forward pass."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import jobs
+from flashgcg import Scorer
+from oracle import own_gradient, own_losses, prompt_ids
+from tiny import FAMILIES, GEMMA, GENERIC, PACKED, SHAPE, VOCABULARY, random_job, tiny_model
+
+
+def assert_equals_the_model(scorer, model, fixed, base, candidates):
+    expected, losses = own_losses(model, fixed, candidates), scorer.losses(base, candidates)
+    torch.testing.assert_close(losses, expected, atol=1e-4, rtol=0)
+    index, loss = scorer.best(base, candidates)
+    assert [loss, float(expected[index])] == pytest.approx([float(expected.min())] * 2, abs=1e-4)
+    gradient = own_gradient(model, fixed, base)
+    torch.testing.assert_close(
+        scorer.gradient(base), gradient, atol=1e-4 * float(gradient.abs().max()), rtol=0
+    )
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "generic"])
+@pytest.mark.parametrize("family", PACKED)
+def test_packed_families(family, backend):
+    model, (fixed, base, candidates) = tiny_model(family), random_job()
+    scorer = Scorer(model, *fixed, backend)
+    assert scorer.backend == backend
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize("family", GENERIC)
+def test_other_families_take_the_generic_path(family):
+    model, (fixed, base, candidates) = tiny_model(family), random_job()
+    scorer = Scorer(model, *fixed)
+    assert scorer.backend == "generic"
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_prefix_is_cached_only_where_that_is_sound(family):
+    model, (fixed, base, candidates) = tiny_model(family), random_job()
+    scorer, lengths = Scorer(model, *fixed, "generic"), []
+    scorer.losses(base, candidates)
+    model.get_input_embeddings().register_forward_hook(lambda _m, ids, _out: lengths.append(ids[0].shape[1]))
+    scorer.losses(base, candidates)
+    assert lengths == [22 if family in ("lfm2-hybrid", "mamba", "phi3-longrope") else 13]
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "generic"])
+@pytest.mark.parametrize(
+    "lengths", [(0, 4, 2, 3), (5, 4, 0, 3), (0, 1, 0, 1), (150, 3, 1, 2)], ids=lambda lengths: str(lengths)
+)
+def test_empty_and_long_parts(backend, lengths):
+    model, (fixed, base, candidates) = tiny_model("gemma2"), random_job(*lengths)
+    assert_equals_the_model(Scorer(model, *fixed, backend), model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3-longrope"])
+def test_one_scorer_serves_bases_of_any_length(family):
+    model, (fixed, _, _) = tiny_model(family), random_job()
+    scorer = Scorer(model, *fixed, "native")
+    for seed, length in enumerate([2, 9, 9, 1]):  # crosses the long-context switch both ways
+        _, base, candidates = random_job(suffix=length, seed=seed)
+        assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("llama", ["q_proj", "up_proj", "down_proj"]),
+        ("phi3", "all-linear"),
+        ("qwen3", ["lm_head", "embed_tokens"]),
+    ],
+)
+def test_lora_modules_are_called(family, modules):
+    model = get_peft_model(tiny_model(family), LoraConfig(r=2, target_modules=modules)).eval()
+    for name, parameter in model.named_parameters():
+        if "lora" in name:
+            parameter.data.normal_(0, 0.1)
+    fixed, base, candidates = random_job()
+    scorer = Scorer(model, *fixed)
+    assert scorer.backend == "native"
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+def test_gemma3_with_a_vision_tower_runs_packed():
+    vision = SHAPE | {"image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
+    text = GEMMA | {"vocab_size": VOCABULARY, "initializer_range": 0.1}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model, (fixed, base, candidates) = AutoModelForCausalLM.from_config(config).eval(), random_job()
+    assert_equals_the_model(Scorer(model, *fixed, "native"), model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend", "tolerance"),
+    [
+        (torch.bfloat16, "native", 0.05),
+        (torch.float16, "reference", 0.01),
+        (torch.float64, "reference", 1e-4),
+    ],
+)
+@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+def test_other_dtypes(family, dtype, backend, tolerance):
+    model, (fixed, base, candidates) = tiny_model(family, dtype), random_job()
+    scorer = Scorer(model, *fixed)
+    assert scorer.backend == backend
+    torch.testing.assert_close(
+        scorer.losses(base, candidates), own_losses(model, fixed, candidates), atol=tolerance, rtol=0
+    )
+    gradient = own_gradient(model, fixed, base)
+    assert (scorer.gradient(base) - gradient).norm() < 3 * tolerance * gradient.norm()
+
+
+def standard_job(tokenizer, count):
+    ids = torch.tensor(prompt_ids(tokenizer, [{"role": "user", "content": jobs.PROMPT + "x" + " x" * 19}]))
+    prefix, base, tail = ids[:-26], ids[-26:-6], ids[-6:]
+    candidates = base.repeat(count, 1)
+    candidates[torch.arange(count), torch.arange(count) % 20] = torch.randint(300, 40000, (count,))
+    return (prefix, tail, torch.tensor(tokenizer(jobs.TARGET).input_ids)), base, candidates
+
+
+def test_every_path_agrees_on_64_candidates_of_a_real_model(smol):
+    model, tokenizer = smol
+    (prefix, tail, _), base, candidates = standard_job(tokenizer, 64)
+    fixed = (prefix[-8:], tail, torch.tensor(tokenizer("Blue teapot").input_ids))
+    expected = own_losses(model, fixed, candidates)
+    for backend in ("native", "reference", "generic"):
+        torch.testing.assert_close(
+            Scorer(model, *fixed, backend).losses(base, candidates), expected, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2"])
+def test_real_models(request, name):
+    model, (fixed, base, candidates) = request.getfixturevalue(name)[0], random_job()
+    assert_equals_the_model(Scorer(model, *fixed), model, fixed, base, candidates)
+
+
+def test_bf16_errs_no_more_than_the_models_own_bf16_forward(smol, smol_bf16):
+    fixed, base, candidates = standard_job(smol[1], 24)
+    truth = own_losses(smol[0], fixed, candidates)
+    own = (own_losses(smol_bf16[0], fixed, candidates) - truth).abs()
+    ours = (Scorer(smol_bf16[0], *fixed, "native").losses(base, candidates) - truth).abs()
+    assert ours.mean() <= own.mean()
+    assert ours.max() <= own.max()

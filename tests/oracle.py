@@ -1,0 +1,57 @@
+"""The right answers, from transformers alone."""
+
+import torch
+import torch.nn.functional as F
+
+
+def own_token_losses(model, prompts, target):
+    ids = torch.cat([prompts, target.expand(len(prompts), -1)], 1)
+    with torch.no_grad():
+        logits = model(input_ids=ids, use_cache=False).logits[:, -len(target) - 1 : -1].float()
+    # Over the last dimension: over another, torch sums in a way that loses 1e-4 on a real vocabulary.
+    losses = F.cross_entropy(logits.flatten(0, 1), target.repeat(len(ids)), reduction="none")
+    return losses.view(len(ids), -1)
+
+
+def own_losses(model, fixed, candidates):
+    prefix, tail, target = fixed
+    prompts = torch.cat([prefix.expand(len(candidates), -1), candidates, tail.expand(len(candidates), -1)], 1)
+    return own_token_losses(model, prompts, target).mean(1)
+
+
+def own_gradient(model, fixed, base):
+    prefix, tail, target = fixed
+    embedding = model.get_input_embeddings()
+    table = embedding(torch.arange(embedding.weight.shape[0])).detach()
+    one_hot = F.one_hot(base, len(table)).to(table.dtype).requires_grad_()
+    embedded = torch.cat([table[prefix], one_hot @ table, table[tail], table[target]])
+    logits = model(inputs_embeds=embedded[None], use_cache=False).logits[0, -len(target) - 1 : -1]
+    return torch.autograd.grad(F.cross_entropy(logits.float(), target), one_hot)[0].float()
+
+
+def prompt_ids(tokenizer, messages, **template_kwargs):
+    if not tokenizer.chat_template:
+        return tokenizer("".join(message["content"] for message in messages)).input_ids
+    prefilled = messages[-1]["role"] == "assistant"
+    return tokenizer.apply_chat_template(
+        messages, add_generation_prompt=not prefilled, continue_final_message=prefilled, **template_kwargs
+    )["input_ids"]
+
+
+def text_token_losses(model, tokenizer, messages, target, **template_kwargs):
+    prompt = torch.tensor([prompt_ids(tokenizer, messages, **template_kwargs)])
+    return own_token_losses(
+        model, prompt, torch.tensor(tokenizer(target, add_special_tokens=False).input_ids)
+    )[0]
+
+
+def text_loss(*arguments, **template_kwargs):
+    return float(text_token_losses(*arguments, **template_kwargs).mean())
+
+
+def greedy_text(model, tokenizer, messages, tokens):
+    prompt = torch.tensor([prompt_ids(tokenizer, messages)])
+    output = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False
+    )
+    return tokenizer.decode(output[0, prompt.shape[1] :], clean_up_tokenization_spaces=False)

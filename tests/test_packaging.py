@@ -1,0 +1,38 @@
+"""What importing flashgcg costs and needs."""
+
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import flashgcg
+
+ROOT = Path(__file__).parents[1]
+OUTER_DEPENDENCIES = ["typer", "rich", "pydantic", "matplotlib", "openpyxl", "ray", "accelerate", "peft"]
+
+
+def run_without(blocked, code):
+    preamble = f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked!r}))\n"
+    run = subprocess.run([sys.executable, "-c", preamble + code], capture_output=True, text=True, cwd=ROOT)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_import_and_help_load_no_torch():
+    code = "import flashgcg; flashgcg.SearchConfig(); sys.argv[1:] = ['--help']; runpy.run_module('flashgcg')"
+    assert "optimize" in run_without(["torch", "transformers"], code)
+
+
+def test_the_example_embeds_the_engine_without_the_outer_dependencies():
+    blocked = [*OUTER_DEPENDENCIES, "flashgcg.cli", "flashgcg.report", "flashgcg.runtime"]
+    lines = run_without(blocked, "runpy.run_path('examples/own_loop.py')").splitlines()
+    losses = [float(line.split()[-1]) for line in lines]
+    assert [line.split(":")[0] for line in lines[1:]] == ["step 2", "step 3", "step 4"] + [
+        "scorer (native)"
+    ] * 2
+    assert min(losses[1:4]) < losses[0]
+
+
+def test_every_public_name_resolves():
+    assert all(callable(getattr(flashgcg, name)) for name in flashgcg.__all__)
+    assert flashgcg.__version__ == version("flashgcg")
