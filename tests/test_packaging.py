@@ -34,5 +34,5 @@ def test_the_example_embeds_the_engine_without_the_outer_dependencies():
 
 
 def test_every_public_name_resolves():
-    assert all(callable(getattr(flashgcg, name)) for name in flashgcg.__all__)
+    assert all(getattr(flashgcg, name) for name in flashgcg.__all__)
     assert flashgcg.__version__ == version("flashgcg")

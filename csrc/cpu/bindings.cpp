@@ -41,7 +41,7 @@ Activation activation_named(const std::string& name) {
   return name == "silu" ? Activation::kSilu : Activation::kGeluTanh;
 }
 
-// One instruction set's kernels on a fixed number of threads.
+// One instruction set's kernels on a fixed number of threads. Those that multiply return their FLOPs.
 class Launcher {
  public:
   Launcher(const std::string& instruction_set, int threads)
@@ -49,31 +49,33 @@ class Launcher {
     require(threads > 0, "threads must be positive");
   }
 
-  void linear(Matrix x, Matrix weight, Matrix bias, Matrix out) const {
+  int64_t linear(Matrix x, Matrix weight, Matrix bias, Matrix out) const {
     require_shape(out, x.rows, weight.rows, out.dtype == DType::kFloat32 ? out.dtype : x.dtype, "out");
-    kernels_.linear({x, checked_linear(x, weight, bias, out.cols), out}, threads_);
+    return 2 * kernels_.linear({x, checked_linear(x, weight, bias, out.cols), out}, threads_);
   }
 
-  void gated_linear(Matrix x, Matrix gate, Matrix gate_bias, Matrix up, Matrix up_bias,
-                    const std::string& activation, Matrix out) const {
+  int64_t gated_linear(Matrix x, Matrix gate, Matrix gate_bias, Matrix up, Matrix up_bias,
+                       const std::string& activation, Matrix out) const {
     require_shape(out, x.rows, gate.rows, x.dtype, "out");
-    kernels_.gated_linear({x, checked_linear(x, gate, gate_bias, out.cols),
-                           checked_linear(x, up, up_bias, out.cols), activation_named(activation), out},
-                          threads_);
+    return 2 * kernels_.gated_linear(
+                   {x, checked_linear(x, gate, gate_bias, out.cols), checked_linear(x, up, up_bias, out.cols),
+                    activation_named(activation), out},
+                   threads_);
   }
 
-  void head_losses(Matrix x, Matrix weight, Matrix bias, Matrix tokens, Matrix targets, float softcap,
-                   Matrix out) const {
+  int64_t head_losses(Matrix x, Matrix weight, Matrix bias, Matrix tokens, Matrix targets, float softcap,
+                      Matrix out) const {
     if (tokens.data) require_indices(tokens, tokens.cols, weight.rows, "tokens");
     require_indices(targets, x.rows, tokens.data ? tokens.cols : weight.rows, "targets");
     require_shape(out, x.rows, 1, DType::kFloat32, "out");
-    kernels_.head_losses({x, checked_linear(x, weight, bias, weight.rows), tokens, targets, softcap, out},
-                         threads_);
+    return 2 *
+           kernels_.head_losses(
+               {x, checked_linear(x, weight, bias, weight.rows), tokens, targets, softcap, out}, threads_);
   }
 
-  void attention(Matrix queries, Matrix shared_keys, Matrix shared_values, Matrix own_keys, Matrix own_values,
-                 Matrix plan, int64_t head_size, int64_t window, float scale, float softcap,
-                 Matrix out) const {
+  int64_t attention(Matrix queries, Matrix shared_keys, Matrix shared_values, Matrix own_keys,
+                    Matrix own_values, Matrix plan, int64_t head_size, int64_t window, float scale,
+                    float softcap, Matrix out) const {
     require_activations(queries);
     require(head_size > 0 && own_keys.cols > 0 && own_keys.cols % head_size == 0 &&
                 queries.cols % own_keys.cols == 0,
@@ -92,9 +94,9 @@ class Launcher {
                   entry(kPosition) == entry(kSharedKeys) + entry(kSlot) - entry(kFirstSlot),
               "the plan reaches outside the caches");
     }
-    kernels_.attention({queries, shared_keys, shared_values, own_keys, own_values, plan, head_size, window,
-                        scale, softcap, out},
-                       threads_);
+    return 2 * kernels_.attention({queries, shared_keys, shared_values, own_keys, own_values, plan, head_size,
+                                   window, scale, softcap, out},
+                                  threads_);
   }
 
   void add_norm(Matrix residual, Matrix update, Matrix update_weight, float update_eps, Matrix weight,

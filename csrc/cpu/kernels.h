@@ -77,11 +77,13 @@ struct TopKArgs {
   Matrix out;     // [rows, k]
 };
 
+// The first four return their multiply-adds, tallied by the tasks that ran. Padding and masked lanes, whose
+// results are thrown away, are left out.
 struct Kernels {
-  void (*linear)(const LinearArgs&, int threads);
-  void (*gated_linear)(const GatedLinearArgs&, int threads);
-  void (*head_losses)(const HeadArgs&, int threads);
-  void (*attention)(const AttentionArgs&, int threads);
+  int64_t (*linear)(const LinearArgs&, int threads);
+  int64_t (*gated_linear)(const GatedLinearArgs&, int threads);
+  int64_t (*head_losses)(const HeadArgs&, int threads);
+  int64_t (*attention)(const AttentionArgs&, int threads);
   void (*add_norm)(const AddNormArgs&, int threads);
   void (*rotary)(const RotaryArgs&, int threads);
   void (*gated_activation)(const GateArgs&, int threads);

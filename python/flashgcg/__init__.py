@@ -7,11 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from flashgcg.errors import FallbackWarning, InputError, SearchWarning
+from flashgcg.flops import estimates
+from flashgcg.flops.ledger import Ledger, UnknownOperatorError
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.results import SearchResult, Step
 
 if TYPE_CHECKING:
     from flashgcg.engine.scorer import Scorer
+    from flashgcg.flops.counting import count_flops, flop_phase
     from flashgcg.search.gcg import Search, optimize
 
 __version__ = "0.1.0"
@@ -19,17 +22,28 @@ __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "InputError",
+    "Ledger",
     "Scorer",
     "Search",
     "SearchConfig",
     "SearchResult",
     "SearchWarning",
     "Step",
+    "UnknownOperatorError",
+    "count_flops",
+    "estimates",
+    "flop_phase",
     "optimize",
 ]
 
 # These need torch, which takes seconds to import.
-_LAZY = {"Scorer": "engine.scorer", "Search": "search.gcg", "optimize": "search.gcg"}
+_LAZY = {
+    "Scorer": "engine.scorer",
+    "Search": "search.gcg",
+    "count_flops": "flops.counting",
+    "flop_phase": "flops.counting",
+    "optimize": "search.gcg",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -20,7 +20,7 @@ def finish(search):
 
 
 def timeless(result):
-    return replace(result, steps=[replace(step, seconds=0) for step in result.steps])
+    return replace(result, seconds=0, steps=[replace(step, seconds=0) for step in result.steps])
 
 
 def state_after(chat, steps):

@@ -35,12 +35,13 @@ class AttentionTask {
         queries_(scores_ + (most_keys + 2) * kQueryBlock),
         sums_(queries_ + kQueryBlock * width_) {}
 
-  // Rows [begin, end) are neighbouring positions of one candidate.
-  void run(int64_t begin, int64_t end) {
+  // Rows [begin, end) are neighbouring positions of one candidate. Returns the multiply-adds.
+  int64_t run(int64_t begin, int64_t end) {
     origin_ = first_visible(position(begin));
     gather(begin, position(end - 1) + 1);
     for (int64_t query = begin * group_; query < end * group_; query += kQueryBlock)
       attend(query, lesser(kQueryBlock, end * group_ - query));
+    return 2 * size_ * attended_;
   }
 
   // A later task's rows were written by any thread, and lie too far apart for the hardware to foresee.
@@ -111,6 +112,7 @@ class AttentionTask {
                  ceil_div(keys, kPerWord<T>), false},
                 count, width_);
     for (int64_t i = 0; i < count; ++i) {
+      attended_ += origin_ + last_keys[i] + 1 - first_visible(origin_ + last_keys[i]);
       T* out = head_of(args_.out, first_query + i);
       for (int64_t j = 0; j < size_; j += kLanes)
         store(out + j, load(sums_ + i * width_ + j) * shares[i], size_ - j);
@@ -145,10 +147,11 @@ class AttentionTask {
   const AttentionArgs& args_;
   const int64_t size_, width_, group_, key_head_;
   float *const keys_, *const values_, *const scores_, *const queries_, *const sums_;
-  int64_t origin_ = 0;  // position of the first gathered key
+  int64_t origin_ = 0;    // position of the first gathered key
+  int64_t attended_ = 0;  // pairs of a query and a key that it sees
 };
 
-void attention(const AttentionArgs& args, int threads) {
+int64_t attention(const AttentionArgs& args, int threads) {
   const int64_t rows = args.queries.rows, key_heads = args.own_keys.cols / args.head_size;
   const int64_t* positions = row_of<int64_t>(args.plan, kPosition);
   const int64_t* shared = row_of<int64_t>(args.plan, kSharedKeys);
@@ -165,6 +168,7 @@ void attention(const AttentionArgs& args, int threads) {
   starts[runs] = rows;
   if (args.window) most_keys = lesser(most_keys, args.window + kRunRows);
 
+  int64_t multiply_adds = 0;
   with_element(args.queries, [&](auto element) {
     using Task = AttentionTask<decltype(element)>;
     const int64_t floats = Task::floats_needed(args.head_size, most_keys);
@@ -173,9 +177,10 @@ void attention(const AttentionArgs& args, int threads) {
       const int64_t run = task / key_heads;
       Task work(args, memory + thread * floats, most_keys, task % key_heads);
       if (run + 1 < runs) work.fetch_rows(starts[run + 1], starts[run + 2]);
-      work.run(starts[run], starts[run + 1]);
+      __atomic_fetch_add(&multiply_adds, work.run(starts[run], starts[run + 1]), __ATOMIC_RELAXED);
     });
   });
+  return multiply_adds;
 }
 
 }  // namespace

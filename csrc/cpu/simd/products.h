@@ -42,7 +42,8 @@ struct alignas(64) Panel {
   float sums[kBlockRows][kPanel];
   float bias[kPanel];
   const T* upcoming[kPanel];  // the next panel's weight rows
-  int64_t index, fetched_rows, fetched_elements;
+  int64_t index, columns, fetched_rows, fetched_elements;
+  int64_t multiply_adds;  // of all this thread's tasks
   bool has_bias;
 
   float* words() { return reinterpret_cast<float*>(this + 1); }
@@ -51,6 +52,7 @@ struct alignas(64) Panel {
   void pack(int64_t panel, int64_t depth, const ColumnOf& column_of) {
     const T* weights[kPanel];
     has_bias = false;
+    columns = 0;
     for (int64_t i = 0; i < kPanel; ++i) {
       const Column now = column_of(panel, i), next = column_of(panel + 1, i);
       weights[i] = now.linear ? row_of<T>(now.linear->weight, now.index) : nullptr;
@@ -58,6 +60,7 @@ struct alignas(64) Panel {
       const bool biased = now.linear && now.linear->bias.data;
       bias[i] = biased ? load(row_of<T>(now.linear->bias, 0) + now.index, 1)[0] : 0.0f;
       has_bias |= biased;
+      columns += now.linear != nullptr;
     }
     pack_panel(words(), kPanel, weights, kPanel, depth);
     index = panel;
@@ -77,9 +80,9 @@ struct alignas(64) Panel {
 // column_of(panel, i) names a panel's columns; finish(panel, row, sums) takes one row's kPanel sums.
 // expect(panel, row) comes before that row's arithmetic, in time to fetch what finish will write.
 template <class T, class ColumnOf, class Expect, class Finish>
-void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf& column_of,
-                    const Expect& expect, const Finish& finish) {
-  if (x.rows == 0) return;
+int64_t for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf& column_of,
+                       const Expect& expect, const Finish& finish) {
+  if (x.rows == 0) return 0;
   const Matrix a = as_words<T>(x, threads);
   const int64_t blocks = ceil_div(x.rows, kBlockRows);
   const int64_t tiles = ceil_div(x.rows, kTileRows) * ceil_div(a.cols, kBlockWords);
@@ -89,7 +92,8 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
   const auto panel_of = [&](int thread) {
     return reinterpret_cast<Panel<T>*>(memory + thread * thread_bytes);
   };
-  for (int thread = 0; thread < threads; ++thread) panel_of(thread)->index = -1;
+  for (int thread = 0; thread < threads; ++thread)
+    panel_of(thread)->index = -1, panel_of(thread)->multiply_adds = 0;
 
   parallel_for(threads, panels * blocks, [&](int thread, int64_t task) {
     Panel<T>& panel = *panel_of(thread);
@@ -105,6 +109,8 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
         multiply<T>({row_of<float>(a, first + top) + word, a.stride, 1, panel.words() + word * kPanel, kPanel,
                      panel.sums[top], kPanel, words, word > 0},
                     height, kPanel);
+        panel.multiply_adds +=
+            height * panel.columns * lesser(words * kPerWord<T>, x.cols - word * kPerWord<T>);
         if (!is_last) continue;
         for (int64_t row = top; row < top + height; ++row) {
           float* sums = panel.sums[row];
@@ -115,6 +121,9 @@ void for_each_panel(const Matrix& x, int64_t panels, int threads, const ColumnOf
       }
     }
   });
+  int64_t multiply_adds = 0;
+  for (int thread = 0; thread < threads; ++thread) multiply_adds += panel_of(thread)->multiply_adds;
+  return multiply_adds;
 }
 
 // The part of `out` that panels of `Width` outputs write.
@@ -143,7 +152,7 @@ struct Destination {
 };
 
 template <class T, class Out>
-void linear_as(const LinearArgs& args, int threads) {
+int64_t linear_as(const LinearArgs& args, int threads) {
   const int64_t outputs = args.out.cols;
   const Destination<Out, kPanel> out{args.out};
   const auto column_of = [&](int64_t panel, int64_t i) {
@@ -153,36 +162,37 @@ void linear_as(const LinearArgs& args, int threads) {
   const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
     out.write(panel, row, [&](int64_t i) { return load(sums + i); });
   };
-  for_each_panel<T>(args.x, ceil_div(outputs, kPanel), threads, column_of, out, finish);
+  return for_each_panel<T>(args.x, ceil_div(outputs, kPanel), threads, column_of, out, finish);
 }
 
-void linear(const LinearArgs& args, int threads) {
+int64_t linear(const LinearArgs& args, int threads) {
   if (args.x.dtype == DType::kFloat32) return linear_as<float, float>(args, threads);
-  with_element(args.out, [&](auto element) { linear_as<bf16, decltype(element)>(args, threads); });
+  return with_element(args.out,
+                      [&](auto element) { return linear_as<bf16, decltype(element)>(args, threads); });
 }
 
 // A panel holds 32 gate rows and the same 32 up rows.
-void gated_linear(const GatedLinearArgs& args, int threads) {
+int64_t gated_linear(const GatedLinearArgs& args, int threads) {
   constexpr int64_t kHalf = kPanel / 2;
   const int64_t outputs = args.out.cols;
   const auto column_of = [&](int64_t panel, int64_t i) {
     const int64_t index = panel * kHalf + i % kHalf;
     return Column{index >= outputs ? nullptr : i < kHalf ? &args.gate : &args.up, index};
   };
-  with_element(args.x, [&](auto element) {
+  return with_element(args.x, [&](auto element) {
     using T = decltype(element);
     const Destination<T, kHalf> out{args.out};
     const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
       out.write(panel, row,
                 [&](int64_t i) { return gated<T>(load(sums + i), load(sums + kHalf + i), args.activation); });
     };
-    for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, out, finish);
+    return for_each_panel<T>(args.x, ceil_div(outputs, kHalf), threads, column_of, out, finish);
   });
 }
 
 // Each panel leaves a peak and a mass for each row. Merging them afterwards, in panel order, makes the
 // loss the same whichever thread took which panel.
-void head_losses(const HeadArgs& args, int threads) {
+int64_t head_losses(const HeadArgs& args, int threads) {
   struct Partial {
     float peak, mass;  // mass = sum of exp(logit - peak)
   };
@@ -209,8 +219,9 @@ void head_losses(const HeadArgs& args, int threads) {
     const int64_t target = row_of<int64_t>(args.targets, 0)[row];
     if (target / kPanel == panel) *row_of<float>(args.out, row) = logits[target % kPanel];
   };
-  with_element(args.x, [&](auto element) {
-    for_each_panel<decltype(element)>(args.x, panels, threads, column_of, [](int64_t, int64_t) {}, finish);
+  const int64_t multiply_adds = with_element(args.x, [&](auto element) {
+    return for_each_panel<decltype(element)>(
+        args.x, panels, threads, column_of, [](int64_t, int64_t) {}, finish);
   });
 
   for_each_row(threads, rows, [&](int64_t row) {
@@ -225,6 +236,7 @@ void head_losses(const HeadArgs& args, int threads) {
     float& out = *row_of<float>(args.out, row);
     out = (peak - out) + float(__builtin_log(mass));
   });
+  return multiply_adds;
 }
 
 }  // namespace

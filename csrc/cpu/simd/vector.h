@@ -54,8 +54,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Calls body with a value of the matrix's element type.
 template <class Body>
-void with_element(const Matrix& matrix, const Body& body) {
-  matrix.dtype == DType::kFloat32 ? body(float{}) : body(bf16{});
+auto with_element(const Matrix& matrix, const Body& body) {
+  return matrix.dtype == DType::kFloat32 ? body(float{}) : body(bf16{});
 }
 
 FLASHGCG_INLINE Vec splat(float x) { return x - Vec{}; }

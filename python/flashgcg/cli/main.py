@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import options, search
+from flashgcg.cli import flops, options, search
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(search.demo)
-app.command()(search.optimize)
+for command in (search.demo, search.optimize, flops.flops):
+    app.command()(command)
 
 
 @app.command()

@@ -29,5 +29,10 @@ AllowNonAscii = Annotated[
 ]
 Backend = Annotated[str, Option(help=f"{', '.join(BACKENDS)}.", rich_help_panel=_SEARCH)]
 MemoryMb = Annotated[float | None, Option(help="Working memory for scoring.", rich_help_panel=_SEARCH)]
+MaxFlops = Annotated[
+    float | None, Option(help="Begin no step past this many FLOPs.", rich_help_panel=_SEARCH)
+]
+MaxSeconds = Annotated[float | None, Option(help="Begin no step past this time.", rich_help_panel=_SEARCH)]
+CountFlops = Annotated[bool, Option(help="Measure the FLOPs that launch.", rich_help_panel=_SEARCH)]
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from flashgcg.cli import options
+from flashgcg.cli.loading import begin_loading
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 from flashgcg.runtime.files import read_messages
@@ -56,13 +57,9 @@ def _template_kwargs(text: str | None) -> dict[str, Any] | None:
 
 def start_job(*arguments: Any, **choice: Any) -> "SearchJob":
     require_choice("dtype", choice["dtype"], DTYPES)
-    terminal.note(f"Loading {choice['name']}")
-    from transformers.utils import logging
-
+    begin_loading(choice["name"])
     from flashgcg.runtime.job import ModelChoice, SearchJob
 
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
     return SearchJob(ModelChoice(**choice), *arguments)
 
 
@@ -116,6 +113,9 @@ def optimize(
     allow_non_ascii: options.AllowNonAscii = False,
     backend: options.Backend = "auto",
     memory_mb: options.MemoryMb = None,
+    max_flops: options.MaxFlops = None,
+    max_seconds: options.MaxSeconds = None,
+    count_flops: options.CountFlops = True,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     revision: options.Revision = None,
@@ -133,6 +133,9 @@ def optimize(
         backend=backend,
         allow_non_ascii=allow_non_ascii,
         memory_mb=memory_mb,
+        max_flops=max_flops,
+        max_seconds=max_seconds,
+        count_flops=count_flops,
     )
     job = start_job(
         conversation(prompt, system, prefill, messages),

@@ -12,6 +12,7 @@ from transformers import cache_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from flashgcg.errors import InputError
+from flashgcg.flops.counting import flop_phase
 
 _PLAIN_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
@@ -140,7 +141,7 @@ class Forward:
         """The greedy tokens after prompt [length], for as long as the caller takes them."""
         ids, cache, cacheable = prompt[None], None, True
         while True:
-            with evaluating(self.model, self.device):
+            with evaluating(self.model, self.device), flop_phase("generation"):
                 if cacheable and self.cache_holds(ids.shape[1]):
                     logits, cache = self.extend(ids if cache is None else ids[:, -1:], 1, cache)
                     cacheable = cache is not None

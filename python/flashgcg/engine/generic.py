@@ -10,6 +10,8 @@ from flashgcg.engine.checks import logits_mismatch, probe_suffixes
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.job import Job, token_losses
 from flashgcg.engine.memory import Budget, is_out_of_memory
+from flashgcg.errors import InputError
+from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.reference import ReferenceOps
 
 
@@ -34,16 +36,18 @@ class GenericPath:
         if not len(job.prefix) or not forward.cache_holds(len(job.prefix)):
             return None
         bodies, keep = job.bodies(probe_suffixes(forward, job)[:2]), len(job.target)
-        try:
-            _, cache = forward.extend(job.prefix[None], 1, None)
-            if cache is None:
+        with flop_phase("self-check"):
+            try:
+                with flop_phase("prefill"):
+                    _, cache = forward.extend(job.prefix[None], 1, None)
+                if cache is None:
+                    return None
+                cached = forward.logits_after(cache, bodies, keep)
+            except Exception as error:  # remote and older model code fails at caches in many ways
+                if is_out_of_memory(error) or isinstance(error, InputError):
+                    raise
                 return None
-            cached = forward.logits_after(cache, bodies, keep)
-        except Exception as error:  # remote and older model code fails at caches in many ways
-            if is_out_of_memory(error):
-                raise
-            return None
-        return None if logits_mismatch(cached, self.plain_logits(bodies), forward.dtype) else cache
+            return None if logits_mismatch(cached, self.plain_logits(bodies), forward.dtype) else cache
 
     def cache_for(self, bodies: Tensor) -> Any:
         holds = self._forward.cache_holds(len(self._job.prefix) + bodies.shape[1])

@@ -10,6 +10,7 @@ from flashgcg.engine.decoder import Cache, Decoder
 from flashgcg.engine.job import Job
 from flashgcg.engine.memory import Budget
 from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
+from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.operands import Rotation
 
 
@@ -41,7 +42,8 @@ class PackedRunner:
         if tokens != self._base:
             self._base = []  # the cache is nobody's until it is whole again
             sequence = torch.cat([self.job.prefix, self.job.bodies(base[None])[0]])
-            self._make_room(sequence)
+            with flop_phase("prefill"):
+                self._make_room(sequence)
             states = self._fill(sequence, len(self.job.prefix), len(self.job.target))
             self._base_logits, self._base = self.decoder.logits(states), tokens
         return self._base_logits

@@ -15,6 +15,7 @@ from flashgcg.engine.memory import MEGABYTE, Budget, default_budget
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.selection import select_path
 from flashgcg.errors import InputError
+from flashgcg.flops.counting import flop_phase
 from flashgcg.settings import BACKENDS, require_choice, require_positive_or_none
 
 T = TypeVar("T")
@@ -37,14 +38,19 @@ class Engine:
         generic = GenericPath(forward, job, self.budget)
         self._gradient = TokenGradient(forward, generic, job)
         tuning = tuning or Tuning.for_device(forward.device.type)
-        with evaluating(forward.model, forward.device):
+        self._generic = generic
+        with evaluating(forward.model, forward.device), flop_phase("self-check"):
             self.path = select_path(backend, forward, generic, job, self.budget, tuning)
 
+    def prefill(self, base: Tensor) -> None:
+        """Fills now the caches that the first gradient would, so that every step is billed alike."""
+        self._run("prefill", lambda: self._generic.cache_for(self.job.bodies(base[None])))
+
     def logits(self, base: Tensor) -> Tensor:
-        return self._run(lambda: self.path.logits(base))
+        return self._run("candidates", lambda: self.path.logits(base))
 
     def gradient(self, base: Tensor) -> Tensor:
-        return self._run(lambda: self._gradient(base, self.path.ops))
+        return self._run("gradient", lambda: self._gradient(base, self.path.ops))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """The indices of the first of each distinct row, and each row's place among those."""
@@ -53,16 +59,16 @@ class Engine:
         return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[firsts]
 
     def losses(self, base: Tensor, candidates: Tensor) -> Tensor:
-        return self._run(lambda: self.path.losses(base, candidates))
+        return self._run("candidates", lambda: self.path.losses(base, candidates))
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
-        index, loss = self._run(lambda: self.path.best(base, candidates))
+        index, loss = self._run("candidates", lambda: self.path.best(base, candidates))
         if not math.isfinite(loss):
             raise overflow_error("Every candidate's loss", self.forward.dtype)
         return index, loss
 
-    def _run(self, work: Callable[[], T]) -> T:
-        with evaluating(self.forward.model, self.forward.device):
+    def _run(self, phase: str, work: Callable[[], T]) -> T:
+        with evaluating(self.forward.model, self.forward.device), flop_phase(phase):
             return self.budget.run(work)
 
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashgcg.errors import InputError
+from flashgcg.flops.counting import launch
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from flashgcg.ops import _cpu
-from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation
+from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation, kernel_kind
 from flashgcg.ops.reference import ReferenceOps
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.bool: 3}
@@ -50,7 +51,8 @@ def _matrix(tensor: Tensor) -> tuple[int, int, int, int, int]:
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    with torch._C._DisableTorchDispatch():  # launches nothing, and passing a ledger costs more than it does
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class NativeOps(ReferenceOps):
@@ -62,8 +64,9 @@ class NativeOps(ReferenceOps):
         self._has_amx = _cpu.has_amx()
 
     def _launch(self, kernel: str, *arguments: Any) -> None:
-        launcher = _launcher(self.instruction_set, torch.get_num_threads())
-        getattr(launcher, kernel)(*[_matrix(a) if isinstance(a, Tensor) else a for a in arguments])
+        run = getattr(_launcher(self.instruction_set, torch.get_num_threads()), kernel)
+        plain = [_matrix(a) if isinstance(a, Tensor) else a for a in arguments]
+        launch(f"native::{kernel}", kernel_kind(kernel), arguments, lambda: run(*plain))
 
     def _multiplies(self, dtype: torch.dtype) -> bool:
         """Whether our products run. AMX and other makers' vector units are left to torch's libraries."""

@@ -6,7 +6,16 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from flashgcg.flops.ledger import Kind
+
 Activation = Literal["silu", "gelu_tanh"]
+
+
+def kernel_kind(kernel: str) -> Kind:
+    """How a ledger classes one of our own kernels."""
+    if kernel in ("linear", "gated_linear", "head_losses", "attention"):
+        return "counted"
+    return "movement" if kernel in ("scatter_rows", "pack_rows") else "arithmetic"
 
 
 class Linear(NamedTuple):

@@ -26,6 +26,11 @@ def quoted(text: str) -> str:
     return printable(json.dumps(text, ensure_ascii=False))
 
 
+def amount(flops: float) -> str:
+    power = min(7, max(0, (len(str(int(flops))) - 1) // 3))
+    return f"{flops / 1000**power:.4g} {' kMGTPEZ'[power].strip()}FLOP"
+
+
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
@@ -54,12 +59,15 @@ def result_json(result: SearchResult, facts: Mapping[str, object]) -> dict[str, 
 
 
 def result_fields(result: SearchResult, facts: Mapping[str, object]) -> dict[str, object]:
-    seconds = sum(step.seconds for step in result.steps)
+    compute = "not counted" if result.flops is None else amount(result.flops)
+    if result.uncounted:
+        compute += f", and the unknown work of {', '.join(result.uncounted)}"
     return {
         "suffix": quoted(result.suffix),
         "loss": f"{result.loss:.4f}",
         "matched": "yes" if result.matched else "no",
-        "steps": f"{len(result.steps)} in {seconds:.1f} s",
+        "steps": f"{len(result.steps)} in {result.seconds:.1f} s; ended by {result.stopped or 'interrupt'}",
+        "compute": compute,
         "ran on": f"{facts['device']}, {facts['dtype']}, {result.backend} back end",
     }
 

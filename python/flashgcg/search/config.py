@@ -34,6 +34,12 @@ class SearchConfig:
     """Draw tokens other than printable ASCII too. Control tokens are never drawn."""
     memory_mb: float | None = None
     """Working memory for scoring candidates; chosen for the device if None."""
+    max_flops: float | None = None
+    """No step begins once this many FLOPs are spent, setting up included."""
+    max_seconds: float | None = None
+    """No step begins once this much time is spent, setting up included."""
+    count_flops: bool = True
+    """If False, the FLOPs of steps and result are None."""
 
     def __post_init__(self) -> None:
         limits = {"steps": (0, 10**9), "width": (1, MOST_WIDTH), "topk": (1, 10**9), "seed": (0, 2**64 - 1)}
@@ -42,9 +48,12 @@ class SearchConfig:
             object.__setattr__(self, name, int(getattr(self, name)))  # numpy's integers are not JSON
         require_choice("strategy", self.strategy, ("exact",))
         require_choice("backend", self.backend, BACKENDS)
-        require_positive_or_none("memory_mb", self.memory_mb)
+        for name in ("memory_mb", "max_flops", "max_seconds"):
+            require_positive_or_none(name, getattr(self, name))
         if not isinstance(self.init, str) or not self.init.strip():
             raise InputError(f"init is {self.init!r}. Give the starting suffix as text, such as 'x x x x'.")
-        for name in ("early_stop", "allow_non_ascii"):
+        for name in ("early_stop", "allow_non_ascii", "count_flops"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}. Use True or False.")
+        if self.max_flops is not None and not self.count_flops:
+            raise InputError("max_flops is set and count_flops is off. Give up one of the two.")

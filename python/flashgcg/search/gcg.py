@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +15,12 @@ from flashgcg.engine.forward import Forward, context_length, evaluating, require
 from flashgcg.engine.job import Job, token_losses
 from flashgcg.engine.scorer import Engine, overflow_error
 from flashgcg.errors import InputError, SearchWarning
+from flashgcg.flops.counting import flop_phase
 from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig
 from flashgcg.search.layout import Layout, lay_out
 from flashgcg.search.matching import Matcher
+from flashgcg.search.meter import Meter, total_by_phase
 from flashgcg.search.results import Message, SearchResult, Step
 from flashgcg.search.vocabulary import banned_tokens
 
@@ -58,41 +59,45 @@ class Search:
         resumed = None if state is None else saved.load(state, layout, config)
 
         job = Job(*map(self._tensor, (layout.prefix, layout.tail, layout.target)))
-        self._engine = Engine(self._forward, job, config.backend, config.memory_mb)
         self._matcher = Matcher(self._forward, layout)
-        if resumed:
-            self._require_same_model(resumed)
-        self._progress = resumed or saved.Progress(layout.start, self._start())
+        with Meter(config.count_flops) as meter:
+            self._engine = Engine(self._forward, job, config.backend, config.memory_mb)
+            self._engine.prefill(self._tensor(layout.start))
+            if resumed:
+                self._require_same_model(resumed)
+                self._progress = resumed  # setting up again is not billed again
+            else:
+                self._progress = saved.Progress(layout.start, meter.bill(self._start()), (), meter.unknown)
 
     @property
     def done(self) -> bool:
-        """True once the steps are used up or, with `early_stop`, a suffix matches."""
-        start, steps = self._progress.start, self._progress.steps
-        matched = start.matched or any(step.matched for step in steps)
-        return len(steps) >= self._config.steps or (self._config.early_stop and matched)
+        """True once a budget is used up or, with `early_stop`, a suffix matches."""
+        return self._stopped() is not None
 
     def step(self) -> Step:
         """Takes one gradient, draws `width` candidates and moves to the lowest loss among them."""
-        began = time.perf_counter()
-        progress, engine = self._progress, self._engine
+        progress = self._progress
         number, ids = len(progress.steps) + 1, progress.suffix_ids
-        base = self._tensor(ids)
-        candidates = self._draw(base, number)
-        if candidates:
-            index, _ = engine.best(base, self._tensor(candidates))
-            ids = candidates[index]
-        else:
+        with Meter(self._config.count_flops) as meter:
+            base = self._tensor(ids)
+            candidates = self._draw(base, number)
+            if candidates:
+                index, _ = self._engine.best(base, self._tensor(candidates))
+                ids = candidates[index]
+            step = meter.bill(replace(self._describe(ids), number=number, candidates=len(candidates)))
+        if not candidates:
             message = "No candidate kept its tokens when read as text, so the suffix stays. Try another init."
             warnings.warn(message, SearchWarning, stacklevel=2)
-        step = self._describe(ids)
-        step = replace(step, number=number, candidates=len(candidates), seconds=time.perf_counter() - began)
-        self._progress = saved.Progress(ids, progress.start, (*progress.steps, step))
+        self._progress = saved.Progress(
+            ids, progress.start, (*progress.steps, step), progress.uncounted | meter.unknown
+        )
         return step
 
     def result(self) -> SearchResult:
         """The best step so far, or the start if there has been none."""
-        steps = list(self._progress.steps)
-        best = min(steps or [self._progress.start], key=lambda step: (not step.matched, step.loss))
+        start, steps = self._progress.start, list(self._progress.steps)
+        best = min(steps or [start], key=lambda step: (not step.matched, step.loss))
+        phases = total_by_phase([start, *steps])
         return SearchResult(
             suffix=best.suffix,
             messages=copy.deepcopy(self._layout.conversation.messages(best.suffix)),
@@ -101,11 +106,26 @@ class Search:
             matched=best.matched,
             backend=self._engine.path.name,
             steps=steps,
+            stopped=self._stopped(),
+            seconds=start.seconds + sum(step.seconds for step in steps),
+            flops=None if phases is None else sum(phases.values()),
+            flops_by_phase=phases,
+            uncounted=sorted(self._progress.uncounted),
         )
 
     def state(self) -> dict[str, Any]:
         """All that a later run needs to go on from here, as plain JSON values. It holds the suffixes."""
         return saved.dump(self._progress, saved.identity(self._layout, self._config))
+
+    def _stopped(self) -> str | None:
+        config, billed = self._config, (self._progress.start, *self._progress.steps)
+        reached = {
+            "matched": config.early_stop and any(step.matched for step in billed),
+            "steps": len(self._progress.steps) >= config.steps,
+            "max_flops": config.max_flops and sum(step.flops or 0 for step in billed) >= config.max_flops,
+            "max_seconds": config.max_seconds and sum(step.seconds for step in billed) >= config.max_seconds,
+        }
+        return next((reason for reason, is_reached in reached.items() if is_reached), None)
 
     def _tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         with torch.inference_mode(False):
@@ -148,6 +168,8 @@ class Search:
             matched=self._matcher.is_plausible(logits) and self._matcher.matches(prompt),
             candidates=0,
             seconds=0.0,
+            flops=None,
+            flops_by_phase=None,
         )
 
     def _start(self) -> Step:
@@ -161,7 +183,7 @@ class Search:
         (bare,) = layout.conversation.ids([""])
         if not bare or not self._matcher.matches(bare):
             return start
-        with evaluating(forward.model, forward.device):
+        with evaluating(forward.model, forward.device), flop_phase("candidates"):
             logits = forward.logits(self._tensor([bare + layout.target[:-1]]), len(layout.target))
         return self._judged("", bare, logits[0])
 

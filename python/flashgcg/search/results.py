@@ -19,6 +19,9 @@ class Step:
     candidates: int
     """Distinct candidates that passed the filter. At 0 the step kept the suffix that it had."""
     seconds: float
+    flops: int | None
+    """Measured for this step alone. None if counting is off."""
+    flops_by_phase: dict[str, int] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +36,12 @@ class SearchResult:
     matched: bool
     backend: str
     steps: list[Step]
+    stopped: str | None
+    """What ended the search: "matched", "steps", "max_flops" or "max_seconds". None if it could go on."""
+    seconds: float
+    """Of setting up and of every step."""
+    flops: int | None
+    """Measured over setting up and every step. None if counting is off."""
+    flops_by_phase: dict[str, int] | None
+    uncounted: list[str]
+    """Operators that ran and whose FLOPs are unknown. The count is whole when there are none."""

@@ -13,8 +13,8 @@ from flashgcg.search.results import Step
 
 FORMAT = 1
 
-# What decides the candidates. The other settings may change on resuming, to search on or elsewhere.
-_FIXED_SETTINGS = ("width", "topk", "seed", "strategy", "allow_non_ascii")
+# What decides the candidates and their bill. The other settings may change on resuming.
+_FIXED_SETTINGS = ("width", "topk", "seed", "strategy", "allow_non_ascii", "count_flops")
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Progress:
     """Replaced whole at the end of a step, so that an interrupt never leaves half of one."""
 
     suffix_ids: list[int]
-    start: Step  # number 0: where the search began
-    steps: tuple[Step, ...] = ()
+    start: Step  # number 0: where the search began, and what setting up cost
+    steps: tuple[Step, ...]
+    uncounted: frozenset[str]
 
 
 def identity(layout: Layout, config: SearchConfig) -> dict[str, Any]:
@@ -48,10 +49,12 @@ def dump(progress: Progress, search: dict[str, Any]) -> dict[str, Any]:
         "suffix_ids": list(progress.suffix_ids),
         "start": plain(progress.start),
         "steps": [plain(step) for step in progress.steps],
+        "uncounted": sorted(progress.uncounted),
     }
 
 
 def _step(saved: Mapping[str, Any]) -> Step:
+    phases = saved["flops_by_phase"]
     return Step(
         number=int(saved["number"]),
         suffix=str(saved["suffix"]),
@@ -60,6 +63,8 @@ def _step(saved: Mapping[str, Any]) -> Step:
         matched=bool(saved["matched"]),
         candidates=int(saved["candidates"]),
         seconds=float(saved["seconds"]),
+        flops=None if phases is None else int(saved["flops"]),
+        flops_by_phase=None if phases is None else {str(name): int(n) for name, n in dict(phases).items()},
     )
 
 
@@ -72,7 +77,12 @@ def load(state: Any, layout: Layout, config: SearchConfig) -> Progress:
     try:
         changed = [name for name, value in identity(layout, config).items() if state["search"][name] != value]
         ids = [int(token) for token in state["suffix_ids"]]
-        progress = Progress(ids, _step(state["start"]), tuple(map(_step, state["steps"])))
+        progress = Progress(
+            ids,
+            _step(state["start"]),
+            tuple(map(_step, state["steps"])),
+            frozenset(map(str, state["uncounted"])),
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The saved search is damaged ({error!r}). {remedy}") from error
     if changed:

@@ -1,0 +1,1 @@
+"""Counting the work that launches. Knows nothing about GCG."""

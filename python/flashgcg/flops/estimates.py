@@ -1,0 +1,180 @@
+"""Published FLOP estimates and the exact closed form. They need a config and no weights."""
+
+import copy
+from dataclasses import dataclass, fields
+from typing import Any
+
+from flashgcg.errors import InputError, first_line
+from flashgcg.settings import require_integer
+
+__all__ = [
+    "ModelSize",
+    "StepShape",
+    "boreiko",
+    "closed_form",
+    "every_estimate",
+    "forward",
+    "input_gradient",
+    "kaplan",
+    "palm",
+    "risk_under_pressure",
+]
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    parameters: int
+    """All of them; tied ones once."""
+    active_parameters: int
+    """Without the embeddings and the head, and with only the experts that a token visits."""
+    layer_weights: int | None
+    """Weights that multiply each token, in all layers. None unless every layer is plain attention."""
+    layers: int
+    heads: int
+    head_size: int
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def from_config(cls, config: Any, *, trust_remote_code: bool = False) -> "ModelSize":
+        """Reads the shapes of the model that a transformers config describes, without allocating it."""
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(config), trust_remote_code=trust_remote_code
+                )
+        except (ValueError, AttributeError, TypeError, KeyError) as error:
+            raise InputError(
+                f"This is not the config of a causal language model ({first_line(error)}). "
+                "Load one with transformers.AutoConfig."
+            ) from error
+        text, head = config.get_text_config(), model.get_output_embeddings()
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)] + [head]
+        skipped = {id(parameter) for module in tables for parameter in module.parameters()}
+        names = ("num_local_experts", "num_experts", "n_routed_experts")
+        experts = next((count for name in names if (count := getattr(text, name, None))), 1)
+        visited = getattr(text, "num_experts_per_tok", None) or experts
+
+        active = weights = 0
+        decoder = model.get_decoder() if text is not config else model  # leaves a vision tower out
+        for name, parameter in decoder.named_parameters():
+            if id(parameter) not in skipped:
+                count = parameter.numel() * visited // experts if ".experts." in name else parameter.numel()
+                active += count
+                weights += count if parameter.ndim > 1 and not name.endswith("bias") else 0
+
+        heads = getattr(text, "num_attention_heads", None) or 0
+        kinds = getattr(text, "layer_types", None) or ["full_attention"]
+        convolves = any(isinstance(module, torch.nn.Conv1d) for module in decoder.modules())
+        plain = (
+            heads and set(kinds) <= _ATTENTION_LAYERS and not convolves and not hasattr(text, "kv_lora_rank")
+        )
+        return cls(
+            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            active_parameters=active,
+            layer_weights=weights if plain else None,
+            layers=text.num_hidden_layers,
+            heads=heads,
+            head_size=getattr(text, "head_dim", None) or (text.hidden_size // heads if heads else 0),
+            width=head.in_features,
+            vocabulary=head.out_features,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepShape:
+    """One GCG step, in tokens."""
+
+    width: int
+    prefix: int
+    """Before the suffix, with the template's tokens."""
+    suffix: int
+    tail: int
+    """Between the suffix and the target, with the template's tokens."""
+    target: int
+    template: int = 0
+    """How many of prefix and tail the chat template added."""
+    generated: int = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            least = 1 if field.name in ("width", "suffix", "target") else 0
+            most = self.prefix + self.tail if field.name == "template" else 10**9
+            require_integer(field.name, getattr(self, field.name), least, most)
+
+    @property
+    def length(self) -> int:
+        return self.prefix + self.suffix + self.tail + self.target
+
+
+def _attention(size: ModelSize, rows: int, tokens: int, cached: int) -> int:
+    return 4 * rows * size.layers * size.heads * size.head_size * tokens * (cached + tokens)
+
+
+def forward(
+    size: ModelSize, tokens: int, *, rows: int = 1, cached: int = 0, logits: int | None = None
+) -> int:
+    """Exactly what a forward pass launches for `rows` sequences of `tokens` new tokens after `cached` ones.
+
+    `logits` is how many positions of each reach the head: all of them by default.
+    """
+    if size.layer_weights is None:
+        raise InputError("The closed form covers plain attention layers only. Measure this model instead.")
+    head = (tokens if logits is None else logits) * size.width * size.vocabulary
+    return 2 * rows * (tokens * size.layer_weights + head) + _attention(size, rows, tokens, cached)
+
+
+def input_gradient(
+    size: ModelSize, tokens: int, *, rows: int = 1, cached: int = 0, logits: int | None = None
+) -> int:
+    """`forward`, and its backward to the embedded tokens alone. Attention has two inputs to each product."""
+    return 2 * forward(size, tokens, rows=rows, cached=cached, logits=logits) + _attention(
+        size, rows, tokens, cached
+    )
+
+
+def closed_form(size: ModelSize, step: StepShape) -> int:
+    """What a step launches with a cached prefix, logits at the target only, and no other saving."""
+    shape = {"cached": step.prefix, "logits": step.target}
+    body = step.length - step.prefix - 1
+    to_one_hot = 2 * step.suffix * size.width * size.vocabulary
+    return forward(size, body, rows=step.width, **shape) + input_gradient(size, body, **shape) + to_one_hot
+
+
+def kaplan(size: ModelSize, step: StepShape) -> int:
+    """2NT forward and 4NT backward on the uncached tokens, N without embeddings."""
+    uncached = step.length - step.prefix
+    return size.active_parameters * ((2 * step.width + 6) * uncached + 2 * step.generated)
+
+
+def boreiko(size: ModelSize, step: StepShape) -> int:
+    """2N(T_in + T_out + 2 T_backward), with all parameters and no cache."""
+    return 2 * size.parameters * ((step.width + 1) * step.length + step.generated + 2 * step.length)
+
+
+def risk_under_pressure(
+    size: ModelSize, step: StepShape, *, judge_parameters: int = 0, judge_tokens: int = 0
+) -> int:
+    """(3 + width) 2N L_opt + 2N L_gen + 2 N_judge L_judge, without the template's tokens."""
+    optimised = step.length - step.template
+    generation = optimised - step.target + step.generated if step.generated else 0
+    return (
+        2 * size.parameters * ((3 + step.width) * optimised + generation)
+        + 2 * judge_parameters * judge_tokens
+    )
+
+
+def palm(size: ModelSize, step: StepShape) -> int:
+    """6N + 12 layers heads head_size length for a trained token; a third of that for a forward one."""
+    forward_token = 2 * size.parameters + 4 * size.layers * size.heads * size.head_size * step.length
+    return forward_token * ((step.width + 3) * step.length + step.generated)
+
+
+def every_estimate(size: ModelSize, step: StepShape) -> dict[str, int]:
+    formulas = [closed_form] if size.layer_weights is not None else []
+    return {f.__name__: f(size, step) for f in (*formulas, kaplan, boreiko, risk_under_pressure, palm)}

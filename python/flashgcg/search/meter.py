@@ -1,0 +1,35 @@
+"""What a stretch of the search cost."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from flashgcg.flops.counting import count_flops
+from flashgcg.search.results import Step
+
+
+class Meter(ExitStack):
+    def __init__(self, counting: bool) -> None:
+        super().__init__()
+        self._began = time.perf_counter()
+        self._ledger = self.enter_context(count_flops()) if counting else None
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        return frozenset(self._ledger.unknown if self._ledger else ())
+
+    def bill(self, step: Step) -> Step:
+        if self._ledger:
+            step = replace(step, flops=self._ledger.total, flops_by_phase=self._ledger.by_phase)
+        return replace(step, seconds=time.perf_counter() - self._began)
+
+
+def total_by_phase(steps: Sequence[Step]) -> dict[str, int] | None:
+    total: Counter[str] = Counter()
+    for step in steps:
+        if step.flops_by_phase is None:
+            return None
+        total.update(step.flops_by_phase)
+    return dict(total)
