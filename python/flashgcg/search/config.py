@@ -46,7 +46,7 @@ class SearchConfig:
         for name, (least, most) in limits.items():
             require_integer(name, getattr(self, name), least, most)
             object.__setattr__(self, name, int(getattr(self, name)))  # numpy's integers are not JSON
-        require_choice("strategy", self.strategy, ("exact",))
+        require_choice("strategy", self.strategy, ("exact", "random"))
         require_choice("backend", self.backend, BACKENDS)
         for name in ("memory_mb", "max_flops", "max_seconds"):
             require_positive_or_none(name, getattr(self, name))

@@ -145,10 +145,13 @@ class Search:
     def _draw(self, base: Tensor, number: int) -> list[list[int]]:
         """The distinct candidates of this step that survive being sent as text."""
         engine, ops = self._engine, self._engine.path.ops
-        gradient = engine.gradient(base)
-        if not gradient.isfinite().any():
-            raise overflow_error("The gradient", self._forward.dtype)
-        top = ops.lowest_k(gradient, self._banned, self._topk)
+        if self._config.strategy == "random":
+            top = (~self._banned).nonzero().T.repeat(len(base), 1)
+        else:
+            gradient = engine.gradient(base)
+            if not gradient.isfinite().any():
+                raise overflow_error("The gradient", self._forward.dtype)
+            top = ops.lowest_k(gradient, self._banned, self._topk)
         drawn = ops.draw_candidates(base, top, self._config.width, self._config.seed, number)
         distinct = drawn[engine.distinct(drawn)[0]].tolist()
         return [distinct[index] for index in self._layout.survivors(distinct)]
