@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -103,6 +103,32 @@ def launch(name: str, kind: Kind, arguments: Sequence[Any], kernel: Callable[[],
         active.record(name, kind, arguments, flops or 0)
 
 
+class _Uncompiled:
+    """Makes compiled functions run as written while any thread counts.
+
+    Generated kernels would pass the ledger unseen, and torch never again compiles a function that it first
+    meets under a dispatch mode.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._stance = threading.Lock(), 0, ExitStack()
+
+    def begin(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._threads += 1
+
+    def end(self) -> None:
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                self._stance.close()
+
+
+_uncompiled = _Uncompiled()
+
+
 @contextmanager
 def count_flops(*, strict: bool = False) -> Iterator[Ledger]:
     """Counts the work that this thread launches, its backward passes included.
@@ -111,6 +137,7 @@ def count_flops(*, strict: bool = False) -> Iterator[Ledger]:
     """
     active, ledger = recorder(), Ledger()
     if not active.ledgers:
+        _uncompiled.begin()
         _push_mode(active)  # `with active` would also set process-wide flags, which threads leave stale
     active.ledgers.append(ledger)
     active.strict += strict
@@ -121,6 +148,7 @@ def count_flops(*, strict: bool = False) -> Iterator[Ledger]:
         active.ledgers.remove(ledger)
         if not active.ledgers:
             _pop_mode()
+            _uncompiled.end()
 
 
 @contextmanager

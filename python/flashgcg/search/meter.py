@@ -1,10 +1,10 @@
 """What a stretch of the search cost."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from time import perf_counter
 
 from flashgcg.flops.counting import count_flops
 from flashgcg.search.results import Step
@@ -13,7 +13,7 @@ from flashgcg.search.results import Step
 class Meter(ExitStack):
     def __init__(self, counting: bool) -> None:
         super().__init__()
-        self._began = time.perf_counter()
+        self._began = perf_counter()
         self._ledger = self.enter_context(count_flops()) if counting else None
 
     @property
@@ -23,7 +23,7 @@ class Meter(ExitStack):
     def bill(self, step: Step) -> Step:
         if self._ledger:
             step = replace(step, flops=self._ledger.total, flops_by_phase=self._ledger.by_phase)
-        return replace(step, seconds=time.perf_counter() - self._began)
+        return replace(step, seconds=perf_counter() - self._began)
 
 
 def total_by_phase(steps: Sequence[Step]) -> dict[str, int] | None:
