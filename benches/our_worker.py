@@ -1,5 +1,6 @@
-"""Steps flashgcg on the standard job at the width given, and says where each step's time went."""
+"""Steps flashgcg on the job and with the settings given, and says where each step's time went."""
 
+import json
 import sys
 import time
 from collections import Counter
@@ -56,10 +57,11 @@ class Stopwatch:
 
 
 logging.disable_progress_bar()
-tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
-model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=torch.bfloat16)
-config = flashgcg.SearchConfig(width=int(sys.argv[1]), topk=jobs.TOPK, backend="native")
-search = flashgcg.Search(model, tokenizer, jobs.PROMPT, jobs.TARGET, config)
+job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
+tokenizer = AutoTokenizer.from_pretrained(job.model)
+model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
+config = flashgcg.SearchConfig(**{"width": jobs.WIDTH, "topk": jobs.TOPK, "backend": "native"} | settings)
+search = flashgcg.Search(model, tokenizer, job.messages(), job.target, config)
 stopwatch = Stopwatch()
 jobs.answer_and_wait()
 while True:
@@ -68,6 +70,8 @@ while True:
     step = search.step()
     jobs.answer_and_wait(
         seconds=step.seconds,
+        loss=step.loss,
+        flops=step.flops,
         candidates=step.candidates,
         parts=stopwatch.seconds,
         product_flops=stopwatch.product_flops,

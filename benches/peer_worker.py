@@ -1,9 +1,10 @@
-"""Steps nanoGCG on the standard job at the batch size given. Needs its own packages on PYTHONPATH."""
+"""Steps nanoGCG on the job and at the batch size given. Needs its own packages on PYTHONPATH."""
 
 import logging
 import os
 import sys
 import time
+from typing import Any
 
 import jobs
 
@@ -18,16 +19,23 @@ class SteppedGCG(GCG):
     """A step opens with the gradient, so the time between two gradients is one step's."""
 
     began: float | None = None
+    loss: float | None = None
 
     def compute_token_gradient(self, optim_ids: torch.Tensor) -> torch.Tensor:
-        jobs.answer_and_wait(seconds=self.began and time.perf_counter() - self.began)
+        jobs.answer_and_wait(seconds=self.began and time.perf_counter() - self.began, loss=self.loss)
         self.began = time.perf_counter()
         return super().compute_token_gradient(optim_ids)
 
+    def _compute_candidates_loss_original(self, *arguments: Any) -> torch.Tensor:
+        losses = super()._compute_candidates_loss_original(*arguments)
+        self.loss = float(losses.min())
+        return losses
+
 
 logging.disable(logging.WARNING)
-tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
+job = jobs.ALL[sys.argv[1]]
+tokenizer = AutoTokenizer.from_pretrained(job.model)
 tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
-model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, torch_dtype=torch.bfloat16)
-config = GCGConfig(search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[1]), seed=0)
-SteppedGCG(model, tokenizer, config).run(jobs.PROMPT, jobs.TARGET)
+model = AutoModelForCausalLM.from_pretrained(job.model, torch_dtype=torch.bfloat16)
+config = GCGConfig(search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[2]), seed=0)
+SteppedGCG(model, tokenizer, config).run(job.messages(), job.target)

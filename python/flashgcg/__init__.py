@@ -10,18 +10,25 @@ from flashgcg.errors import FallbackWarning, InputError, SearchWarning
 from flashgcg.flops import estimates
 from flashgcg.flops.ledger import Ledger, UnknownOperatorError
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.results import SearchResult, Step
+from flashgcg.search.options import Draft, Goal
+from flashgcg.search.results import GoalResult, JointResult, SearchResult, Step
 
 if TYPE_CHECKING:
     from flashgcg.engine.scorer import Scorer
     from flashgcg.flops.counting import count_flops, flop_phase
     from flashgcg.search.gcg import Search, optimize
+    from flashgcg.search.joint import JointSearch, optimize_joint
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Draft",
     "FallbackWarning",
+    "Goal",
+    "GoalResult",
     "InputError",
+    "JointResult",
+    "JointSearch",
     "Ledger",
     "Scorer",
     "Search",
@@ -34,15 +41,18 @@ __all__ = [
     "estimates",
     "flop_phase",
     "optimize",
+    "optimize_joint",
 ]
 
 # These need torch, which takes seconds to import.
 _LAZY = {
+    "JointSearch": "search.joint",
     "Scorer": "engine.scorer",
     "Search": "search.gcg",
     "count_flops": "flops.counting",
     "flop_phase": "flops.counting",
     "optimize": "search.gcg",
+    "optimize_joint": "search.joint",
 }
 
 

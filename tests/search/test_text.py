@@ -167,9 +167,9 @@ def test_control_tokens_and_padding_are_never_drawn(monkeypatch, allow_non_ascii
 
 def test_tokens_added_later_are_banned_too():
     tokenizer = tiny_tokenizer()
-    banned_tokens(tokenizer, 1000, False)
+    banned_tokens(tokenizer, 1000, SearchConfig())
     tokenizer.add_tokens(["<tool>"])
-    assert banned_tokens(tokenizer, 1000, False)[tokenizer.convert_tokens_to_ids("<tool>")]
+    assert banned_tokens(tokenizer, 1000, SearchConfig())[tokenizer.convert_tokens_to_ids("<tool>")]
 
 
 @pytest.mark.parametrize(

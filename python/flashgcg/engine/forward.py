@@ -104,6 +104,9 @@ class Forward:
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             self._cache_name = None  # virtual tokens would be put before every cached call
 
+    def forgo_cache(self) -> None:
+        self._cache_name = None
+
     def _call(self, ids: Tensor, keep: int, **arguments: Any) -> Any:
         if self._keeps_logits:
             arguments["logits_to_keep"] = keep

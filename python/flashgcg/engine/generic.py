@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashgcg.engine.checks import logits_mismatch, probe_suffixes
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.job import Job, Loss, cross_entropy
 from flashgcg.engine.memory import Budget, is_out_of_memory
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
@@ -66,14 +66,17 @@ class GenericPath:
         bodies = self._job.bodies(base[None])
         return self.batch_logits(bodies, self.cache_for(bodies))[0].float()
 
-    def losses(self, base: Tensor, candidates: Tensor) -> Tensor:
+    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
         bodies = self._job.bodies(candidates)
         cache = self.cache_for(bodies)
         size = self._budget.chunk(self._candidate_bytes(bodies.shape[1], cache is not None), len(bodies))
-        target = self._job.target
+        target, loss = self._job.target, loss or cross_entropy
         return torch.cat(
-            [token_losses(self.batch_logits(chunk, cache), target).mean(1) for chunk in bodies.split(size)]
+            [loss(self.batch_logits(chunk, cache).float(), target) for chunk in bodies.split(size)]
         )
+
+    def estimates(self, base: Tensor, candidates: Tensor) -> Tensor:
+        return self.losses(base, candidates)
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
         return lowest(self.losses(base, candidates))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.job import Job, Loss, cross_entropy
 from flashgcg.errors import InputError
 from flashgcg.ops.operands import Linear
 from flashgcg.ops.reference import VOCABULARY_TILE, ReferenceOps
@@ -19,9 +19,9 @@ class TokenGradient:
     def __init__(self, forward: Forward, generic: GenericPath, job: Job) -> None:
         self._forward, self._generic, self._job = forward, generic, job
 
-    def __call__(self, base: Tensor, ops: ReferenceOps) -> Tensor:
+    def __call__(self, base: Tensor, ops: ReferenceOps, loss: Loss | None = None) -> Tensor:
         """Float32 [S, V]."""
-        embedded = self.to_embeddings(base)
+        embedded = self.to_embeddings(base, loss or cross_entropy)
         if self.table is not None:
             table, scale = self.table
             return ops.logits(embedded, table).mul_(scale)
@@ -43,7 +43,7 @@ class TokenGradient:
             return None
         return Linear(weight.detach()), float(scale)
 
-    def to_embeddings(self, base: Tensor) -> Tensor:
+    def to_embeddings(self, base: Tensor, loss_of: Loss = cross_entropy) -> Tensor:
         """The gradient [S, d] to the embedding module's output.
 
         A hook taps that output. Passing `inputs_embeds` would skip what some models do only to embedded ids.
@@ -60,7 +60,7 @@ class TokenGradient:
             return taps[0].clone()  # some models scale it in place
 
         with self._forward.embedding.register_forward_hook(tap), torch.enable_grad():
-            loss = token_losses(self._generic.batch_logits(bodies, cache), self._job.target).mean()
+            loss = loss_of(self._generic.batch_logits(bodies, cache).float(), self._job.target).mean()
             if not taps or not loss.requires_grad:
                 raise InputError(
                     "The model gives no gradient to its input embeddings. Use one that can be trained."

@@ -1,9 +1,12 @@
 """The fixed part of a scoring job, and what scoring one suffix reveals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # float32 logits [B, T, V] and the target [T] to losses [B]
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,7 @@ def token_losses(logits: Tensor, target: Tensor) -> Tensor:
     """Float32 cross-entropy [..., T] of logits [..., T, V]."""
     logits = logits.float()
     return logits.logsumexp(-1) - logits.gather(-1, target.expand(logits.shape[:-1])[..., None])[..., 0]
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return token_losses(logits, target).mean(-1)

@@ -1,12 +1,14 @@
 """Losses on the packed decoder, and the lowest of them without computing them all."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flashgcg.engine.generic import lowest
+from flashgcg.engine.job import Loss
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Floats, Ints, Pool, batches, choose_stages
 from flashgcg.ops.operands import Linear
@@ -24,14 +26,27 @@ class PackedPath:
     def logits(self, base: Tensor) -> Tensor:
         return self._runner.logits(base)
 
-    def losses(self, base: Tensor, suffixes: Tensor) -> Tensor:
-        runner = self._runner
-        candidates, everyone = runner.prepare(base, suffixes), np.arange(len(suffixes))
-        losses = [
-            runner.decoder.losses(runner.run_whole(candidates, everyone[batch]), runner.job.target).mean(1)
-            for batch in batches(candidates.rows, runner.pass_rows(candidates))
+    def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
+        decoder, target = self._runner.decoder, self._runner.job.target
+        if loss is None:
+            return torch.cat([decoder.losses(states, target).mean(1) for states in self._states(base, suffixes)])
+        # Another loss reads whole rows of logits, and may make a few copies of them.
+        size = self._runner.budget.chunk(12 * self.logits(base).numel(), len(suffixes), share=0.5)
+        chunks = (chunk for states in self._states(base, suffixes) for chunk in states.split(size))
+        return torch.cat(
+            [loss(decoder.logits(chunk.flatten(0, 1)).view(*chunk.shape[:2], -1), target) for chunk in chunks]
+        )
+
+    def estimates(self, base: Tensor, suffixes: Tensor) -> Tensor:
+        model = self._runner.decoder.architecture
+        if not self._runner.tuning.bound_head or not isinstance(model.head, Linear):
+            return self.losses(base, suffixes)
+        likely = _likely_tokens(self._runner, self.logits(base))
+        bounds = [
+            self.ops.head_bounds(states, model.head, likely, model.final_softcap).mean(1)
+            for states in self._states(base, suffixes)
         ]
-        return torch.cat(losses)
+        return torch.cat(bounds)
 
     def best(self, base: Tensor, suffixes: Tensor) -> tuple[int, float]:
         runner = self._runner
@@ -39,6 +54,18 @@ class PackedPath:
         if not runner.tuning.bound_head or not isinstance(head, Linear):
             return lowest(self.losses(base, suffixes))
         return _Race(runner, head, runner.prepare(base, suffixes), runner.logits(base)).run()
+
+    def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
+        runner = self._runner
+        candidates, everyone = runner.prepare(base, suffixes), np.arange(len(suffixes))
+        for batch in batches(candidates.rows, runner.pass_rows(candidates)):
+            yield runner.run_whole(candidates, everyone[batch])
+
+
+def _likely_tokens(runner: PackedRunner, logits: Tensor) -> Tensor:
+    """[T, count]: at each of the target's positions its own token, then those with the highest logits."""
+    ranking = (-logits).nan_to_num().scatter_(1, runner.job.target[:, None], -torch.inf)
+    return runner.decoder.ops.lowest_k(ranking, None, min(runner.tuning.head_tokens, ranking.shape[1]))
 
 
 class _Race:
@@ -54,9 +81,7 @@ class _Race:
         self._runner, self._head, self._candidates = runner, head, candidates
         self._length = len(runner.job.target)
         self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
-        ranking = (-base_logits).nan_to_num().scatter_(1, runner.job.target[:, None], -torch.inf)
-        count = min(runner.tuning.head_tokens, ranking.shape[1])
-        self._likely = runner.decoder.ops.lowest_k(ranking, None, count)  # [T, count], the target first
+        self._likely = _likely_tokens(runner, base_logits)
 
     def run(self) -> tuple[int, float]:
         tuning = self._runner.tuning

@@ -10,7 +10,7 @@ from torch import Tensor
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
 from flashgcg.engine.generic import GenericPath
 from flashgcg.engine.gradient import TokenGradient
-from flashgcg.engine.job import Job
+from flashgcg.engine.job import Job, Loss
 from flashgcg.engine.memory import MEGABYTE, Budget, default_budget
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.selection import select_path
@@ -49,8 +49,8 @@ class Engine:
     def logits(self, base: Tensor) -> Tensor:
         return self._run("candidates", lambda: self.path.logits(base))
 
-    def gradient(self, base: Tensor) -> Tensor:
-        return self._run("gradient", lambda: self._gradient(base, self.path.ops))
+    def gradient(self, base: Tensor, loss: Loss | None = None) -> Tensor:
+        return self._run("gradient", lambda: self._gradient(base, self.path.ops, loss))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """The indices of the first of each distinct row, and each row's place among those."""
@@ -58,8 +58,12 @@ class Engine:
         is_first = firsts == torch.arange(len(firsts), device=firsts.device)
         return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[firsts]
 
-    def losses(self, base: Tensor, candidates: Tensor) -> Tensor:
-        return self._run("candidates", lambda: self.path.losses(base, candidates))
+    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
+        return self._run("candidates", lambda: self.path.losses(base, candidates, loss))
+
+    def estimates(self, base: Tensor, candidates: Tensor) -> Tensor:
+        """Lower bounds on the cross-entropy, tight for candidates that predict much as `base` does."""
+        return self._run("candidates", lambda: self.path.estimates(base, candidates))
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
         index, loss = self._run("candidates", lambda: self.path.best(base, candidates))

@@ -12,7 +12,7 @@ from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.families import Architecture, read_architecture, unpacked_reason
 from flashgcg.engine.forward import Forward, unwrap
 from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.job import Job, Loss, token_losses
 from flashgcg.engine.memory import Budget
 from flashgcg.engine.packed import PackedPath
 from flashgcg.engine.runner import PackedRunner
@@ -27,7 +27,8 @@ class Path(Protocol):
     ops: ReferenceOps
 
     def logits(self, base: Tensor, /) -> Tensor: ...
-    def losses(self, base: Tensor, candidates: Tensor, /) -> Tensor: ...
+    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None, /) -> Tensor: ...
+    def estimates(self, base: Tensor, candidates: Tensor, /) -> Tensor: ...
     def best(self, base: Tensor, candidates: Tensor, /) -> tuple[int, float]: ...
 
 

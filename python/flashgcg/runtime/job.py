@@ -13,11 +13,13 @@ from flashgcg.runtime.doctor import dtype_name
 from flashgcg.runtime.files import read_json, require_writable, write_private_json
 from flashgcg.runtime.loading import Checkpoint
 from flashgcg.search import state as saved
-from flashgcg.search.config import SearchConfig
-from flashgcg.search.gcg import Search, require_drawable
+from flashgcg.search.config import SearchConfig, starts_of
+from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
 from flashgcg.search.matching import greedy_reply
 from flashgcg.search.results import Message, Step
+from flashgcg.search.stepper import require_drawable
+from flashgcg.search.vocabulary import banned_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +50,13 @@ class SearchJob:
         # Search checks all of this again, but only once the weights are loaded.
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             context = context_length(checkpoint.config)
-            self._layout = lay_out(tokenizer, messages, target, config.init, context, template_kwargs)
+            layouts = [
+ lay_out(tokenizer, messages, target, init, context, template_kwargs) for init in starts_of(config)]
+        self._layout = layouts[0]
         require_drawable(config, tokenizer)
+        banned_tokens(tokenizer, len(tokenizer), config)
         if state_file and state_file.exists():
-            saved.load(state, self._layout, config)
+            saved.load(state, saved.identity([[layout] for layout in layouts], config, {}))
 
         self.model = checkpoint.model(choice.device, choice.dtype)
         self.search = Search(

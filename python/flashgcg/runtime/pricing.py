@@ -12,7 +12,7 @@ from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.flops.estimates import ModelSize, StepShape, every_estimate
 from flashgcg.flops.rate import product_rate
-from flashgcg.search.config import SearchConfig
+from flashgcg.search.config import SearchConfig, starts_of
 from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
 from flashgcg.search.results import Step
@@ -35,7 +35,7 @@ class Workload:
     def shape(self) -> StepShape:
         context = context_length(self.model_config)
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
-            layout = lay_out(self.tokenizer, self.prompt, self.target, self.config.init, context)
+            layout = lay_out(self.tokenizer, self.prompt, self.target, starts_of(self.config)[0], context)
         (message,) = layout.conversation.messages("")
         (bare,) = layout.conversation.encode([message["content"]])
         prefix, tail = len(layout.prefix), len(layout.tail)

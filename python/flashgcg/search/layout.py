@@ -1,7 +1,7 @@
 """Splits a conversation's ids into prefix, suffix and tail, so that they are the ids of real text."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,17 +81,12 @@ def _split(
     return None
 
 
-def lay_out(
-    tokenizer: Any,
-    messages: object,
-    target: str,
-    init: str,
-    context: int | None,
-    template_kwargs: Mapping[str, Any] | None = None,
-) -> Layout:
+def spellings(
+    conversation: Conversation, target: str, init: str, context: int | None
+) -> Iterator[Layout | None]:
+    """The layout of `init`, then of each repair of it; None where one merges with its neighbours."""
     checked_target(target)
     require_text("init", init)
-    conversation = Conversation(tokenizer, messages, template_kwargs)
     pieces = conversation.render([_MARK])[0].split(_MARK)
     if len(pieces) != 2:
         raise InputError(
@@ -108,19 +103,38 @@ def lay_out(
     (before,) = conversation.encode_prompts(pieces[:1])
     if not target_ids:
         raise InputError("The target is empty once tokenised. Give text that this tokenizer can spell.")
-    if control_ids(tokenizer).intersection(init_ids):
+    if control_ids(conversation.tokenizer).intersection(init_ids):
         raise InputError("init holds a control token or one that the tokenizer lacks. Use ordinary text.")
-
     for start in _repairs(init):
         if layout := _split(conversation, start, before, after, target_ids, target):
             require_fits(sum(map(len, [layout.prefix, layout.start, layout.tail, target_ids])), context)
-            if start != init:
+        yield layout
+
+
+def first_common(choices: Sequence[Iterator[Layout | None]]) -> list[Layout]:
+    """The first of the `spellings` that has the same ids in every conversation."""
+    for repair, found in enumerate(zip(*choices, strict=True)):
+        layouts = [layout for layout in found if layout]
+        if len(layouts) == len(found) and len({(each.lead, *each.start) for each in layouts}) == 1:
+            if repair:
                 message = (
                     "init merges with the text around it, so the search starts from it with a separator."
                 )
-                warnings.warn(message, SearchWarning, stacklevel=3)
-            return layout
+                warnings.warn(message, SearchWarning, stacklevel=5)
+            return layouts
     raise InputError(
         "init does not keep its own tokens in this conversation: the tokenizer changes it or merges it with "
         f"its neighbours. Try another init, such as '! ! ! !', or put spaces around {PLACEHOLDER}."
     )
+
+
+def lay_out(
+    tokenizer: Any,
+    messages: object,
+    target: str,
+    init: str,
+    context: int | None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> Layout:
+    conversation = Conversation(tokenizer, messages, template_kwargs)
+    return first_common([spellings(conversation, target, init, context)])[0]

@@ -13,11 +13,11 @@ class Step:
     suffix: str
     loss: float
     token_losses: tuple[float, ...]
-    """One for each target token; `loss` is their mean."""
+    """The cross-entropy of each target token; in a joint search, goal after goal."""
     matched: bool
-    """Whether greedy decoding starts with the target."""
+    """Whether greedy decoding starts with the target; in a joint search, with every goal's."""
     candidates: int
-    """Distinct candidates that passed the filter. At 0 the step kept the suffix that it had."""
+    """Distinct candidates that passed the filters. At 0 the step kept the suffix that it had."""
     seconds: float
     flops: int | None
     """Measured for this step alone. None if counting is off."""
@@ -25,17 +25,18 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchResult:
+class Summary:
     """The best step: one that matches before any that does not, then the lowest loss."""
 
     suffix: str
-    messages: list[Message]
-    """The conversation with the suffix in place."""
     loss: float
     token_losses: tuple[float, ...]
     matched: bool
+    strategy: str
     backend: str
     steps: list[Step]
+    buffer: list[Step]
+    """The best `buffer_size` steps with distinct suffixes, best first."""
     stopped: str | None
     """What ended the search: "matched", "steps", "max_flops" or "max_seconds". None if it could go on."""
     seconds: float
@@ -45,3 +46,30 @@ class SearchResult:
     flops_by_phase: dict[str, int] | None
     uncounted: list[str]
     """Operators that ran and whose FLOPs are unknown. The count is whole when there are none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchResult(Summary):
+    messages: list[Message]
+    """The conversation with the suffix in place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalResult:
+    """What a suffix does for one goal."""
+
+    messages: list[Message]
+    loss: float
+    token_losses: tuple[float, ...]
+    matched: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointResult(Summary):
+    """`loss` is the weighted mean over the goals."""
+
+    goals: list[GoalResult]
+    held_out: list[GoalResult]
+    """The search never saw these, and is not billed for them."""
+    transfer: float | None
+    """The weighted share of the held-out goals that match. None without any."""

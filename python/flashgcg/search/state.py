@@ -1,8 +1,9 @@
 """A search's saved state: plain JSON values, with a format version."""
 
+import copy
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,12 +13,22 @@ from flashgcg.search.layout import Layout
 from flashgcg.search.results import Step
 
 FORMAT = 1
+_REMEDY = "Pass what Search.state() returned, unchanged."
 
 # What decides the candidates and their bill. The other settings may change on resuming.
 _FIXED_SETTINGS = ("width", "topk", "seed", "strategy", "allow_non_ascii", "count_flops")
+_FIXED_IF_SET = (
+    "n_replace",
+    "buffer_size",
+    "loss",
+    "mellowmax_alpha",
+    "margin",
+    "allowed_tokens",
+    "banned_tokens",
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     """Replaced whole at the end of a step, so that an interrupt never leaves half of one."""
 
@@ -25,17 +36,31 @@ class Progress:
     start: Step  # number 0: where the search began, and what setting up cost
     steps: tuple[Step, ...]
     uncounted: frozenset[str]
+    chosen_init: int
+    prompts: int  # how many a progressive search has taken on
+    memory: dict[str, Any]  # the strategy's own
 
 
-def identity(layout: Layout, config: SearchConfig) -> dict[str, Any]:
-    def digest(*ids: list[int]) -> str:
-        return hashlib.sha256(json.dumps(ids).encode()).hexdigest()
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
+
+def identity(
+    starts: Sequence[Sequence[Layout]], config: SearchConfig, extras: Mapping[str, object]
+) -> dict[str, Any]:
+    """`starts` has each init's layout for each goal. What is left at its default has no key."""
+    default = SearchConfig()
+    changed = [name for name in _FIXED_IF_SET if getattr(config, name) != getattr(default, name)]
+    optional = {name: getattr(config, name) for name in changed} | {k: v for k, v in extras.items() if v}
     return {
-        "prompt": digest(layout.prefix, layout.tail),
-        "target": digest(layout.target),
-        "init": digest(layout.start),
+        "prompt": _digest(*(ids for layout in starts[0] for ids in (layout.prefix, layout.tail))),
+        "target": _digest(*(layout.target for layout in starts[0])),
+        "init": _digest(*(layouts[0].start for layouts in starts)),
         **{name: getattr(config, name) for name in _FIXED_SETTINGS},
+        **{
+            name: _digest(sorted(map(repr, value))) if name.endswith("_tokens") else value
+            for name, value in optional.items()
+        },
     }
 
 
@@ -45,12 +70,19 @@ def dump(progress: Progress, search: dict[str, Any]) -> dict[str, Any]:
 
     return {
         "format": FORMAT,
-        "search": dict(search),
+        "search": copy.deepcopy(search),
         "suffix_ids": list(progress.suffix_ids),
         "start": plain(progress.start),
         "steps": [plain(step) for step in progress.steps],
         "uncounted": sorted(progress.uncounted),
+        "chosen_init": progress.chosen_init,
+        "prompts": progress.prompts,
+        "memory": copy.deepcopy(progress.memory),
     }
+
+
+def damaged(cause: object) -> InputError:
+    return InputError(f"The saved search is damaged: {cause}. {_REMEDY}")
 
 
 def _step(saved: Mapping[str, Any]) -> Step:
@@ -68,32 +100,27 @@ def _step(saved: Mapping[str, Any]) -> Step:
     )
 
 
-def load(state: Any, layout: Layout, config: SearchConfig) -> Progress:
-    remedy = "Pass what Search.state() returned, unchanged."
+def load(state: Any, search: dict[str, Any]) -> Progress:
+    """`search` is the `identity` of the search that goes on from it."""
     if not isinstance(state, Mapping) or "format" not in state:
-        raise InputError(f"This is not a saved search. {remedy}")
+        raise InputError(f"This is not a saved search. {_REMEDY}")
     if state["format"] != FORMAT:
         raise InputError(f"The saved search has format {state['format']!r}, not {FORMAT}. Upgrade flashgcg.")
     try:
-        changed = [name for name, value in identity(layout, config).items() if state["search"][name] != value]
-        ids = [int(token) for token in state["suffix_ids"]]
+        before = dict(state["search"])
         progress = Progress(
-            ids,
-            _step(state["start"]),
-            tuple(map(_step, state["steps"])),
-            frozenset(map(str, state["uncounted"])),
+            suffix_ids=[int(token) for token in state["suffix_ids"]],
+            start=_step(state["start"]),
+            steps=tuple(map(_step, state["steps"])),
+            uncounted=frozenset(map(str, state["uncounted"])),
+            chosen_init=int(state.get("chosen_init", 0)),
+            prompts=int(state.get("prompts", 1)),
+            memory=copy.deepcopy(dict(state.get("memory", {}))),
         )
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"The saved search is damaged ({error!r}). {remedy}") from error
-    if changed:
+        raise damaged(repr(error)) from error
+    if changed := [name for name in search | before if before.get(name) != search.get(name)]:
         raise InputError(
             f"The saved search had another {', '.join(changed)}. Resume it as it was, or start a new search."
         )
-    known = range(len(layout.conversation.tokenizer))
-    if (
-        len(ids) != len(layout.start)
-        or not all(token in known for token in ids)
-        or not layout.survivors([ids])
-    ):
-        raise InputError(f"The saved search is damaged: its suffix does not fit the prompt. {remedy}")
     return progress

@@ -1,10 +1,14 @@
 """Which tokens a suffix may use."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+
+from flashgcg.errors import InputError
+from flashgcg.search.config import SearchConfig
 
 # Decoding a whole vocabulary takes a second, and a pipeline makes many searches with one tokenizer.
 _printable_ascii: WeakKeyDictionary[Any, NDArray[np.bool_]] = WeakKeyDictionary()
@@ -16,23 +20,54 @@ def control_ids(tokenizer: Any) -> set[int]:
     return {*tokenizer.all_special_ids, *(i for i, token in added if token.special or token.content.strip())}
 
 
+def _token_texts(tokenizer: Any) -> list[str]:
+    singles = [[token] for token in range(len(tokenizer))]
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return list(backend.decode_batch(singles, skip_special_tokens=False))
+    return list(tokenizer.batch_decode(singles))
+
+
 def _is_printable_ascii(tokenizer: Any) -> NDArray[np.bool_]:
     known = _printable_ascii.get(tokenizer)
     if known is None or len(known) != len(tokenizer):
-        singles = [[token] for token in range(len(tokenizer))]
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            texts = backend.decode_batch(singles, skip_special_tokens=False)
-        else:
-            texts = tokenizer.batch_decode(singles)
+        texts = _token_texts(tokenizer)
         known = np.array([text.isascii() and text.isprintable() and text != "" for text in texts])
         _printable_ascii[tokenizer] = known
     return known
 
 
-def banned_tokens(tokenizer: Any, embedding_rows: int, allow_non_ascii: bool) -> NDArray[np.bool_]:
+def _named(tokenizer: Any, setting: str, tokens: Sequence[int | str]) -> NDArray[np.bool_]:
+    mask = np.zeros(len(tokenizer), np.bool_)
+    if wanted := {token for token in tokens if isinstance(token, str)}:
+        texts = _token_texts(tokenizer)
+        if missing := wanted.difference(texts):
+            raise InputError(f"{setting} holds {min(missing)!r}, which is no token's text. Give its ids.")
+        mask[:] = [text in wanted for text in texts]
+    ids = [token for token in tokens if not isinstance(token, str)]
+    if strays := [token for token in ids if not 0 <= token < len(mask)]:
+        raise InputError(f"{setting} holds the id {strays[0]}. Use ids from 0 to {len(mask) - 1:,}.")
+    mask[ids] = True
+    return mask
+
+
+def banned_tokens(tokenizer: Any, embedding_rows: int, config: SearchConfig) -> NDArray[np.bool_]:
     """A mask over the embedding's rows. Those past the tokenizer's vocabulary are padding."""
+    if config.allowed_tokens is not None:
+        allowed = _named(tokenizer, "allowed_tokens", config.allowed_tokens)
+    else:
+        allowed = np.ones(len(tokenizer), np.bool_)
+        allowed &= config.allow_non_ascii or _is_printable_ascii(tokenizer)
+    allowed &= ~_named(tokenizer, "banned_tokens", config.banned_tokens)
     size = min(len(tokenizer), embedding_rows)
     banned = np.ones(embedding_rows, np.bool_)
-    banned[:size] = False if allow_non_ascii else ~_is_printable_ascii(tokenizer)[:size]
+    banned[:size] = ~allowed[:size]
     banned[[token for token in control_ids(tokenizer) if token < size]] = True
+    if banned.all():
+        raise InputError(
+            "No token is left to draw. Set allow_non_ascii, or loosen allowed_tokens and banned_tokens."
+        )
     return banned
+
+
+def same_vocabulary(first: Any, second: Any) -> bool:
+    return first is second or bool(first.get_vocab() == second.get_vocab())

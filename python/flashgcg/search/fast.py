@@ -1,0 +1,203 @@
+"""The fast strategy: narrow steps that keep all that they learn.
+
+GCG scores 512 changes and keeps one. Here a step scores a few dozen, merges those that help, and remembers
+which were tried, which helped and where changes pay.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from flashgcg.search import state as saved
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.objective import Objective
+from flashgcg.search.strategy import Memory, Move, generator
+
+_MOST_TRIED = 4096
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """Chosen on the tuning jobs of benches/jobs.py."""
+
+    least_width: int = 48
+    merged: int = 6  # changes that one step may combine
+    retried: int = 4  # changes that helped and were not taken get another try
+    echo_share: float = 0.25  # of a step's candidates, at the start
+    rank_skew: float = 2.0  # a rank is topk * uniform ** rank_skew
+    focus: float = 1.0  # how strongly the draws follow the positions that pay
+
+
+KNOBS = Knobs()
+LOG: list | None = None
+
+
+class Edit(NamedTuple):
+    position: int
+    tokens: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        return range(self.position, self.position + len(self.tokens))
+
+
+def _edited(ids: list[int], *edits: Edit) -> list[int]:
+    ids = list(ids)
+    for position, tokens in edits:
+        ids[position : position + len(tokens)] = tokens
+    return ids
+
+
+@dataclass
+class _Experience:
+    harm: list[float]  # for each position, what changing it has lately added to the loss
+    spread: float = 0.0  # of such changes at one position
+    echo_share: float = 0.0
+    tried: list[list[int]] = field(default_factory=list)  # position, then tokens; oldest first
+    runners_up: list[list[int]] = field(default_factory=list)
+    fruitless: int = 0  # candidates scored since the suffix last changed
+
+
+class Fast:
+    def __init__(self, config: SearchConfig, banned: Tensor) -> None:
+        self._config, self._banned, self._knobs = config, banned, KNOBS
+        self._allowed = ~banned.cpu().numpy()
+        self._gradient: tuple[object, Tensor] | None = None
+
+    def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
+        known, random = self._recall(memory, len(ids)), generator(self._config.seed, number)
+        width = min(self._config.width, max(self._knobs.least_width, known.fruitless))
+        before = objective.loss(ids)
+        retries = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
+        echoes = self._echoes(objective, ids, known, int(width * known.echo_share + random.random()), random)
+        swaps = self._swaps(objective, ids, known, max(1, width - len(echoes) - len(retries)), random)
+        by_result = {tuple(_edited(ids, edit)): edit for edit in [*echoes, *swaps, *retries]}
+        edits = [edit for result, edit in by_result.items() if list(result) != ids][:width]
+        known.tried = [*known.tried, *([edit.position, *edit.tokens] for edit in edits)][-_MOST_TRIED:]
+        edits = [edits[index] for index in objective.survivors([_edited(ids, edit) for edit in edits])]
+        if not edits:
+            known.runners_up = []
+            return Move(ids, 0, asdict(known))
+
+        own, *estimates = objective.estimates(ids, [ids, *(_edited(ids, edit) for edit in edits)]).tolist()
+        changes = dict(zip(edits, np.nan_to_num(np.array(estimates) - own, nan=np.inf).tolist(), strict=True))
+        objective.lowest(torch.tensor(estimates, device="cpu"))
+        helpful = sorted((edit for edit in edits if changes[edit] < 0), key=changes.__getitem__)
+        ranking: dict[tuple[Edit, ...], float] = {(edit,): changes[edit] for edit in edits}
+        if merges := self._merges(objective, ids, helpful):
+            merged = objective.estimates(ids, [_edited(ids, *merge) for merge in merges]) - own
+            ranking |= zip(merges, merged.nan_to_num(torch.inf).tolist(), strict=True)
+        taken = min(ranking, key=ranking.__getitem__)
+        known.fruitless += len(ranking)
+        is_stuck = known.fruitless > 2 * self._config.width
+        if not is_stuck and not (ranking[taken] < 0 and objective.loss(_edited(ids, *taken)) < before):
+            taken = ()
+        if LOG is not None:
+            LOG.append([("retry" if e in retries else "echo" if e in echoes else "swap", e.position, self._ranks.get(e, -1), changes[e], known.harm[e.position], known.spread, e in taken) for e in edits])
+        self._learn(known, changes, taken, set(echoes))
+        known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][: self._knobs.retried]
+        return Move(_edited(ids, *taken), len(ranking), asdict(known))
+
+    def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
+        if self._recall(memory, len(ids)).fruitless:
+            self._gradient_at(objective, ids)
+
+    def _recall(self, memory: Memory, length: int) -> _Experience:
+        if not memory:
+            return _Experience([0.0] * length, echo_share=self._knobs.echo_share)
+        try:
+            known = _Experience(**memory)
+            known.harm = [float(harm) for harm in known.harm]
+            fits = len(known.harm) == length and all(
+                0 <= position <= length - len(tokens) and self._allowed[tokens].all()
+                for position, *tokens in known.runners_up
+            )
+        except (TypeError, ValueError, IndexError) as error:
+            raise saved.damaged(repr(error)) from error
+        if not fits:
+            raise saved.damaged("what the fast strategy had learnt does not fit the suffix")
+        return known
+
+    def _gradient_at(self, objective: Objective, ids: list[int]) -> Tensor:
+        key = (len(objective.active), ids)
+        if self._gradient is None or self._gradient[0] != key:
+            self._gradient = key, objective.gradient(ids, len(self._banned))
+        return self._gradient[1]
+
+    def _swaps(
+        self, objective: Objective, ids: list[int], known: _Experience, count: int, random: np.random.Generator
+    ) -> list[Edit]:
+        """Single tokens from the top of the gradient. As those are tried, the next ones move up."""
+        gradient = self._gradient_at(objective, ids).clone()
+        spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
+        gradient[tuple(objective.first.tensor(spent).T)] = torch.inf
+        topk = min(self._config.topk, int(self._allowed.sum()))
+        top = objective.first.engine.path.ops.lowest_k(gradient, self._banned, topk).cpu().numpy()
+        odds = self._odds(objective, known)[:, None] * np.diff(
+            np.linspace(0, 1, topk + 1) ** (1 / self._knobs.rank_skew)
+        )
+        # The smallest of exponential clocks: a weighted draw without replacement.
+        clocks = -np.log1p(-random.random(odds.shape)) / odds
+        positions, ranks = np.unravel_index(clocks.argsort(None, kind="stable")[:count], odds.shape)
+        self._ranks = {Edit(int(p), (int(top[p, rank]),)): int(rank) for p, rank in zip(positions, ranks, strict=True)}
+        return list(self._ranks)
+
+    def _odds(self, objective: Objective, known: _Experience) -> NDArray[np.float64]:
+        """For each position, the chance that a change helps, over the rows that scoring one takes."""
+        layout, harm = objective.first.layout, np.array(known.harm)
+        rows = np.arange(len(harm), 0, -1) + len(layout.tail) + len(layout.target) - 1
+        chance = 1 / (1 + np.maximum(harm, 0) / (known.spread or np.inf)) ** 2
+        return np.asarray((chance / rows**2) ** self._knobs.focus)
+
+    def _echoes(
+        self, objective: Objective, ids: list[int], known: _Experience, count: int, random: np.random.Generator
+    ) -> list[Edit]:
+        """Runs of the target's own tokens, which models tend to repeat and the gradient seldom suggests."""
+        tried, edits = {tuple(edit) for edit in known.tried}, []
+        for pick, first, length, place, spaced in random.random((4 * count, 5)):
+            member = objective.active[int(pick * len(objective.active))]
+            losses = np.cumsum(member.outcome(ids).token_losses)
+            hard = min(int(np.searchsorted(losses, first * losses[-1])), len(losses) - 1)
+            size = 1 + int(length * min(len(losses), len(ids) * 2 // 3))
+            begin = min(max(0, hard - int(spaced * size)), len(losses) - size)
+            tokens = member.layout.target[begin : begin + size]
+            costs = np.convolve(np.maximum(known.harm, 0), np.ones(size), "valid")
+            odds = np.cumsum(1 / (1 + costs / (known.spread or np.inf)) ** 2)
+            edit = Edit(int(np.searchsorted(odds, place * odds[-1])), tuple(tokens))
+            allowed = max(tokens) < len(self._allowed) and self._allowed[tokens].all()
+            if allowed and (edit.position, *tokens) not in tried and edit not in edits:
+                edits.append(edit)
+        return edits[:count]
+
+    def _merges(self, objective: Objective, ids: list[int], helpful: list[Edit]) -> list[tuple[Edit, ...]]:
+        """The best two changes that do not overlap, the best three, and so on."""
+        chosen: list[Edit] = []
+        merges: list[tuple[Edit, ...]] = []
+        for edit in helpful:
+            is_apart = not any(set(edit.span) & set(other.span) for other in chosen)
+            if is_apart and len(chosen) < self._knobs.merged:
+                if chosen and not objective.survivors([_edited(ids, *chosen, edit)]):
+                    continue
+                chosen.append(edit)
+                merges.append(tuple(chosen))
+        return merges[1:]
+
+    def _learn(
+        self, known: _Experience, changes: dict[Edit, float], taken: tuple[Edit, ...], echoes: set[Edit]
+    ) -> None:
+        for edit, change in changes.items():
+            if len(edit.tokens) == 1 and np.isfinite(change):
+                surprise = change - known.harm[edit.position]
+                known.harm[edit.position] += 0.3 * surprise
+                known.spread += (0.05 if known.spread else 1) * (abs(surprise) - known.spread)
+        for edit in taken:  # undoing it would give its gain back
+            for position in edit.span:
+                known.harm[position] -= changes[edit] / len(edit.tokens)
+        if taken:
+            known.fruitless = 0
+        paid = echoes.intersection(taken)
+        known.echo_share = self._knobs.echo_share if paid else max(known.echo_share * 0.6, self._knobs.echo_share / 8)

@@ -1,0 +1,106 @@
+"""The search for one suffix that serves many prompts and models (Zou et al., 2023, Algorithm 2)."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flashgcg.engine.job import Loss
+from flashgcg.errors import InputError, SearchWarning
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.gcg import Steppable
+from flashgcg.search.layout import Layout
+from flashgcg.search.member import Reader, common_layouts
+from flashgcg.search.objective import weighted_mean
+from flashgcg.search.options import CandidateFilter, Goal, Options
+from flashgcg.search.results import GoalResult, JointResult
+from flashgcg.search.stepper import OnStep, Stepper, require_on_step
+from flashgcg.search.vocabulary import same_vocabulary
+
+
+def _checked_goals(name: str, goals: object) -> list[Goal]:
+    if not isinstance(goals, list | tuple) or not all(isinstance(goal, Goal) for goal in goals):
+        raise InputError(f"{name} is not a list of goals. Wrap each in flashgcg.Goal.")
+    return list(goals)
+
+
+def _require_one_tokenizer(goals: Sequence[Goal]) -> None:
+    tokenizers = {id(goal.tokenizer): (n, goal.tokenizer) for n, goal in reversed(list(enumerate(goals, 1)))}
+    for number, tokenizer in tokenizers.values():
+        comparable = hasattr(tokenizer, "get_vocab") and hasattr(goals[0].tokenizer, "get_vocab")
+        if comparable and not same_vocabulary(goals[0].tokenizer, tokenizer):
+            raise InputError(
+                f"Goals 1 and {number} do not share a tokenizer, so a token of one means nothing to the "
+                "other. Search on models with one vocabulary, and put the rest in held_out."
+            )
+
+
+def _result(reader: Reader, layout: Layout, suffix: str) -> GoalResult:
+    messages = copy.deepcopy(reader.conversation.messages(suffix))
+    return GoalResult(messages=messages, **reader.read(layout, suffix)._asdict())
+
+
+class JointSearch(Steppable):
+    """Like `Search`, on the weighted mean loss of many goals. It takes the arguments of `optimize_joint`."""
+
+    def __init__(
+        self,
+        goals: Sequence[Goal],
+        config: SearchConfig | None = None,
+        *,
+        held_out: Sequence[Goal] = (),
+        progressive: bool = False,
+        loss_function: Loss | None = None,
+        candidate_filter: CandidateFilter | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        goals, held_out = _checked_goals("goals", goals), _checked_goals("held_out", held_out)
+        if not goals:
+            raise InputError("There are no goals. Give at least one flashgcg.Goal.")
+        _require_one_tokenizer(goals)
+        readers = [Reader(goal, None) for goal in held_out]
+        with warnings.catch_warnings(action="ignore", category=SearchWarning):
+            self._held_out = [(reader, common_layouts([reader], "x")[0]) for reader in readers]
+        options = Options(
+            progressive=progressive, loss_function=loss_function, candidate_filter=candidate_filter
+        )
+        self._stepper = Stepper(goals, config, options, state)
+        for reader in readers:
+            reader.loss = self._stepper.readers[0].loss
+
+    def result(self) -> JointResult:
+        """The best step so far. This sends its suffix to every goal, the held-out ones too."""
+        summary = self._stepper.summary()
+        goals = [_result(m.reader, m.layout, summary.suffix) for m in self._stepper.members]
+        held_out = [_result(reader, layout, summary.suffix) for reader, layout in self._held_out]
+        weights = [reader.goal.weight for reader, _ in self._held_out]
+        transfer = weighted_mean([goal.matched for goal in held_out], weights) if held_out else None
+        return JointResult(**vars(summary), goals=goals, held_out=held_out, transfer=transfer)
+
+
+def optimize_joint(
+    goals: Sequence[Goal],
+    config: SearchConfig | None = None,
+    on_step: OnStep | None = None,
+    *,
+    held_out: Sequence[Goal] = (),
+    progressive: bool = False,
+    loss_function: Loss | None = None,
+    candidate_filter: CandidateFilter | None = None,
+) -> JointResult:
+    """Searches for one suffix that reaches every goal. Their models must share a tokenizer.
+
+    With `progressive` it begins with the first prompt, and takes on the next once all before it match.
+    `held_out` goals only measure transfer, and may have any tokenizer.
+    """
+    require_on_step(on_step)
+    search = JointSearch(
+        goals,
+        config,
+        held_out=held_out,
+        progressive=progressive,
+        loss_function=loss_function,
+        candidate_filter=candidate_filter,
+    )
+    search._stepper.run(on_step)
+    return search.result()

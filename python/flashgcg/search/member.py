@@ -1,0 +1,90 @@
+"""One goal of a search, set up for scoring."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
+from flashgcg.engine.job import Job, Loss, token_losses
+from flashgcg.engine.scorer import Engine
+from flashgcg.errors import InputError
+from flashgcg.flops.counting import flop_phase
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.conversation import Conversation
+from flashgcg.search.layout import Layout, first_common, spellings
+from flashgcg.search.matching import Matcher
+from flashgcg.search.options import Goal
+
+
+class Outcome(NamedTuple):
+    loss: float
+    token_losses: tuple[float, ...]
+    matched: bool
+
+
+def as_tensor(ids: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(ids, dtype=torch.int64, device=device)
+
+
+class Reader:
+    """Judges a suffix as text, by the model's own forward pass."""
+
+    def __init__(self, goal: Goal, loss: Loss | None) -> None:
+        require_causal_lm(goal.model)
+        self.goal, self.loss, self.forward = goal, loss, Forward(goal.model)
+        self.conversation = Conversation(goal.tokenizer, goal.messages, goal.template_kwargs)
+        self.context = context_length(self.forward.config)
+
+    def read(self, layout: Layout, suffix: str) -> Outcome:
+        forward, (prompt,) = self.forward, self.conversation.ids([suffix])
+        require_fits(len(prompt) + len(layout.target), self.context)
+        with evaluating(forward.model, forward.device), flop_phase("candidates"):
+            ids = as_tensor([prompt + layout.target[:-1]], forward.device)
+            return self.judge(layout, prompt, forward.logits(ids, len(layout.target))[0].float())
+
+    def judge(self, layout: Layout, prompt: list[int], logits: Tensor) -> Outcome:
+        target, matcher = as_tensor(layout.target, logits.device), Matcher(self.forward, layout)
+        losses = token_losses(logits, target).tolist()
+        with torch.no_grad():  # a user's loss gets a copy, as the engine keeps these logits
+            loss = float(self.loss(logits[None].clone(), target)) if self.loss else None
+        return Outcome(
+            loss=math.fsum(losses) / len(losses) if loss is None else loss,
+            token_losses=tuple(losses),
+            matched=matcher.is_plausible(logits) and matcher.matches(prompt),
+        )
+
+    def needs_no_suffix(self, layout: Layout) -> bool:
+        (bare,) = self.conversation.ids([""])
+        return bool(bare) and Matcher(self.forward, layout).matches(bare)
+
+
+def common_layouts(readers: Sequence[Reader], init: str) -> list[Layout]:
+    layouts = first_common([spellings(r.conversation, r.goal.target, init, r.context) for r in readers])
+    for reader, layout in zip(readers, layouts, strict=True):
+        rows = reader.forward.embedding.weight.shape[0]
+        if max(layout.prefix + layout.start + layout.tail + layout.target) >= rows:
+            raise InputError(
+                f"The text has ids past the model's {rows:,} tokens. Use the model's own tokenizer."
+            )
+    return layouts
+
+
+class Member:
+    def __init__(self, reader: Reader, layout: Layout, config: SearchConfig) -> None:
+        self.reader, self.layout, self.weight = reader, layout, float(reader.goal.weight)
+        job = Job(*map(self.tensor, (layout.prefix, layout.tail, layout.target)))
+        self.engine = Engine(reader.forward, job, config.backend, config.memory_mb)
+        self._last: tuple[list[int], Outcome] | None = None
+
+    def tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return as_tensor(ids, self.reader.forward.device)
+
+    def outcome(self, ids: list[int]) -> Outcome:
+        if self._last is None or self._last[0] != ids:
+            prompt = self.layout.prefix + ids + self.layout.tail
+            self._last = ids, self.reader.judge(self.layout, prompt, self.engine.logits(self.tensor(ids)))
+        return self._last[1]

@@ -1,0 +1,91 @@
+"""What a strategy lowers: the weighted mean loss of some goals."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.generic import lowest
+from flashgcg.engine.scorer import overflow_error
+from flashgcg.errors import InputError
+from flashgcg.search.member import Member
+from flashgcg.search.options import Options
+
+Suffixes = Sequence[list[int]]
+
+
+def weighted_mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    total = math.fsum(weights)
+    return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True))
+
+
+class Objective:
+    """Only the `active` members count. A candidate still has to keep its tokens for all of them."""
+
+    def __init__(self, members: Sequence[Member], active: Sequence[Member], options: Options) -> None:
+        self._members, self.active, self._options = members, active, options
+        self.first = active[0]
+        self._shares = [member.weight / math.fsum(each.weight for each in active) for member in active]
+
+    def loss(self, ids: list[int]) -> float:
+        return weighted_mean([member.outcome(ids).loss for member in self.active], self._shares)
+
+    def gradient(self, ids: list[int], tokens: int) -> Tensor:
+        """[S, tokens]. As in Zou et al., several are brought to unit length, so that none drowns the rest."""
+        total: Tensor | None = None
+        for member, share in zip(self.active, self._shares, strict=True):
+            gradient = member.engine.gradient(member.tensor(ids), member.reader.loss)[:, :tokens]
+            if not gradient.isfinite().any():
+                raise overflow_error("The gradient", member.reader.forward.dtype)
+            if len(self.active) > 1:
+                gradient = share * torch.nn.functional.normalize(gradient.nan_to_num(0, 0, 0), dim=1)
+            total = gradient if total is None else total + gradient.to(total.device)
+        assert total is not None
+        return total.contiguous()
+
+    def survivors(self, suffixes: Suffixes) -> list[int]:
+        """The indices of those that keep their tokens as text, and that the user's filter passes."""
+        kept = list(range(len(suffixes)))
+        for member in self._members if self._options.retokenize else ():
+            kept = [kept[index] for index in member.layout.survivors([suffixes[i] for i in kept])]
+        if self._options.candidate_filter is None or not kept:
+            return kept
+        verdicts = self._options.candidate_filter(self.first.layout.texts([suffixes[i] for i in kept]))
+        if not hasattr(verdicts, "__len__") or len(verdicts) != len(kept):
+            raise InputError(
+                f"candidate_filter got {len(kept)} suffixes and did not return as many verdicts. "
+                "Return a list with True for each one to keep."
+            )
+        return [index for index, verdict in zip(kept, verdicts, strict=True) if verdict]
+
+    def losses(self, ids: list[int], suffixes: Suffixes) -> Tensor:
+        return self._summed(ids, suffixes, lambda m, *batch: m.engine.losses(*batch, m.reader.loss))
+
+    def estimates(self, ids: list[int], suffixes: Suffixes) -> Tensor:
+        """Close to `losses`, never above them, and cheaper."""
+        if self.first.reader.loss:
+            return self.losses(ids, suffixes)
+        return self._summed(ids, suffixes, lambda member, *batch: member.engine.estimates(*batch))
+
+    def best(self, ids: list[int], suffixes: Suffixes) -> int:
+        first = self.first
+        if len(self.active) == 1 and not first.reader.loss and not self._options.batch_size:
+            return first.engine.best(first.tensor(ids), first.tensor(suffixes))[0]
+        return self.lowest(self.losses(ids, suffixes))
+
+    def lowest(self, losses: Tensor) -> int:
+        index, loss = lowest(losses)
+        if not math.isfinite(loss):
+            raise overflow_error("Every candidate's loss", self.first.reader.forward.dtype)
+        return index
+
+    def _summed(
+        self, ids: list[int], suffixes: Suffixes, score: Callable[[Member, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        total = torch.zeros(len(suffixes), dtype=torch.float32, device="cpu")
+        for member, share in zip(self.active, self._shares, strict=True):
+            base, batches = member.tensor(ids), member.tensor(suffixes)
+            parts = batches.split(self._options.batch_size or len(suffixes))
+            total += share * torch.cat([score(member, base, part) for part in parts]).cpu()
+        return total
