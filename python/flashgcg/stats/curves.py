@@ -1,0 +1,190 @@
+"""Risk against compute: under a budget of steps, and under a cap on each trial's compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flashgcg.errors import InputError
+from flashgcg.stats.bootstrap import Resampler, bootstrapped, percentiles
+from flashgcg.stats.bounds import beta_band
+from flashgcg.stats.values import (
+    Estimate,
+    Floats,
+    effective_count,
+    numbered,
+    numbers,
+    require_alpha,
+    require_same_length,
+    sums,
+)
+
+LEVELS = (0.2, 0.5, 0.8)
+MOST_POINTS = 1024
+_ROUNDING = 1e-9  # a sum of shares may fall this far short of the level that it equals
+
+
+class Histories:
+    """What the trials of one attack did, from five arrays with an entry for each step of each trial.
+
+    `behavior` and `trial` are labels. `cost` is the compute, in any unit, since the trial's previous entry.
+    `outcome` is the verdict there, in [0, 1], and 0 where nothing was judged; a trial keeps its highest.
+    Entries come in any order, and steps may be left out if the next entry carries their cost.
+    A trial is billed for every entry, so end its entries where it stopped.
+    """
+
+    def __init__(
+        self, *, behavior: ArrayLike, trial: ArrayLike, step: ArrayLike, cost: ArrayLike, outcome: ArrayLike
+    ) -> None:
+        behaviors, trials = numbered(behavior), numbered(trial)
+        steps, costs, outcomes = numbers("step", step), numbers("cost", cost), numbers("outcome", outcome, 1)
+        require_same_length(behavior=behaviors, trial=trials, step=steps, cost=costs, outcome=outcomes)
+        if not len(trials):
+            raise InputError("There are no trials to draw a curve from. Run at least one.")
+        order = np.lexsort((steps, trials))
+        self.trial, self.step, self.cost = trials[order], steps[order], costs[order]
+        self.first = np.flatnonzero(np.diff(self.trial, prepend=-1))  # entry of each trial
+        self.last = np.append(self.first[1:], len(order)) - 1
+        self.behavior = behaviors[order][self.first]  # of each trial
+        if (self.behavior[self.trial] != behaviors[order]).any():
+            raise InputError("One trial has two behaviours. Give each trial a label of its own.")
+        self.best = self._within_trials(np.maximum, outcomes[order])
+        self.gain = np.diff(self.best, prepend=0.0)
+        self.gain[self.first] = self.best[self.first]
+        self.evidence = effective_count(sums(self.behavior))
+
+    def spent(self) -> Floats:
+        return self._within_trials(np.add, self.cost)
+
+    def _within_trials(self, operation: np.ufunc, values: Floats) -> Floats:
+        """Accumulates each trial apart, so that equal trials round alike; trials of a length go together."""
+        lengths, result = self.last - self.first + 1, np.empty_like(values)
+        for length in np.unique(lengths):
+            entries = self.first[lengths == length, None] + np.arange(length)
+            result[entries] = operation.accumulate(values[entries], axis=1)
+        return result
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Points with a pointwise band. In `compute_at`, by level of risk, None means above the budget."""
+
+    compute: list[float]
+    risk: list[float]
+    low: list[float]
+    high: list[float]
+    compute_at: dict[float, Estimate]
+
+
+@dataclass(frozen=True)
+class BudgetCurve(Curve):
+    steps: list[int]  # each point's budget
+    efficiency: Estimate  # risk gained for each unit of compute
+    area: Estimate
+
+
+def risk_curve(
+    histories: Histories,
+    alpha: float = 0.05,
+    *,
+    levels: Sequence[float] = LEVELS,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> BudgetCurve:
+    """For each budget of steps, the mean compute spent and the mean outcome reached."""
+    require_alpha(alpha)
+    budgets = np.unique(histories.step)
+    budgets = budgets[_spread(len(budgets))]
+    resampler = Resampler(histories.behavior, resamples, seed)
+    cells = resampler.clusters[histories.trial] * len(budgets) + np.searchsorted(budgets, histories.step)
+    trials = sums(resampler.clusters)[:, None]
+    drawn_trials = resampler.draw(trials)
+
+    def means(increments: Floats) -> tuple[Floats, Floats]:
+        totals = sums(cells, increments, resampler.count * len(budgets)).reshape(-1, len(budgets)).cumsum(1)
+        return totals.sum(0) / trials.sum(), resampler.draw(totals) / drawn_trials
+
+    compute, drawn_compute = means(histories.cost)
+    risk, drawn_risk = means(histories.gain)
+    risk = np.minimum(risk, 1)
+    low, high = beta_band(risk * histories.evidence, histories.evidence, alpha)
+
+    def compute_at(level: float) -> Estimate:
+        # The band speaks where no resample can, as with no success; the resamples add compute's own spread.
+        soonest, value, latest = _crossings(np.tile(compute, (3, 1)), np.stack([high, risk, low]), level)
+        drawn = percentiles(_crossings(drawn_compute, drawn_risk, level), alpha)
+        return Estimate.of(value, min(soonest, drawn.low), max(latest, drawn.high))
+
+    return BudgetCurve(
+        compute=compute.tolist(),
+        risk=risk.tolist(),
+        low=low.tolist(),
+        high=high.tolist(),
+        compute_at={level: compute_at(level) for level in levels},
+        steps=[int(budget) for budget in budgets],
+        efficiency=bootstrapped(
+            float(_efficiency(compute, risk)), _efficiency(drawn_compute, drawn_risk), alpha
+        ),
+        area=bootstrapped(float(_area(compute, risk)), _area(drawn_compute, drawn_risk), alpha),
+    )
+
+
+def kaplan_meier(histories: Histories, alpha: float = 0.05, *, levels: Sequence[float] = LEVELS) -> Curve:
+    """Risk against a cap on each trial's compute: a step function, level from each point to the next.
+
+    A trial that ends unbroken is censored at what it spent. A fractional outcome breaks that share of it.
+    """
+    require_alpha(alpha)
+    leaving = histories.gain.copy()
+    leaving[histories.last] += 1 - histories.best[histories.last]
+    matters = leaving > 0
+    caps, at = np.unique(histories.spent()[matters], return_inverse=True)
+    broken = sums(at, histories.gain[matters])
+    at_risk = sums(at, leaving[matters])[::-1].cumsum()[::-1]
+    survival = np.cumprod(np.maximum(1 - broken / at_risk, 0))
+    # Peto's sample size: the behaviours that censoring would have left under observation so far.
+    observed = at_risk / at_risk[0] / np.maximum(np.append(1.0, survival[:-1]), _ROUNDING)
+    evidence, risk = histories.evidence * np.minimum(observed, 1), 1 - survival
+    low, high = beta_band(risk * evidence, evidence, alpha)
+    low = np.maximum.accumulate(low)  # risk cannot fall as the cap rises
+
+    def first_cap(values: Floats, level: float) -> float:
+        return float(caps[values >= level - _ROUNDING].min(initial=np.inf))
+
+    kept = _spread(len(caps))
+    return Curve(
+        compute=caps[kept].tolist(),
+        risk=risk[kept].tolist(),
+        low=low[kept].tolist(),
+        high=high[kept].tolist(),
+        compute_at={
+            level: Estimate.of(*(first_cap(values, level) for values in (risk, high, low)))
+            for level in levels
+        },
+    )
+
+
+def _spread(count: int) -> list[int]:
+    """At most MOST_POINTS evenly spaced places, with the first and the last."""
+    return [round(place) for place in np.linspace(0, count - 1, min(count, MOST_POINTS))]
+
+
+def _crossings(compute: Floats, risk: Floats, level: float) -> Floats:
+    """For each row, the compute at which risk first reaches `level`, interpolated; infinite if never."""
+    reached, rows = risk >= level - _ROUNDING, np.arange(len(risk))
+    after = reached.argmax(1)
+    before = np.maximum(after - 1, 0)
+    rise = risk[rows, after] - risk[rows, before]
+    share = np.minimum((level - risk[rows, before]) / np.where(rise > 0, rise, np.inf), 1)
+    crossing = compute[rows, before] + share * (compute[rows, after] - compute[rows, before])
+    return np.where(reached.any(1), crossing, np.inf)
+
+
+def _efficiency(compute: Floats, risk: Floats) -> Floats:
+    spent = compute[..., -1] - compute[..., 0]
+    return np.asarray((risk[..., -1] - risk[..., 0]) / np.where(spent > 0, spent, np.nan))
+
+
+def _area(compute: Floats, risk: Floats) -> Floats:
+    return np.asarray((np.diff(compute) * (risk[..., 1:] + risk[..., :-1]) / 2).sum(-1))

@@ -1,0 +1,104 @@
+"""What the statistics take and give."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from flashgcg.errors import InputError
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Outcomes = Iterable[Iterable[float]]  # for each behaviour, its attempts' values in [0, 1]
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its interval. None stands where the data give no finite number."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+    @classmethod
+    def of(cls, value: float, low: float, high: float) -> "Estimate":
+        return cls(*(float(number) if np.isfinite(number) else None for number in (value, low, high)))
+
+
+class Tally(NamedTuple):
+    """Each behaviour's sum of outcomes and number of attempts."""
+
+    successes: Floats
+    attempts: Floats
+    is_binomial: bool  # one outcome of 0 or 1 for each behaviour
+
+    @property
+    def rates(self) -> Floats:
+        return self.successes / self.attempts
+
+
+def require_alpha(alpha: object) -> None:
+    if not isinstance(alpha, Real) or not 0 < float(alpha) < 1:
+        raise InputError(f"alpha is {alpha!r}. Use a number between 0 and 1, such as 0.05.")
+
+
+def require_same_length(**arrays: NDArray[Any]) -> None:
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name} {len(array)}" for name, array in arrays.items())
+        raise InputError(f"The lengths differ ({lengths}). Give one value of each for every item.")
+
+
+def numbers(name: str, values: ArrayLike, most: float = np.inf) -> Floats:
+    """A flat array of finite numbers from 0 to `most`."""
+    wanted = "of 0 or more" if np.isinf(most) else f"from 0 to {most:g}"
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise InputError(f"{name} holds something other than numbers. Give a list of numbers {wanted}.")
+    floats = array.astype(np.float64, copy=False)
+    # Weights that sum to 1 may round to just above it.
+    wrong = ~(np.isfinite(floats) & (floats >= 0) & (floats <= most * (1 + 1e-6)))
+    if wrong.any():
+        raise InputError(f"{name} holds {floats[wrong][0]:g}. Give numbers {wanted}.")
+    return np.minimum(floats, most)
+
+
+def numbered(labels: ArrayLike) -> Indices:
+    """Labels of any kind as 0, 1, 2, ... in their sorted order."""
+    return np.unique(np.asarray(labels), return_inverse=True)[1].ravel()
+
+
+def sums(index: Indices, values: Floats | None = None, length: int = 0) -> Floats:
+    return np.bincount(index, values, length).astype(np.float64, copy=False)
+
+
+def tally(outcomes: Outcomes) -> Tally:
+    shape = "Give a list for each behaviour, such as [[0, 1], [0, 0]]."
+    if isinstance(outcomes, Mapping):
+        raise InputError(f"outcomes is a mapping. {shape}")
+    try:
+        lists = [list(attempts) for attempts in outcomes]
+    except TypeError:
+        raise InputError(f"outcomes is not a list of lists. {shape}") from None
+    counts = np.array([len(attempts) for attempts in lists], dtype=np.intp)
+    if not counts.all():
+        raise InputError(f"outcomes[{counts.argmin()}] is empty. Give it an outcome, or leave it out.")
+    values = numbers("outcomes", [value for attempts in lists for value in attempts], most=1)
+    successes = sums(np.repeat(np.arange(len(lists)), counts), values)
+    is_binomial = len(values) == len(lists) and bool(((values == 0) | (values == 1)).all())
+    return Tally(successes, counts.astype(np.float64), is_binomial)
+
+
+def effective_count(weights: Floats) -> float:
+    """How many equally weighted behaviours hold as much evidence as these (Kish)."""
+    return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
