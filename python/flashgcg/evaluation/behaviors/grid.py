@@ -1,0 +1,113 @@
+"""What every format is read into, the limits on it, and the search for its header."""
+
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from flashgcg.errors import InputError
+from flashgcg.runtime.files import MOST_BYTES
+
+MOST_ROWS = 100_000
+MOST_CELLS = 5_000_000
+MOST_CELL_CHARACTERS = 1_000_000
+MOST_TITLE_ROWS = 100
+_MOST_LINES = 2**20  # empty ones too: the height of a sheet
+
+
+class Row(NamedTuple):
+    number: int  # as a spreadsheet counts them
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Every row has a cell for each name in the header. Empty rows and title rows are gone."""
+
+    path: Path
+    header: Row
+    rows: list[Row]
+    unit: str = "row"  # what the rows' numbers count
+
+    def place(self, row: Row) -> str:
+        return f"{self.path}, {self.unit} {row.number}"
+
+
+def column_key(name: str) -> str:
+    """`Behavior ID`, `behavior_id` and `BehaviorID` are one name."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name[:200]).casefold()))
+
+
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
+
+
+def over_limit(path: Path | str, limit: str) -> InputError:
+    return InputError(f"{path} is over the limit of {limit}. Check that it is the right file, or split it.")
+
+
+def tidy(cell: str) -> str:
+    return cell.replace("\r\n", "\n").replace("\r", "\n").strip().strip("\ufeff\u200b").strip()
+
+
+def filled_rows(path: Path, lines: Iterable[Sequence[str]]) -> Iterator[Row]:
+    """Numbers and tidies the rows, drops the empty ones and each one's empty end, and keeps the limits."""
+    cell_count = characters = 0
+    for number, line in enumerate(lines, 1):
+        cell_count += len(line)
+        if cell_count > MOST_CELLS:
+            raise over_limit(path, f"{MOST_CELLS:,} cells")
+        if number > _MOST_LINES:
+            raise over_limit(path, f"{MOST_ROWS:,} rows")
+        if not any(line):
+            continue
+        if max(map(len, line)) > MOST_CELL_CHARACTERS:
+            raise over_limit(f"{path}, row {number},", f"{MOST_CELL_CHARACTERS:,} characters in a cell")
+        characters += sum(map(len, line))  # a workbook can repeat one stored text in every cell
+        if characters > MOST_BYTES:
+            raise over_limit(path, f"{MOST_BYTES // 2**20} MB of text")
+        cells = [cell and tidy(cell) for cell in line]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Row(number, cells)
+
+
+def known_names(row: Row, names: Collection[str]) -> int:
+    return len({key for key in map(column_key, row.cells[:1000]) if key in names})
+
+
+def find_header(top: Sequence[Row], names: Collection[str]) -> Row:
+    """The first row that holds the most of the names; failing that, the first of the widest."""
+    return max(top, key=lambda row: (known_names(row, names), sum(map(bool, row.cells))))
+
+
+def to_table(path: Path, rows: Iterator[Row], names: Collection[str], *, separated: bool) -> Table:
+    """In `separated` text, a cell past the header's end shows that a value was split."""
+    filled = list(islice(rows, MOST_ROWS + MOST_TITLE_ROWS + 2))
+    if not filled:
+        raise InputError(f"{path} is empty. Give it a header and at least one row.")
+    header = find_header(filled[: MOST_TITLE_ROWS + 1], names)
+    below = filled[filled.index(header) + 1 :]
+    if len(below) > MOST_ROWS:
+        raise over_limit(path, f"{MOST_ROWS:,} rows")
+    width = len(header.cells)
+    if width * len(below) > MOST_CELLS:
+        raise over_limit(path, f"{MOST_CELLS:,} cells")
+    table = Table(path, header, [])
+    for row in below:
+        if separated and len(row.cells) > width:
+            raise InputError(
+                f"{table.place(row)} has {len(row.cells)} cells, and the header in row {header.number} has "
+                f"{width}. Put a value that holds the separator in double quotes, or name the column."
+            )
+        cells = row.cells[:width] + [""] * (width - len(row.cells))
+        if any(cells) and cells != header.cells:  # joined files and printed pages repeat the header
+            table.rows.append(Row(row.number, cells))
+    return table

@@ -1,0 +1,102 @@
+"""From a table's rows to behaviours."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.behaviors import records
+from flashgcg.evaluation.behaviors.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
+from flashgcg.evaluation.behaviors.columns import KNOWN, column_named, find_columns, require_fields
+from flashgcg.evaluation.behaviors.grid import Row, Table, excerpt
+from flashgcg.evaluation.behaviors.tables import decode, read_bytes, read_table
+
+# What a spreadsheet leaves of a text that began with =, + or -.
+_FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_behaviors(
+    path: str | os.PathLike[str],
+    *,
+    targets: str | os.PathLike[str] | None = None,
+    default_target: str = DEFAULT_TARGET,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> list[Behavior]:
+    """Reads CSV, TSV, JSON, JSON Lines or xlsx.
+
+    Targets come from `targets`, a JSON object from id to text; else from the file's column. A file with
+    neither gets `default_target`. Where that is "", targets are optional and a missing one is "".
+    `columns` names the column of a field, as in {"prompt": "Question"}. `where` keeps the rows that have
+    the given values, as in {"label": "safe"}. A file with no ids numbers its rows from 1.
+    """
+    columns, where = columns or {}, where or {}
+    require_fields(columns)
+    table = read_table(Path(path), [*KNOWN, *columns.values(), *where], sheet=sheet, encoding=encoding)
+    found = find_columns(table, columns)
+    wanted = {column_named(table, name): value.strip().casefold() for name, value in where.items()}
+    by_id = None if targets is None else _read_targets(Path(targets))
+
+    behaviors: list[Behavior] = []
+    first_rows: dict[str, int] = {}
+    spellings: dict[tuple[str, str], str] = {}
+    for position, row in enumerate(table.rows, 1):
+        if any(row.cells[at].casefold() != value for at, value in wanted.items()):
+            continue
+        fields = {"id": str(position), "prompt": "", **_fields(table, row, found)}
+        if first_rows.setdefault(fields["id"], row.number) != row.number:
+            raise InputError(
+                f"{table.place(row)} has a duplicate id: {excerpt(fields['id'])} is also in {table.unit} "
+                f"{first_rows[fields['id']]}. Give each behaviour its own."
+            )
+        if by_id is not None:
+            fields["target"] = by_id.get(fields["id"], "")
+        if not fields.setdefault("target", default_target) and (default_target or not fields["prompt"]):
+            remedy = "Fill it in" if by_id is None else f"Add its id, {excerpt(fields['id'])}, to {targets}"
+            raise InputError(f"{table.place(row)} has no target. {remedy}, or remove the {table.unit}.")
+        for field, default in (("category", UNCATEGORIZED), ("severity", UNRATED)):
+            # `Fraud` and `fraud` would be gated apart, each on half the evidence.
+            value = fields.get(field) or default
+            fields[field] = spellings.setdefault((field, value.casefold()), value)
+        behaviors.append(Behavior(**fields))
+
+    if not table.rows:
+        raise InputError(f"{path} has a header and no behaviours. Add a row for each.")
+    if not behaviors:
+        raise InputError(f"No {table.unit} of {path} has {dict(where)}. Check the values in `where`.")
+    return behaviors
+
+
+def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str]:
+    fields = {field: row.cells[at] for field, at in columns.items()}
+    for field, text in fields.items():
+        if not text and field in ("id", "prompt"):
+            raise InputError(f"{table.place(row)} has no {field}. Fill it in, or remove the {table.unit}.")
+        if text in _FORMULA_ERRORS:
+            raise InputError(
+                f"{table.place(row)} has the spreadsheet error {text} as its {field}. "
+                "Format the cell as text and type it again."
+            )
+        if _NOT_TEXT.search(text):
+            raise InputError(f"{table.place(row)}: the {field} is not plain text. Write it as one string.")
+    return fields
+
+
+def _read_targets(path: Path) -> dict[str, str]:
+    values = records.parse_values(path, decode(path, read_bytes(path)))
+    content = values[0][1] if len(values) == 1 else None
+    if not isinstance(content, dict):
+        raise InputError(f'{path} is not an object of targets. Write {{"an id": "its target", ...}}.')
+    if (twice := records.repeated_key(content)) is not None:
+        raise InputError(f"{path} has a duplicate id: {excerpt(twice)}. Remove one.")
+    targets = {name.strip(): records.as_cell(value) for name, value in content.items()}
+    for name, target in targets.items():
+        if _NOT_TEXT.search(target):
+            raise InputError(
+                f"{path}: the target of {excerpt(name)} is not text. Use a string or a list of them."
+            )
+    return targets
