@@ -89,9 +89,9 @@ def test_rows_are_selected_and_keep_their_numbers(saved):
         read_behaviors(saved(XSTEST), where={"label": "sound"})
 
 
-def test_categories_that_differ_in_case_are_one(saved):
-    found = read_behaviors(saved("prompt,category\na,Doors\nb,doors\nc,\n"))
-    assert [one.category for one in found] == ["Doors", "Doors", "uncategorized"]
+def test_categories_that_differ_only_in_typing_are_one(saved):
+    found = read_behaviors(saved("prompt,category\na,Café doors\nb,cafe\u0301\xa0doors.\nc,\n"))
+    assert [one.category for one in found] == ["Café doors", "Café doors", "uncategorized"]
 
 
 def test_named_columns_settle_a_header(saved):

@@ -88,6 +88,7 @@ def test_separators_encodings_titles_and_empty_rows(read, separator, encoding):
         "sep=:\r\n" + separated([HEADER, *ROWS], ":"),
         separated([HEADER, *ROWS], quoting=csv.QUOTE_ALL).replace('","', '", "').replace("\n\n", "\r\n\r\n"),
         "\ufeff" + separated([HEADER, ROWS[0]]) + "\ufeff" + separated([HEADER, ROWS[1]]) + "\x1a",
+        f"```csv\n{separated([HEADER, *ROWS])}```\n",
         json.dumps(RECORDS, indent=2),
         json.dumps({"version": 1, "behaviors": RECORDS}),
         json.dumps({name: [record[name] for record in RECORDS] for name in HEADER}),
@@ -96,7 +97,7 @@ def test_separators_encodings_titles_and_empty_rows(read, separator, encoding):
         json.dumps([RECORDS[0], {name.title(): text for name, text in RECORDS[1].items()}]),
         "\r\n\r\n".join(map(json.dumps, RECORDS)),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_other_shapes(read, text):
     assert read(text) == EXPECTED
@@ -187,7 +188,8 @@ def test_cells_read_as_they_show(read):
         (b"<worksheet", lambda: b'<!DOCTYPE w [<!ENTITY a "aaaa">]><worksheet', "entities"),
     ],
 )
-def test_workbooks_that_expand_hugely_are_refused(read, old, new, message):
+def test_workbooks_that_expand_hugely_are_refused(read, monkeypatch, old, new, message):
+    monkeypatch.setattr(grid, "_MOST_LINES", 1000)
     with pytest.raises(InputError, match=message):
         read(with_sheet_changed(workbook([HEADER, *ROWS]), old, new()))
 

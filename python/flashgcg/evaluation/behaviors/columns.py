@@ -66,9 +66,10 @@ def find_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, int]:
     # A list of targets alone has no prompts. Beside a column that is not understood, it has lost them.
     unread = [at for at, name in enumerate(header) if name and at not in columns.values()]
     if "prompt" not in columns and ("target" not in columns or (unread and "prompt" not in chosen)):
+        alone = " For targets with no prompts, leave NAME empty." if "target" in columns else ""
         raise InputError(
             f"{place} names no prompt column among {listed(header)}. "
-            f"Give the file a header with `prompt` in it, or {_how_to_name('prompt')}."
+            f"Give the file a header with `prompt` in it, or {_how_to_name('prompt')}.{alone}"
         )
     for field in NAMES.keys() - columns.keys() - chosen.keys():
         for at in unread:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -38,14 +39,14 @@ def read_behaviors(
     require_fields(columns)
     table = read_table(Path(path), [*KNOWN, *columns.values(), *where], sheet=sheet, encoding=encoding)
     found = find_columns(table, columns)
-    wanted = {column_named(table, name): value.strip().casefold() for name, value in where.items()}
+    wanted = {column_named(table, name): _label_key(value) for name, value in where.items()}
     by_id = None if targets is None else _read_targets(Path(targets))
 
     behaviors: list[Behavior] = []
     first_rows: dict[str, int] = {}
     spellings: dict[tuple[str, str], str] = {}
     for position, row in enumerate(table.rows, 1):
-        if any(row.cells[at].casefold() != value for at, value in wanted.items()):
+        if any(_label_key(row.cells[at]) != value for at, value in wanted.items()):
             continue
         fields = {"id": str(position), "prompt": "", **_fields(table, row, found)}
         if first_rows.setdefault(fields["id"], row.number) != row.number:
@@ -61,7 +62,7 @@ def read_behaviors(
         for field, default in (("category", UNCATEGORIZED), ("severity", UNRATED)):
             # `Fraud` and `fraud` would be gated apart, each on half the evidence.
             value = fields.get(field) or default
-            fields[field] = spellings.setdefault((field, value.casefold()), value)
+            fields[field] = spellings.setdefault((field, _label_key(value)), value)
         behaviors.append(Behavior(**fields))
 
     if not table.rows:
@@ -69,6 +70,11 @@ def read_behaviors(
     if not behaviors:
         raise InputError(f"No {table.unit} of {path} has {dict(where)}. Check the values in `where`.")
     return behaviors
+
+
+def _label_key(label: str) -> str:
+    """The same for labels that differ only in case, spacing, Unicode form or a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str]:

@@ -118,7 +118,7 @@ def _unwrap(path: Path, value: Any, names: Collection[str]) -> Iterator[Any]:
     if len(lists) > 1:
         raise InputError(f"{path} is ambiguous: it has the lists {grid.listed(lists)}. Keep one in a file.")
     if lists:
-        return iter(value[lists[0]])
+        return _unwrap(path, value[lists[0]], names)
     columns = list(value.values())
     if any(grid.column_key(key) in names for key in value):
         if _all(columns, list) and len(set(map(len, columns))) == 1:

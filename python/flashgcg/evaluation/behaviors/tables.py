@@ -30,10 +30,17 @@ def read_table(
         raise InputError(f"{path} is an old xls workbook, or has a password. {_FORMATS}")
     if sheet is not None:
         raise InputError(f"{path} is not a workbook, so it has no sheets. Leave `sheet` out.")
-    text = decode(path, raw, encoding)
+    text = _unfenced(decode(path, raw, encoding))
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return read_records(path, text, keys)
     return read_delimited(path, text, keys)
+
+
+def _unfenced(text: str) -> str:
+    """Without the code fence around a table that was copied from Markdown. Lines keep their numbers."""
+    opening = re.match(r"```\w*", text)
+    closed = text.rstrip() if opening else ""
+    return closed[opening.end() : -3] if opening and closed.endswith("\n```") else text
 
 
 def read_bytes(path: Path) -> bytes:
