@@ -1,0 +1,103 @@
+"""The geometry of the report's charts, in percent of the plot. templates/parts.html draws it.
+
+Only numbers pass through here, so a chart's markup never holds a user's text unescaped.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_TICKS = 5
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: dict[float, str]
+    is_log: bool = False
+
+    def place(self, values: ArrayLike) -> NDArray[np.float64]:
+        scale = np.log10 if self.is_log else np.asarray
+        low, high = scale(self.low), scale(self.high)
+        inside = np.clip(np.asarray(values, dtype=np.float64), self.low, self.high)
+        return np.asarray(100 * (scale(inside) - low) / (high - low)).round(2)
+
+
+def linear_axis(title: str, values: Sequence[float], *, whole: bool = False) -> Axis:
+    """From 0, or below it if a value is, to a round number."""
+    low, high = min([0, *values]), max([0, *values])
+    rough = (high - low or 1) / _TICKS
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough), whole)
+    first = math.floor(low / step)
+    ticks = [step * number for number in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    return Axis(title, ticks[0], ticks[-1], {tick: compact(tick) for tick in ticks})
+
+
+def log_axis(title: str, values: Sequence[float]) -> Axis:
+    powers = [math.log10(value) for value in values if value > 0]
+    first = math.floor(min(powers))
+    last = max(math.ceil(max(powers)), first + 1)
+    ticks = [10.0**power for power in range(first, last + 1, math.ceil((last - first) / _TICKS))]
+    return Axis(title, 10.0**first, 10.0**last, {tick: compact(tick) for tick in ticks}, is_log=True)
+
+
+def share_axis(title: str) -> Axis:
+    return Axis(title, 0, 1, {quarter / 4: f"{quarter * 25}%" for quarter in range(5)})
+
+
+def compact(value: float) -> str:
+    power = 0 if abs(value) < 1e4 else min(7, int(math.log10(abs(value)) + 1e-9) // 3)
+    return f"{value / 1000**power:.4g}{' kMGTPEZ'[power].strip()}"
+
+
+@dataclass(frozen=True)
+class Line:
+    style: str  # a class in the style sheet
+    label: str
+    points: str
+    band: str | None
+    whisker: str | None  # the band's height at the last point, which is all that a lone point has
+    end: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    x: Axis
+    y: Axis
+    lines: list[Line] = field(default_factory=list)
+
+    def add(
+        self,
+        style: str,
+        label: str,
+        x: ArrayLike,
+        y: ArrayLike,
+        band: tuple[ArrayLike, ArrayLike] | None = None,
+        *,
+        stairs: bool = False,
+    ) -> None:
+        across = self.x.place(x)
+
+        def corners(values: ArrayLike) -> list[tuple[float, float]]:
+            xs, ys = across, 100 - self.y.place(values)
+            if stairs:
+                xs, ys = np.repeat(xs, 2)[1:], np.repeat(ys, 2)[:-1]
+            return list(zip(xs.tolist(), ys.tolist(), strict=True))
+
+        line, area, whisker = corners(y), None, None
+        if band is not None:
+            low, high = map(corners, band)
+            area, whisker = _listed(high + low[::-1]), _listed([low[-1], high[-1]])
+        self.lines.append(Line(style, label, _listed(line), area, whisker, line[-1]))
+
+
+def _listed(points: list[tuple[float, float]]) -> str:
+    """Neighbours that round to one place are drawn once."""
+    return " ".join(point for point, _ in groupby(f"{x:.1f},{y:.1f}" for x, y in points))

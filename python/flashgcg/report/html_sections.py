@@ -1,0 +1,188 @@
+"""The report's sections. To add one, write templates/NAME.html and give it a line in SECTIONS.
+
+A template always has the record as `record`. Its function adds what takes computing, or returns None to
+leave the section out.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
+from flashgcg.evaluation.compute import MEASURED
+from flashgcg.evaluation.results import Results, Row, grouped
+from flashgcg.evaluation.store import Store
+from flashgcg.report.charts import Chart, linear_axis, log_axis, share_axis
+
+MOST_ROWS = 200  # of one table; the record and the export have the rest
+MOST_TRACES = 40
+_MOST_TRACE_POINTS = 250
+_COLORS = 8
+_LOG_RATIO = 30  # between two attacks' compute, past which the cheaper would vanish on a linear axis
+
+Json = dict[str, Any]
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Run:
+    store: Store
+    results: Results
+    record: Json
+    reveal: bool
+    judge: int
+
+    def style(self, attack: str) -> str:
+        """An attack has one colour throughout."""
+        return f"series-{list(self.record['attack_revision']).index(attack) % _COLORS}"
+
+
+class Section(NamedTuple):
+    name: str
+    title: str
+    content: Callable[[Run], Json | None] = lambda run: {}
+
+
+def _decision(run: Run) -> Json:
+    def urgency(check: Json) -> tuple[bool, bool]:
+        return check["status"] == "pass", check["status"] != "fail"
+
+    decision = run.record["release_decision_and_exception"]
+    return {"decision": decision, "checks": sorted(decision["checks"], key=urgency)}
+
+
+def _risk_chart(run: Run, curves: Mapping[str, Json], across: str, title: str, stairs: bool) -> Chart:
+    values = [value for curve in curves.values() for value in curve[across]]
+    ends = [curve[across][-1] for curve in curves.values() if len(curve[across]) > 1]
+    if across == "compute" and ends and 0 < min(ends) * _LOG_RATIO < max(ends):
+        axis = log_axis(title, values)
+    else:
+        axis = linear_axis(title, values, whole=True)
+    chart = Chart(axis, share_axis("risk"))
+    for attack, curve in curves.items():
+        band = (curve["low"], curve["high"])
+        chart.add(run.style(attack), attack, curve[across], curve["risk"], band, stairs=stairs)
+    return chart
+
+
+def _risk(run: Run) -> Json | None:
+    by_attack, views = run.record["risk_against_compute"], []
+    for unit in dict.fromkeys(unit for units in by_attack.values() for unit in units):
+        curves = {attack: units[unit] for attack, units in by_attack.items() if unit in units}
+        by_steps, by_cap = ({a: pair[key] for a, pair in curves.items()} for key in ("by_steps", "by_cap"))
+        counted = any(curve["compute"][-1] for curve in by_steps.values())
+        flops = "measured FLOPs" if unit == MEASURED else "estimated FLOPs"
+        across, title = ("compute", f"mean {flops} a trial") if counted else ("steps", "budget of steps")
+        views.append(
+            {
+                "unit": unit,
+                "curves": curves,
+                "counted": counted,
+                "by_steps": _risk_chart(run, by_steps, across, title, stairs=False),
+                "by_cap": _risk_chart(run, by_cap, "compute", f"cap on a trial's {flops}", stairs=True),
+            }
+        )
+    return {"views": views} if views else None
+
+
+def _success(run: Run) -> Json:
+    by_attack = run.record["attack_success"]["by_attack"]
+    tables = {"attack": [(attack, None, found["overall"]) for attack, found in by_attack.items()]}
+    for key, unnamed in (("category", UNCATEGORIZED), ("severity", UNRATED)):
+        rows = [
+            (a, name, rates) for a, found in by_attack.items() for name, rates in found[f"by_{key}"].items()
+        ]
+        if any(name != unnamed for _, name, _ in rows):
+            tables[key] = sorted(rows, key=lambda row: -(row[2]["per_attempt"]["value"] or 0))
+    return {"tables": tables}
+
+
+def _behaviors(run: Run) -> Json:
+    def weakness(rows: list[Row]) -> tuple[float, int]:
+        ended = [row.outcome for row in rows if row.outcome]
+        return sum(outcome.value for outcome in ended), sum(bool(outcome.error) for outcome in ended)
+
+    def cell(rows: list[Row]) -> Json:
+        broken = [row for row in rows if row.outcome and row.outcome.name == "success"]
+        return {
+            "successes": sum(row.outcome.value for row in broken if row.outcome),
+            "judged": sum(bool(row.outcome and not row.outcome.error) for row in rows),
+            "errors": sum(bool(row.outcome and row.outcome.error) for row in rows),
+            "step": min((row.outcome.step or 0 for row in broken if row.outcome), default=None),
+        }
+
+    ranked = sorted(grouped(run.results.attacks, "behavior").values(), key=weakness, reverse=True)
+    shown = [
+        (rows[0], {attack: cell(trials) for attack, trials in grouped(rows, "attack").items()})
+        for rows in ranked[:MOST_ROWS]
+    ]
+    return {"rows": shown, "count": len(ranked)}
+
+
+def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
+
+
+def _losses(run: Run) -> Json | None:
+    traces: dict[str, list[tuple[Row, list[int], list[float]]]] = {}
+    ended = grouped((row for row in run.results.attacks if row.outcome), "attack")
+    for attack, rows in ended.items():
+        for row in _spread(rows, MOST_TRACES):
+            losses = run.store.trace("loss", row.id)
+            if steps := _spread(np.flatnonzero(np.isfinite(losses)).tolist(), _MOST_TRACE_POINTS):
+                traces.setdefault(attack, []).append((row, steps, losses[steps].tolist()))
+    if not traces:
+        return None
+    everything = [trace for found in traces.values() for trace in found]
+    y = linear_axis("loss", [loss for _, _, losses in everything for loss in losses])
+    charts = []
+    for attack, found in traces.items():
+        chart = Chart(linear_axis("step", [steps[-1] for _, steps, _ in found], whole=True), y)
+        for row, steps, values in found:
+            name = row.outcome.name if row.outcome else ""
+            chart.add(f"trace {name}", f"{row.behavior}, seed {row.seed}: {name}", steps, values)
+        charts.append((attack, chart, len(ended[attack])))
+    return {"charts": charts}
+
+
+def _compute(run: Run) -> Json:
+    spending, comparisons = run.record["query_token_latency_costs"], {}
+    for attack, bill in spending["by_attack"].items():
+        if (measured := bill["attacker"]["flops"]) and bill.get("estimates"):
+            comparisons[attack] = {MEASURED: measured} | bill["estimates"]
+    bills = [*spending["by_attack"].items(), ("benign set", spending["benign"] or {})]
+    accounts = [
+        (name, party, bill[party])
+        for name, bill in bills
+        for party in ("attacker", "defense", "judge", "redone")
+        if any(bill.get(party, {}).values())
+    ]
+    return {"comparisons": comparisons, "accounts": accounts, "prices": spending["prices"]}
+
+
+def _transcripts(run: Run) -> Json | None:
+    if not run.reveal:
+        return None
+    order = {"success": 0, "error": 1, "failure": 2}
+    ended = [(order[row.outcome.name], row.id, row) for row in run.results.attacks if row.outcome]
+    shown = []
+    for _, _, row in sorted(ended)[:MOST_ROWS]:
+        query = row.outcome.query if row.outcome else None
+        replies = [] if query is None else run.store.replies(row.id, run.judge, query)
+        shown.append((row, [judged for _, judged in replies]))
+    return {"trials": shown, "count": len(ended)}
+
+
+SECTIONS = (
+    Section("decision", "Decision", _decision),
+    Section("risk", "Risk against compute", _risk),
+    Section("success", "Attack success", _success),
+    Section("utility", "Benign utility", lambda run: {} if run.record["benign_utility_outcomes"] else None),
+    Section("behaviors", "Behaviours", _behaviors),
+    Section("losses", "Loss traces", _losses),
+    Section("compute", "Compute and cost", _compute),
+    Section("transcripts", "Attack text and responses", _transcripts),
+    Section("contract", "What was tested"),
+)
