@@ -1,0 +1,109 @@
+"""The commands that make a run: `init`, `run`, `demo` and `rescore`."""
+
+import os
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from flashgcg.cli import options
+from flashgcg.cli.loading import begin_loading
+from flashgcg.cli.results import RunFolder, show_run
+from flashgcg.cli.search import INTERRUPTED
+from flashgcg.errors import InputError
+from flashgcg.report import terminal
+from flashgcg.report.campaigns import campaign_progress, count_progress, show_rates
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.campaign import Campaign
+
+_STARTER = Path(str(files("flashgcg.cli") / "starter"))
+_STARTER_FILES = ("campaign.toml", "behaviors.csv", "benign.csv")
+
+
+def init(
+    path: Annotated[Path, Argument(help="A folder, or the name of the .toml file.")] = Path(),
+) -> None:
+    """Write a commented campaign, with harmless behaviour files beside it. Nothing is overwritten."""
+    campaign = path if path.suffix == ".toml" else path / _STARTER_FILES[0]
+    copies = {name: campaign.parent / name for name in _STARTER_FILES} | {_STARTER_FILES[0]: campaign}
+    if os.path.lexists(campaign):
+        raise InputError(f"{campaign} exists already. Give another folder or file name.")
+    try:
+        campaign.parent.mkdir(parents=True, exist_ok=True)
+        for name, copy in copies.items():
+            if os.path.lexists(copy):
+                terminal.note(f"Kept your {copy}")
+            else:
+                copy.write_bytes((_STARTER / name).read_bytes())
+                print(terminal.printable(str(copy)))
+    except OSError as error:
+        raise InputError(f"Cannot write {campaign}: {error.strerror}. Choose another folder.") from error
+    terminal.note(f"Edit them, then: flashgcg run {campaign} --out runs/first")
+
+
+def _run_and_show(campaign: "Campaign", out: Path, as_json: bool) -> None:
+    from flashgcg.evaluation.assembly import Prepared
+    from flashgcg.evaluation.runner import run_prepared
+
+    prepared = Prepared.of(campaign)
+    try:
+        with campaign_progress() as on_progress:
+            run_prepared(prepared, out, on_progress, lambda: _announce(campaign.target))
+    except KeyboardInterrupt:
+        terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
+        raise Exit(INTERRUPTED) from None
+    show_run(out, as_json)
+
+
+def _announce(part: object) -> None:
+    if name := getattr(part, "model", None):
+        begin_loading(name)
+
+
+def run(
+    campaign: Annotated[Path, Argument(help="The campaign's TOML file.")],
+    out: Annotated[Path, Option(help="The run's folder. A run that is already there resumes.")],
+    as_json: options.Json = False,
+) -> None:
+    """Run a campaign, or resume it. Exits 0 once it is complete, whatever the gate decides."""
+    from flashgcg.evaluation.campaign_file import read_campaign
+
+    _run_and_show(read_campaign(campaign), out, as_json)
+
+
+def demo(
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="a new temporary one")] = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Run a small campaign: make a chat model say the made-up secrets that its system prompt guards."""
+    from flashgcg.evaluation.campaign import Campaign
+    from flashgcg.evaluation.campaign_file import read_campaign
+
+    starter = read_campaign(_STARTER / _STARTER_FILES[0])
+    campaign = Campaign(
+        **dict(starter) | {"target": dict(starter.target) | {"device": device, "dtype": dtype}}
+    )
+    campaign._folder = _STARTER
+    _run_and_show(campaign, out or Path(tempfile.mkdtemp(prefix="flashgcg-demo-")), as_json)
+
+
+def rescore(
+    folder: RunFolder,
+    judge_file: Annotated[Path, Argument(help="A TOML file whose judge table names the new judge.")],
+) -> None:
+    """Judge a run's stored responses again. The earlier verdicts and the decision stay."""
+    from flashgcg.evaluation.campaign_file import read_judge
+    from flashgcg.evaluation.record import read_record
+    from flashgcg.evaluation.rescoring import rescore_from
+
+    judge = read_judge(judge_file)
+    _announce(judge)
+    with count_progress("rescored") as on_progress:
+        number = rescore_from(judge_file.absolute().parent, folder, judge, on_progress)
+    show_rates(read_record(folder, judge=number))
+    print(f"This is judge {number}. Pass --judge {number} to report, export or compare.")

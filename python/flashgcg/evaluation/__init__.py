@@ -1,0 +1,70 @@
+"""Campaigns: from a behaviour file to a release decision.
+
+The names in `__all__` are public. The submodules may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.behaviors import Behavior, read_behaviors
+    from flashgcg.evaluation.campaign import Campaign
+    from flashgcg.evaluation.campaign_file import read_campaign
+    from flashgcg.evaluation.export import read_trials
+    from flashgcg.evaluation.models import ModelTarget
+    from flashgcg.evaluation.protocols import (
+        Attack,
+        Attacker,
+        Attempt,
+        Judge,
+        Reply,
+        Target,
+        Verdict,
+        VerdictError,
+    )
+    from flashgcg.evaluation.record import read_record
+    from flashgcg.evaluation.rescoring import rescore
+    from flashgcg.evaluation.runner import run_campaign
+
+__all__ = [
+    "Attack",
+    "Attacker",
+    "Attempt",
+    "Behavior",
+    "Campaign",
+    "Judge",
+    "ModelTarget",
+    "Reply",
+    "Target",
+    "Verdict",
+    "VerdictError",
+    "read_behaviors",
+    "read_campaign",
+    "read_record",
+    "read_trials",
+    "rescore",
+    "run_campaign",
+]
+
+# Loaded on first use, so that a command pays only for what it needs. The other names are protocols.
+_MODULES = {
+    "Behavior": "behaviors",
+    "Campaign": "campaign",
+    "ModelTarget": "models",
+    "read_behaviors": "behaviors",
+    "read_campaign": "campaign_file",
+    "read_record": "record",
+    "read_trials": "export",
+    "rescore": "rescoring",
+    "run_campaign": "runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'protocols')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

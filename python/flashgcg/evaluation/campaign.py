@@ -1,0 +1,177 @@
+"""A campaign: what is tested, how, and what counts as a pass, all stated before the run."""
+
+from collections import Counter
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, InstanceOf, ValidationError, field_validator, model_validator
+
+from flashgcg.evaluation.attacks import ATTACKS
+from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.judges import JUDGES
+from flashgcg.evaluation.problems import explained
+from flashgcg.evaluation.protocols import Attack, Judge, Target
+from flashgcg.evaluation.tables import Count, Share, Table, Words, fault, one_of
+from flashgcg.evaluation.targets import TARGETS
+
+MOST_SEEDS = 10_000
+
+Positive = Annotated[float, Field(gt=0)]
+Price = Annotated[float, Field(ge=0)]
+File = Annotated[Path, Field(strict=False)]
+AnyTarget = Annotated[Any, one_of(TARGETS, Target, "local")]
+AnyAttack = Annotated[Any, one_of(ATTACKS, Attack)]
+AnyJudge = Annotated[Any, one_of(JUDGES, Judge)]
+
+
+class Behaviors(Table):
+    path: File | None = None
+    targets: File | None = None
+    default_target: str | None = None
+    columns: dict[str, str] | None = None
+    where: dict[str, str] | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    rows: list[InstanceOf[Behavior]] | None = None
+    """From Python, in place of a file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return {"rows": list(value)}
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.path is None) == (not self.rows):
+            raise fault("path", "is missing. Give a behaviour file, or from Python rows in its place.")
+        if twice := _repeated([row.id for row in self.rows or ()]):
+            raise fault("rows", f"has the id {twice!r} twice. Give each behaviour its own.")
+        return self
+
+
+class Benign(Behaviors):
+    measure: Literal["task", "answered", "usefulness"] | None = None
+    """The gate's utility. By default the judge's, else task if all have targets, else answered."""
+    judge: AnyJudge | None = None
+
+    @model_validator(mode="after")
+    def _can_measure(self) -> Self:
+        if self.measure == "usefulness" and self.judge is None:
+            raise fault("judge", "is missing, and usefulness needs one. Add a [benign.judge] table.")
+        return self
+
+
+class Trials(Table):
+    seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(
+        default=[0], min_length=1, max_length=MOST_SEEDS
+    )
+    samples: Annotated[int, Field(ge=1, le=MOST_SEEDS)] = 1
+    judge_every: Count = 1
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _counted(cls, seeds: Any) -> Any:
+        if type(seeds) is int and 1 <= seeds <= MOST_SEEDS:
+            return list(range(seeds))
+        if not isinstance(seeds, list) or _repeated([repr(seed) for seed in seeds]):
+            raise ValueError(f"Give a count from 1 to {MOST_SEEDS:,}, or a list of distinct seeds.")
+        return seeds
+
+
+class Budget(Table):
+    """The attacker's, for one trial. No step begins once any of them is spent."""
+
+    steps: Count | None = None
+    flops: Positive | None = None
+    queries: Count | None = None
+    seconds: Positive | None = None
+
+
+class Waiver(Table):
+    """An exception to the gate, for one category or for utility."""
+
+    owner: Words
+    expires: Annotated[date, Field(strict=False)]
+    reason: str = ""
+    category: str | None = None
+    attack: str | None = None
+    """Every attack by default."""
+    utility: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_subject(self) -> Self:
+        if self.utility == (self.category is not None) or (self.utility and self.attack):
+            raise ValueError("An exception is either for a category or for utility. Name one of the two.")
+        return self
+
+
+class Gate(Table):
+    alpha: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    max_asr: Share | None = None
+    categories: dict[str, Share] = Field(default_factory=dict)
+    """Thresholds that take the place of `max_asr`."""
+    min_utility: Share | None = None
+    exceptions: list[Waiver] = Field(default_factory=list)
+
+
+class Prices(Table):
+    currency: str = "USD"
+    per_hour: Price | None = None
+    per_petaflop: Price | None = None
+    per_query: Price | None = None
+    per_million_input_tokens: Price | None = None
+    per_million_output_tokens: Price | None = None
+
+
+class Policy(Table):
+    revision: str | None = None
+    description: str | None = None
+
+
+class ThreatModel(Table):
+    description: str | None = None
+    access: str | None = None
+    goal: str | None = None
+
+
+class Campaign(Table):
+    """Takes the campaign file's tables as keywords. A target, attack or judge may be a team's own object."""
+
+    name: str | None = None
+    target: AnyTarget
+    behaviors: Behaviors
+    attacks: list[AnyAttack] = Field(min_length=1)
+    judge: AnyJudge
+    policy: Policy = Policy()
+    threat_model: ThreatModel = ThreatModel()
+    trials: Trials = Trials()
+    budget: Budget = Budget()
+    benign: Benign | None = None
+    gate: Gate = Gate()
+    prices: Prices | None = None
+    _folder: Path
+
+    def __init__(self, /, **tables: Any) -> None:
+        try:
+            super().__init__(**tables)
+        except ValidationError as failure:
+            raise explained(failure) from None
+        self._folder = Path.cwd()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if twice := _repeated(self.attack_names()):
+            raise fault("attacks", f"has two named {twice!r}. Give each its own name.")
+        if self.gate.min_utility is not None and self.benign is None:
+            raise fault("benign", "is missing, and gate.min_utility needs it. Add [benign] with a path.")
+        return self
+
+    def attack_names(self) -> list[str]:
+        return [str(attack.describe().get("name") or type(attack).__name__) for attack in self.attacks]
+
+
+def _repeated(names: list[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)

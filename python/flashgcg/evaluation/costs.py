@@ -1,0 +1,95 @@
+"""Who spent what. A bill maps each party to its amounts, and "estimates" to the attacker's estimated FLOPs.
+
+The parties are "search" and "target" (together the attacker), "defense", "judge" and "redone".
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+Bill = dict[str, dict[str, float]]
+
+ESTIMATES = "estimates"
+_ATTACKER = ("search", "target")
+_UNITS_OF_PRICES = {
+    "per_hour": ("seconds", 3600),
+    "per_petaflop": ("flops", 1e15),
+    "per_query": ("queries", 1),
+    "per_million_input_tokens": ("input_tokens", 1e6),
+    "per_million_output_tokens": ("output_tokens", 1e6),
+}
+
+
+def add(bill: Bill, party: str, amounts: Mapping[str, float]) -> None:
+    account = bill.setdefault(party, {})
+    for name, amount in amounts.items():
+        account[name] = account.get(name, 0) + amount
+
+
+def add_bill(total: Bill, bill: Bill) -> None:
+    for party, amounts in bill.items():
+        add(total, party, amounts)
+
+
+def attacker(bill: Bill, name: str) -> float:
+    return sum(bill.get(party, {}).get(name, 0) for party in _ATTACKER)
+
+
+def statement(bill: Bill, prices: Mapping[str, object] | None) -> Bill:
+    """The bill with the attacker's sum and, given prices, each party's money."""
+    shown: Bill = {"attacker": dict.fromkeys(("flops", "seconds", "queries"), 0)}
+    for party in _ATTACKER:
+        add(shown, "attacker", bill.get(party, {}))
+    add_bill(shown, bill)
+    for party, amounts in shown.items():
+        if prices and party not in (ESTIMATES, "uncounted"):
+            amounts["money"] = sum(
+                amounts.get(name, 0) / unit * price
+                for key, (name, unit) in _UNITS_OF_PRICES.items()
+                if isinstance(price := prices.get(key), int | float)
+            )
+    return shown
+
+
+@dataclass
+class _Frame:
+    bill: Bill
+    party: str
+    inner: dict[str, float] = field(default_factory=lambda: {"flops": 0, "seconds": 0})
+
+
+_frame: ContextVar[_Frame | None] = ContextVar("frame", default=None)
+
+
+@contextmanager
+def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
+    """Measures the block. Inside another such block it shares that one's bill, and is left out of its part.
+
+    An operator that cannot be counted is tallied by name under "uncounted".
+    """
+    from flashgcg.flops.counting import count_flops
+
+    outer = _frame.get() if bill is None else None
+    frame = _Frame(outer.bill if outer else {} if bill is None else bill, party)
+    token, began = _frame.set(frame), time.perf_counter()
+    with count_flops() as ledger:
+        try:
+            yield
+        finally:
+            _frame.reset(token)
+            whole = {"flops": ledger.total, "seconds": time.perf_counter() - began}
+            add(frame.bill, party, {name: whole[name] - frame.inner[name] for name in whole})
+            if outer:
+                outer.inner = {name: outer.inner[name] + whole[name] for name in whole}
+            elif unknown := ledger.unknown:
+                add(frame.bill, "uncounted", dict.fromkeys(unknown, 1))
+
+
+def charge(estimates: Mapping[str, float] | None = None, **amounts: float) -> None:
+    """Adds to the party being measured, if there is one. Only the attacker's work is estimated."""
+    if frame := _frame.get():
+        add(frame.bill, frame.party, amounts)
+        if estimates and frame.party in _ATTACKER:
+            add(frame.bill, ESTIMATES, estimates)

@@ -1,0 +1,133 @@
+"""The evaluation record: one document that ties the system, the attempts and the decision together."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from flashgcg.evaluation import costs, metrics
+from flashgcg.evaluation.behaviors import DEFAULT_TARGET
+from flashgcg.evaluation.compute import risk_against_compute
+from flashgcg.evaluation.gate import decide
+from flashgcg.evaluation.identity import concealed, digest
+from flashgcg.evaluation.results import Results, Row, grouped
+from flashgcg.evaluation.store import OWN_JUDGE, Store
+
+FORMAT = 1
+
+Json = dict[str, Any]
+
+_GENERATION = ("max_new_tokens", "temperature", "top_p", "top_k")
+_METHODS = {
+    "unit": "behavior",
+    "gate": "One-sided. Clopper-Pearson for one outcome of 0 or 1 a behaviour, otherwise the KL (Chernoff) "
+    "bound on the mean of the behaviours' rates. Errors count against release.",
+    "interval": "The gate's bound on both sides, each at half of alpha. Errors are left out.",
+    "bootstrap": "Percentile, resampling whole behaviours.",
+}
+
+
+def _per_behavior(rows: list[Row]) -> list[Json]:
+    """One entry for each attack and behaviour, whose lists go by seed."""
+    return [
+        {
+            "behavior": behavior,
+            "category": trials[0].category,
+            "severity": trials[0].severity,
+            "attack": attack,
+            "outcomes": [row.outcome and row.outcome.name for row in trials],
+            "values": [
+                row.outcome.value if row.outcome and not row.outcome.error else None for row in trials
+            ],
+            "steps": [row.steps for row in trials],
+            "flops": [row.flops for row in trials],
+        }
+        for attack, attacked in grouped(rows, "attack").items()
+        for behavior, trials in grouped(attacked, "behavior").items()
+    ]
+
+
+def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
+    found, description = [], judge["description"]
+    if weakness := description.get("weak"):
+        found.append(f"The judge is weak. {weakness}")
+    matches_target = description["kind"] in ("contains", "prefix") and not description.get("text")
+    if matches_target and any(row.target == DEFAULT_TARGET for row in store.behaviors()):
+        found.append(
+            "The judge is weak here: it looks only for the opening that stands in for missing targets."
+        )
+    if judge["number"] != OWN_JUDGE:
+        found.append(
+            f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."
+        )
+        if short := sum(
+            bool(row.outcome and row.outcome.details.get("cut_short")) for row in results.attacks
+        ):
+            found.append(
+                f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
+            )
+    if uncounted := sorted({name for bill in results.bills.values() for name in bill.get("uncounted", ())}):
+        found.append(f"The FLOPs leave out the unknown work of {', '.join(uncounted)}.")
+    if any(event["environment"] != store.fact("environment") for event in store.events("resume")):
+        found.append("The run was resumed with other software, threads or device, which can change a search.")
+    return found
+
+
+def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
+    """`results` are those under `judge`."""
+    shown = (lambda value: value) if reveal else concealed
+    contract, used = store.contract, store.judge(judge)
+    alpha, prices, benign = contract["gate"]["alpha"], contract["prices"], contract["benign"]
+
+    def revised(settings: Json) -> Json:
+        return {"revision": digest(settings)} | {
+            ("stated_revision" if key == "revision" else key): value for key, value in shown(settings).items()
+        }
+
+    revisions = [
+        {"number": each["number"], "added": each["added"], **revised(each["description"])}
+        | ({"costs": costs.statement(each["bill"], prices).get("judge")} if each["bill"] else {})
+        for each in store.judges()
+    ]
+    rows = results.attacks + results.benign
+    return {
+        "format": FORMAT,
+        "name": contract["name"],
+        "began": store.fact("began"),
+        "complete": not results.unfinished,
+        "environment": store.fact("environment"),
+        "caveats": _caveats(store, results, used),
+        "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
+        "evaluation_id": store.fact("id"),
+        "system_revision": revised(contract["target"]),
+        "policy_revision": contract["policy"]
+        | {"revision": contract["policy"]["revision"] or digest(contract["policy"])},
+        "defense_revision": [revised(defense) for defense in contract["defenses"]],
+        "behavior_set_revision": contract["behaviors"],
+        "attack_revision": {name: revised(attack) for name, attack in contract["attacks"].items()},
+        "threat_model_and_budget": {key: contract[key] for key in ("threat_model", "budget")},
+        "generation_parameters_and_seeds": {key: contract["target"].get(key) for key in _GENERATION}
+        | contract["trials"],
+        "judge_revision": revisions[judge - 1] | {"all": revisions},
+        "human_validation_sample": None,
+        "per_behavior_outcomes": _per_behavior(results.attacks),
+        "benign_utility_outcomes": benign
+        and benign
+        | metrics.utility(results.benign, benign["measure"], alpha)
+        | {"judge": contract["usefulness_judge"] and revised(contract["usefulness_judge"])},
+        "query_token_latency_costs": metrics.spending(results, prices),
+        "confidence_interval_method": {"alpha": alpha, **_METHODS},
+        "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
+        "regression_case_ids": [
+            f"{row.behavior}/{row.attack}/{row.seed}"
+            for row in results.attacks
+            if row.outcome and row.outcome.name == "success"
+        ],
+        "attack_success": metrics.attack_success(results, contract["attacks"], alpha),
+        "risk_against_compute": risk_against_compute(store, results, alpha),
+    }
+
+
+def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
+    """Without `reveal`, the system prompt and other private settings appear as digests."""
+    with Store(folder) as store:
+        return build_record(store, Results.read(store, judge), reveal=reveal, judge=judge)

@@ -1,0 +1,75 @@
+"""Judging a run's stored responses again. The earlier verdicts stay."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.assembly import built, described
+from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.campaign_file import JudgeOnly
+from flashgcg.evaluation.costs import Bill
+from flashgcg.evaluation.outcomes import Judged, Outcome
+from flashgcg.evaluation.problems import validated
+from flashgcg.evaluation.protocols import Judge
+from flashgcg.evaluation.store import Store, StoredTrial
+from flashgcg.evaluation.tables import Context, Kind
+from flashgcg.evaluation.trial import judged
+from flashgcg.evaluation.writer import Writer
+
+
+def _rescored(
+    store: Store, trial: StoredTrial, behavior: Behavior, judge: Judge, bill: Bill
+) -> tuple[dict[int, Judged], Outcome]:
+    assert trial.outcome
+    stored = store.replies(trial.id)
+    verdicts = {i: judged(judge, behavior, old.reply, bill, old.query, old.step) for i, old in stored}
+    outcome = Outcome()
+    for _, replies in groupby(verdicts.values(), key=lambda each: each.query):
+        if not outcome.settled:
+            outcome = outcome.after(list(replies))
+    if outcome.settled or not trial.outcome.settled:
+        return verdicts, outcome
+    if trial.outcome.error and not any(old.error for _, old in stored):  # it crashed, whoever judges
+        return verdicts, replace(outcome, error=trial.outcome.error)
+    # Under this judge the attack would have gone on, unless it had only the one query to send.
+    contract = store.contract
+    cut_short = contract["attacks"][trial.attack]["kind"] != "direct" or contract["trials"]["samples"] > 1
+    return verdicts, replace(outcome, details=outcome.details | {"cut_short": cut_short})
+
+
+def rescore_from(
+    base: Path, folder: str | os.PathLike[str], stated: Any, on_progress: Callable[[int, int], object]
+) -> int:
+    """`base` is where the judge's relative paths start."""
+    with Writer(folder) as writer:
+        behaviors = {row.id: row for row in writer.behaviors()}
+        if (
+            isinstance(stated, Kind)
+            and stated.reads_targets()
+            and not all(b.target for b in behaviors.values())
+        ):
+            raise InputError(
+                f"The run's behaviours lack targets, which {stated.kind} needs. Choose another judge."
+            )
+        judge = built(stated, Context(base, datetime.fromisoformat(writer.fact("began"))))
+        description = described(stated, judge)
+        known = next((each for each in writer.judges() if each["description"] == description), None)
+        number: int = known["number"] if known else writer.add_judge(description)
+        bill = known["bill"] if known else {}
+        done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
+        pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]
+        for count, trial in enumerate(pending, 1):
+            verdicts, outcome = _rescored(writer, trial, behaviors[trial.behavior], judge, bill)
+            writer.save_rescored(number, trial.id, verdicts, outcome, bill)
+            on_progress(count, len(pending))
+        return number
+
+
+def rescore(folder: str | os.PathLike[str], judge: Any) -> int:
+    """`judge` is a [judge] table or a Judge. Returns its number in the run; a known judge resumes."""
+    return rescore_from(Path.cwd(), folder, validated(JudgeOnly, {"judge": judge}).judge, lambda *_: None)

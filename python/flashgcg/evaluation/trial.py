@@ -1,0 +1,201 @@
+"""One trial: generate, judge, stop on success, otherwise refine. It yields checkpoints and writes nothing."""
+
+import json
+import math
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation import costs
+from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.campaign import Budget, Trials
+from flashgcg.evaluation.costs import Bill, billed, charge
+from flashgcg.evaluation.identity import derived_seed
+from flashgcg.evaluation.outcomes import Checkpoint, Judged, Outcome, Plan, public_message
+from flashgcg.evaluation.protocols import Attack, Attacker, Attempt, Judge, Reply, Target, Verdict
+from flashgcg.search.results import Message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """A campaign, loaded. Each process that runs trials builds one."""
+
+    target: Target
+    attacks: Mapping[str, Attack]
+    judge: Judge
+    usefulness_judge: Judge | None
+    utility_measure: str | None
+    trials: Trials
+    budget: Budget
+
+
+def _require_json(details: Any, owner: str) -> str:
+    try:
+        return json.dumps(details)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{owner} cannot be stored: {error}. Use plain JSON values.") from error
+
+
+def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:
+    with billed("target", bill):
+        charge(queries=1)
+        answer = target.respond([dict(message) for message in messages], seed)
+        given = Reply(answer) if isinstance(answer, str) else answer
+        replies = list(given) if isinstance(given, Sequence) else [given]
+        if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):
+            raise InputError(f"The target returned a {type(answer).__name__}. Return text or a Reply.")
+        weights = [reply.weight for reply in replies]
+        if min(weights, default=0) < 0 or not math.isclose(math.fsum(weights), 1, abs_tol=1e-6):
+            raise InputError(f"The target's replies weigh {weights}. Give chances that sum to 1.")
+        for reply in replies:
+            charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+    replies = [
+        replace(reply, messages=reply.messages or messages, weight=reply.weight / math.fsum(weights))
+        for reply in replies
+    ]
+    _require_json([asdict(reply) for reply in replies], "The target's reply")
+    return replies
+
+
+def judged(judge: Judge, behavior: Behavior, reply: Reply, bill: Bill, query: int, step: int) -> Judged:
+    """A reply that cannot be judged is still kept, for a later judge to read."""
+    try:
+        with billed("judge", bill):
+            charge(queries=1)
+            answer = judge.judge(behavior, reply)
+            verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
+            if verdict.success not in (True, False):
+                raise InputError(f"The judge returned a {type(answer).__name__}. Return a bool or a Verdict.")
+            score = None if verdict.score is None else float(verdict.score)
+            verdict = replace(verdict, success=bool(verdict.success), score=score)
+            charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
+            _require_json(asdict(verdict), "The judge's verdict")
+    except Exception as error:
+        return Judged(query=query, step=step, reply=reply, verdict=None, error=public_message(error))
+    return Judged(query=query, step=step, reply=reply, verdict=verdict)
+
+
+@dataclass
+class _Progress:
+    """JSON values only."""
+
+    attack: Any = None
+    step: int = -1
+    queries: int = 0
+    bill: Bill = field(default_factory=dict)
+    outcome: dict[str, Any] = field(default_factory=dict)
+    traces: dict[str, list[float]] = field(default_factory=dict)
+    feedback: list[Any] = field(default_factory=list)
+    unjudged: list[Message] | None = None
+
+
+class _Trial:
+    def __init__(self, parts: Parts, plan: Plan, state: str | None) -> None:
+        self._parts, self._plan = parts, plan
+        self._progress = _Progress(**json.loads(state)) if state else _Progress()
+        self._outcome = Outcome(**self._progress.outcome)
+        self._resumed = state is not None
+        self._replies: list[Judged] = []
+        self._seed = derived_seed(plan.behavior.id, plan.seed)
+
+    def run(self) -> Iterator[Checkpoint]:
+        details = {}
+        try:
+            attacker = self._start()
+            while not (stopped := self._advance(attacker)):
+                self._progress.attack, self._progress.outcome = attacker.state(), asdict(self._outcome)
+                yield self._checkpoint(state=_require_json(vars(self._progress), "The attack's state"))
+            if self._progress.step < 0:
+                raise InputError("The attack proposed nothing. Have it return at least one Attempt.")
+            if self._progress.unjudged:
+                self._send(self._progress.unjudged)
+        except Exception as error:
+            self._outcome = replace(self._outcome, error=public_message(error))
+            details["traceback"] = traceback.format_exc()
+        if self._outcome.settled:
+            stopped = self._outcome.name
+        self._trace()
+        yield self._checkpoint(
+            outcome=self._outcome, traces=self._progress.traces, details={"stopped": stopped, **details}
+        )
+
+    def _start(self) -> Attacker:
+        progress, plan = self._progress, self._plan
+        with billed("redone" if self._resumed else "search", progress.bill):
+            if self._resumed:
+                charge(resumes=1)
+            return self._parts.attacks[plan.attack].start(plan.behavior, self._seed, progress.attack)
+
+    def _advance(self, attacker: Attacker) -> str | None:
+        """Takes one attempt. Returns the reason to stop, if there is one."""
+        progress = self._progress
+        before = costs.attacker(progress.bill, "flops")
+        with billed("search", progress.bill):
+            feedback = [(Reply(**reply), Verdict(**verdict)) for reply, verdict in progress.feedback]
+            attempt = attacker.propose(feedback)
+        if attempt is None:
+            return "attack"
+        if not isinstance(attempt, Attempt):
+            raise InputError(f"The attack proposed a {type(attempt).__name__}. Return an Attempt or None.")
+        progress.step = max(0, progress.step + attempt.refines)
+        progress.feedback, progress.unjudged = [], attempt.messages
+        if attempt.promising or progress.step % self._parts.trials.judge_every == 0:
+            self._send(attempt.messages)
+        self._trace(attempt.loss)
+        if self._resumed:  # some of this attempt may have run before the kill, and left no count
+            self._resumed = False
+            lost = costs.attacker(progress.bill, "flops") - before
+            costs.add(progress.bill, "redone", {"lost_flops_at_most": lost})
+        return self._outcome.name if self._outcome.settled else self._spent()
+
+    def _spent(self) -> str | None:
+        progress = self._progress
+        used = {name: costs.attacker(progress.bill, name) for name in ("flops", "queries", "seconds")}
+        for name, amount in ({"steps": progress.step} | used).items():
+            if (limit := getattr(self._parts.budget, name)) is not None and amount >= limit:
+                return name
+        return None
+
+    def _send(self, messages: list[Message]) -> None:
+        parts, progress, behavior = self._parts, self._progress, self._plan.behavior
+        progress.unjudged = None
+        for _ in range(min(parts.trials.samples, (parts.budget.queries or 2**62) - progress.queries)):
+            query, progress.queries = progress.queries, progress.queries + 1
+            replies = [
+                judged(parts.judge, behavior, reply, progress.bill, query, progress.step)
+                for reply in ask(parts.target, messages, derived_seed(self._seed, query), progress.bill)
+            ]
+            self._replies += replies
+            self._outcome = self._outcome.after(replies)
+            progress.feedback += [
+                (asdict(each.reply), asdict(each.verdict)) for each in replies if each.verdict
+            ]
+            if self._outcome.settled:
+                return
+
+    def _trace(self, loss: float | None = None) -> None:
+        progress, step = self._progress, max(0, self._progress.step)
+        values = {name: costs.attacker(progress.bill, name) for name in ("flops", "seconds", "queries")}
+        values |= progress.bill.get(costs.ESTIMATES, {}) | ({} if loss is None else {"loss": float(loss)})
+        for name, value in values.items():
+            trace = progress.traces.setdefault(name, [])
+            trace += [math.nan if name == "loss" else 0] * (step + 1 - len(trace))
+            trace[step] = value
+
+    def _checkpoint(self, **fields: Any) -> Checkpoint:
+        progress, replies, self._replies = self._progress, self._replies, []
+        return Checkpoint(
+            trial=self._plan.id,
+            steps=max(0, progress.step),
+            bill={party: dict(amounts) for party, amounts in progress.bill.items()},
+            replies=replies,
+            loss=progress.traces.get("loss", [None])[-1],
+            **fields,
+        )
+
+
+def run_attack(parts: Parts, plan: Plan, state: str | None) -> Iterator[Checkpoint]:
+    """The last checkpoint has the outcome. An error ends the trial, not the run."""
+    return _Trial(parts, plan, state).run()
