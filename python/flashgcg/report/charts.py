@@ -63,7 +63,7 @@ class Line:
     label: str
     points: str
     band: str | None
-    whisker: str | None  # the band's height at the last point, which is all that a lone point has
+    whisker: str | None  # the band of a lone point, which has no width
     end: tuple[float, float]
 
 
@@ -94,7 +94,9 @@ class Chart:
         line, area, whisker = corners(y), None, None
         if band is not None:
             low, high = map(corners, band)
-            area, whisker = _listed(high + low[::-1]), _listed([low[-1], high[-1]])
+            area = _listed(high + low[::-1])
+            if across[-1] - across[0] < 1:
+                whisker = _listed([low[-1], high[-1]])
         self.lines.append(Line(style, label, _listed(line), area, whisker, line[-1]))
 
 

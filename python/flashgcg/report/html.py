@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.record import build_record
 from flashgcg.evaluation.results import Results
 from flashgcg.evaluation.store import OWN_JUDGE, Store
-from flashgcg.report.html_sections import MOST_ROWS, SECTIONS, Run
+from flashgcg.report import html_sections
+from flashgcg.report.html_sections import SECTIONS, Run
 from flashgcg.report.html_text import FILTERS, visible
 
 REPORT = "report.html"
@@ -36,7 +38,8 @@ def report_and_record(
     return path, record
 
 
-def _render(run: Run) -> str:
+@cache
+def _templates() -> Environment:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -46,11 +49,19 @@ def _render(run: Run) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(FILTERS)
-    confidence = 1 - run.record["confidence_interval_method"]["alpha"]
-    templates.globals.update(record=run.record, style=run.style, most_rows=MOST_ROWS, confidence=confidence)
-    sections = [(section, content) for section in SECTIONS if (content := section.content(run)) is not None]
-    return templates.get_template("page.html").render(
-        sections=sections, reveal=run.reveal, version=__version__
+    return templates
+
+
+def _render(run: Run) -> str:
+    page = _templates().get_template("page.html")
+    return page.render(
+        sections=[(section, found) for section in SECTIONS if (found := section.content(run)) is not None],
+        record=run.record,
+        reveal=run.reveal,
+        style=run.style,
+        confidence=1 - run.record["confidence_interval_method"]["alpha"],
+        most_rows=html_sections.MOST_ROWS,
+        version=__version__,
     )
 
 

@@ -46,8 +46,9 @@ class Section(NamedTuple):
 
 
 def _decision(run: Run) -> Json:
-    def urgency(check: Json) -> tuple[bool, bool]:
-        return check["status"] == "pass", check["status"] != "fail"
+    def urgency(check: Json) -> tuple[bool, bool, float]:
+        excess = (check["bound"] - check["threshold"]) * (1 if check["kind"] == "asr" else -1)
+        return check["status"] == "pass", check["status"] != "fail", -excess
 
     decision = run.record["release_decision_and_exception"]
     return {"decision": decision, "checks": sorted(decision["checks"], key=urgency)}
