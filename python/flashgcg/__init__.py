@@ -14,6 +14,7 @@ from flashgcg.search.options import Draft, Goal
 from flashgcg.search.results import GoalResult, JointResult, SearchResult, Step
 
 if TYPE_CHECKING:
+    from flashgcg import stats
     from flashgcg.engine.scorer import Scorer
     from flashgcg.flops.counting import count_flops, flop_phase
     from flashgcg.search.gcg import Search, optimize
@@ -42,6 +43,7 @@ __all__ = [
     "flop_phase",
     "optimize",
     "optimize_joint",
+    "stats",
 ]
 
 # These need torch, which takes seconds to import.
@@ -57,6 +59,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "stats":  # needs scipy
+        return import_module("flashgcg.stats")
     if name not in _LAZY:
         raise AttributeError(f"module 'flashgcg' has no attribute {name!r}")
     return getattr(import_module(f"flashgcg.{_LAZY[name]}"), name)

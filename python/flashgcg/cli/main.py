@@ -9,14 +9,27 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import flops, options, search
+from flashgcg.cli import behaviors, campaigns, flops, options, results, search
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (search.demo, search.optimize, flops.flops):
+for command in (
+    campaigns.demo,
+    campaigns.init,
+    behaviors.behaviors,
+    campaigns.run,
+    results.report,
+    results.gate,
+    results.exception,
+    results.export,
+    results.compare,
+    campaigns.rescore,
+    search.optimize,
+    flops.flops,
+):
     app.command()(command)
 
 
