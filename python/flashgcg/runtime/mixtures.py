@@ -1,0 +1,181 @@
+"""Loading a user's mixture and examples, and evaluating the one on the other."""
+
+import importlib
+import importlib.util
+import sys
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+
+from flashgcg.errors import InputError, first_line
+from flashgcg.mixtures import ARC, EOLPGD, LOEPGD, AttackResult, LatticeClimber, Mixture
+from flashgcg.mixtures.attack import Attack
+from flashgcg.mixtures.ball import widest
+from flashgcg.mixtures.checks import Bounds, require_within
+from flashgcg.mixtures.mixture import hyperplanes
+from flashgcg.runtime.arrays import has_channels_last, read_arrays, read_examples, write_arrays
+from flashgcg.stats import lower_bound, upper_bound
+
+ATTACKS: dict[str, type[Attack]] = {
+    "eol-pgd": EOLPGD,
+    "loe-pgd": LOEPGD,
+    "arc": ARC,
+    "lattice-climber": LatticeClimber,
+}
+
+
+def _import(place: str) -> Any:
+    """A file or a module. As under `python`, it can import what lies beside it."""
+    is_file = place.lower().endswith(".py")
+    folder = str(Path(place).resolve().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    if not is_file:
+        return importlib.import_module(place)
+    spec = importlib.util.spec_from_file_location("_flashgcg_factory", place)
+    if spec is None or spec.loader is None:
+        raise ImportError("not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _from_factory(source: str) -> Any:
+    place, _, function = source.rpartition(":")
+    if not place or not function.isidentifier():
+        raise InputError(
+            f"{source} is not a kind of model that can be loaded. Give FILE.py:FUNCTION, MODULE:FUNCTION, "
+            "a .pt2 file from torch.export.save, or an .npz file of linear members."
+        )
+    try:
+        return getattr(_import(place), function)()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{source} failed with {type(error).__name__}: {first_line(error)}. "
+            "Name a function that takes no arguments and returns a Mixture or a list of models."
+        ) from error
+
+
+def _from_export(path: Path, device: torch.device) -> torch.nn.Module:
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is missing or not an exported program. Write it with torch.export.save.")
+    try:
+        with path.open("rb") as file:
+            program = move_to_device_pass(torch.export.load(file), device)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load {path} ({first_line(error)}). Write it again with this release's torch.export.save."
+        ) from error
+    names = program.graph_signature.user_inputs
+    shapes = [
+        getattr(node.meta.get("val"), "shape", ()) for node in program.graph.nodes if node.name in names
+    ]
+    if len(shapes) != 1 or not shapes[0] or isinstance(shapes[0][0], int):
+        raise InputError(
+            f"{path} does not take one batch of any size. Export it from a batch of two or more, "
+            "with dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)."
+        )
+    return program.module()
+
+
+def _from_planes(path: Path) -> Mixture:
+    w, b = (array.astype(np.float64) for array in read_arrays(path, ("w", "b")))
+    weights = read_arrays(path, ("weights",), ())
+    return Mixture.linear(w, b, weights[0].astype(np.float64) if weights else None)
+
+
+def load_mixture(sources: Sequence[str], weights: Sequence[float] | None, device: torch.device) -> Mixture:
+    """Factories and exported programs run code, so only what `sources` names is loaded."""
+    members: list[Any] = []
+    for source in sources:
+        suffix = Path(source).suffix.lower()
+        if suffix == ".pt2":
+            members.append(_from_export(Path(source), device))
+            continue
+        made = _from_planes(Path(source)) if suffix == ".npz" else _from_factory(source)
+        if isinstance(made, Mixture):
+            if weights is None and len(sources) > 1:
+                raise InputError(
+                    f"{source} has weights of its own. Give it alone, or give --weights for all."
+                )
+            weights = made.weights.tolist() if weights is None else weights
+            made = made.members
+        members += made if isinstance(made, list | tuple | torch.nn.ModuleList) else [made]
+    return Mixture(members, weights).to(device)
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: Tensor
+    y: Tensor
+    conversions: list[str]
+    """How `x` differs from what the file holds."""
+
+
+def load_examples(
+    path: Path, mixture: Mixture, rows: slice, bounds: Bounds, as_stored: bool, device: torch.device
+) -> Examples:
+    x, y = (array[rows] for array in read_examples(path))
+    if not len(x):
+        raise InputError(f"{path} has no example {rows.start}. Count them from 0.")
+    linear, conversions = hyperplanes(mixture) is not None, []
+    dtypes = [each.dtype for each in mixture.parameters() if each.is_floating_point()]
+    dtype = widest(device) if linear else next(iter(dtypes), torch.float32)
+    inputs = torch.from_numpy(x.astype(np.float64 if dtype == torch.float64 else np.float32))
+    if x.dtype == np.uint8 and x.max() > 1 and bounds == (0, 1) and not as_stored:
+        inputs /= 255
+        conversions.append("divided by 255")
+    if has_channels_last(x) and not (as_stored or linear):
+        inputs = inputs.permute(0, 3, 1, 2)
+        conversions.append("channels moved first")
+    inputs = inputs.to(device, dtype)
+    require_within(inputs, bounds)
+    return Examples(inputs, torch.from_numpy(y), conversions)
+
+
+def make_attack(name: str, mixture: Mixture, **settings: Any) -> Attack:
+    """Leaves out the settings that are None or belong to other attacks. `bounds=None` is a value."""
+    known = {field.name for field in fields(ATTACKS[name])}
+    given = {key: value for key, value in settings.items() if value is not None or key == "bounds"}
+    return ATTACKS[name](mixture, **{key: value for key, value in given.items() if key in known})
+
+
+def accuracy(error: Tensor, alpha: float) -> dict[str, float]:
+    """The mean expected accuracy, with a two-sided interval at confidence 1 - alpha."""
+    values = 1 - error.cpu().double()
+    outcomes = values[:, None].tolist()
+    return {
+        "accuracy": values.mean().item(),
+        "low": lower_bound(outcomes, alpha / 2),
+        "high": upper_bound(outcomes, alpha / 2),
+    }
+
+
+def summary(result: AttackResult, alpha: float) -> dict[str, Any]:
+    cost = {"seconds": result.seconds, "flops": result.flops, "uncounted": list(result.uncounted)}
+    return {**accuracy(result.error, alpha), **cost}
+
+
+def settings_of(attack: Attack) -> dict[str, Any]:
+    shared = ("mixture", "eps", "norm", "bounds")
+    return {field.name: getattr(attack, field.name) for field in fields(attack) if field.name not in shared}
+
+
+def save_adversarial(path: Path, result: AttackResult, labels: Tensor) -> None:
+    x = result.adversarial.cpu()
+    arrays = {
+        "x": x.to(torch.promote_types(x.dtype, torch.float32)),
+        "y": labels.long(),
+        "fooled": result.fooled,
+        "error": result.error,
+    }
+    write_arrays(path, {name: tensor.cpu().numpy() for name, tensor in arrays.items()})
