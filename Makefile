@@ -10,7 +10,7 @@ INSTALLED := $(VENV)/.installed-$(MODULES)
 PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingface_hub<1' \
 	requests urllib3 charset_normalizer certifi
 
-.PHONY: demo test lint format sanitize install-check bench bench-ops bench-scaling clean
+.PHONY: demo test lint format sanitize install-check bench bench-ops bench-scaling bench-mixtures clean
 
 demo: $(INSTALLED)
 	$(BIN)/flashgcg demo
@@ -44,6 +44,9 @@ bench-ops: $(VENV)/.dev $(INSTALLED)
 
 bench-scaling: $(INSTALLED)
 	$(BIN)/python benches/scaling.py $(ARGS)
+
+bench-mixtures: $(INSTALLED)
+	$(BIN)/python benches/mixtures_cifar10.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) .peer build

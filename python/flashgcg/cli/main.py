@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import behaviors, campaigns, flops, options, results, search
+from flashgcg.cli import behaviors, campaigns, flops, mixtures, options, results, search
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 
@@ -31,6 +31,7 @@ for command in (
     flops.flops,
 ):
     app.command()(command)
+app.add_typer(mixtures.app, name="mixture")
 
 
 @app.command()
