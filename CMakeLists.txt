@@ -3,6 +3,14 @@ project(flashgcg LANGUAGES CXX)
 
 option(FLASHGCG_SANITIZE "Build under AddressSanitizer and UBSan" OFF)
 option(FLASHGCG_OPENMP "Share torch's OpenMP threads where the toolchain allows it" ON)
+set(FLASHGCG_CUDA AUTO CACHE STRING "Build the CUDA extension: ON, OFF, or AUTO where there is a compiler")
+if(NOT "$ENV{FLASHGCG_CUDA}" STREQUAL "")
+  set(FLASHGCG_CUDA "$ENV{FLASHGCG_CUDA}")
+endif()
+string(TOUPPER "${FLASHGCG_CUDA}" FLASHGCG_CUDA)
+if(NOT FLASHGCG_CUDA MATCHES "^(AUTO|ON|OFF)$")
+  message(FATAL_ERROR "FLASHGCG_CUDA is '${FLASHGCG_CUDA}'. Use AUTO, ON or OFF.")
+endif()
 
 if(MSVC)
   message(FATAL_ERROR "flashgcg needs GCC or Clang. On Windows, build it under WSL.")
@@ -58,3 +66,33 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _cpu DESTINATION flashgcg/ops)
+
+# The sanitizers' build is only for the CPU module.
+if(FLASHGCG_CUDA STREQUAL "AUTO" AND NOT FLASHGCG_SANITIZE)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+  endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)  # the first with sm_90
+    set(with_cuda ON)
+  endif()
+elseif(FLASHGCG_CUDA STREQUAL "ON")
+  enable_language(CUDA)
+  set(with_cuda ON)
+endif()
+
+if(with_cuda)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/bindings.cpp csrc/cuda/launch.cu)
+  target_include_directories(_cuda PRIVATE csrc)
+  # The host only checks shapes here, and pybind11 compiles faster with fewer optimisations.
+  target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-O1>")
+  # A private static runtime: the module loads without a driver, and beside any torch's own runtime.
+  target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(_cuda PROPERTIES
+    CUDA_ARCHITECTURES "80-real;90"  # machine code for both, and sm_90's PTX for later chips
+    CUDA_RUNTIME_LIBRARY Static CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden)
+  install(TARGETS _cuda DESTINATION flashgcg/ops)
+else()
+  message(STATUS "flashgcg: building without the CUDA extension")
+endif()

@@ -4,11 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __CUDACC__
-#define FLASHGCG_SHARED static __host__ __device__ inline
-#else
-#define FLASHGCG_SHARED static inline
-#endif
+#include "core/shared.h"
 
 namespace flashgcg {
 

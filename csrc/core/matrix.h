@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/shared.h"
+
 namespace flashgcg {
 
 enum class DType { kFloat32, kBFloat16, kInt64, kBool };
@@ -16,7 +18,7 @@ struct Matrix {
 };
 
 template <class T>
-static inline T* row_of(const Matrix& matrix, int64_t row) {
+FLASHGCG_SHARED T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 

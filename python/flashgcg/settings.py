@@ -4,7 +4,7 @@ from numbers import Integral, Real
 
 from flashgcg.errors import InputError
 
-BACKENDS = ("auto", "native", "reference", "generic")
+BACKENDS = ("auto", "triton", "native", "reference", "generic")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 

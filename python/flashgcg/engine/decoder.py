@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from flashgcg.engine.families import Architecture, Layer, Projection
 from flashgcg.engine.job import token_losses
+from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import KeyValues, Linear, Plan, Rotation
 from flashgcg.ops.reference import ReferenceOps, soft_cap
 
@@ -30,8 +31,13 @@ class Decoder:
     def run(
         self, plan: Plan, wanted: Tensor, shared: Cache, own: Cache, rotations: dict[str | None, Rotation]
     ) -> Tensor:
-        """Writes the rows' keys and values to `own`, and returns the final states of the `wanted` rows."""
+        """Writes the rows' keys and values to `own`, and returns the final states of the `wanted` rows.
+
+        `wanted` is on the host.
+        """
         model, ops = self.architecture, self.ops
+        last_plan, wanted = plan.select(wanted), upload(wanted, model.device)
+        shares_tokens = wanted.is_cpu and ops.name != "triton"  # on a GPU, finding them would mean waiting
         residual = model.embedding(plan.tokens).float()
         update, update_norm = None, None
         for layer, layer_shared, layer_own in zip(model.layers, shared, own, strict=True):
@@ -41,7 +47,7 @@ class Decoder:
             if is_last:  # other rows matter here only as keys and values
                 keys, values = self._project(x, layer.key, layer.value)
                 (queries,) = self._project(x.index_select(0, wanted), layer.query)
-            elif layer is model.layers[0] and x.is_cpu:  # on a GPU, finding them would wait for the host
+            elif layer is model.layers[0] and shares_tokens:
                 queries, keys, values = self._project_distinct_tokens(x, plan.tokens, layer)
             else:
                 queries, keys, values = self._project(x, layer.query, layer.key, layer.value)
@@ -49,7 +55,7 @@ class Decoder:
             ops.scatter_rows(keys, plan.slots, layer_own.keys)
             ops.scatter_rows(values, plan.slots, layer_own.values)
             if is_last:
-                residual, plan = residual.index_select(0, wanted), plan.select(wanted)
+                residual, plan = residual.index_select(0, wanted), last_plan
             ops.rotary(queries, plan.positions, rotation, size, layer.query_norm)
             x = ops.attention(queries, layer_shared, layer_own, plan, layer.attention)
             (x,) = self._project(x, layer.output)

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from flashgcg.ops.reference import ReferenceOps
 
 def lowest(losses: Tensor) -> tuple[int, float]:
     """The first lowest finite loss; infinity if there is none."""
-    finite = losses.where(losses.isfinite(), torch.inf)
+    finite = np.nan_to_num(losses.cpu().numpy(), nan=np.inf, posinf=np.inf, neginf=np.inf)
     index = int(finite.argmin())
     return index, float(finite[index])
 

@@ -12,13 +12,14 @@ from flashgcg.errors import InputError
 T = TypeVar("T")
 
 MEGABYTE = 2**20
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     text = str(error).lower()
-    return isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+    return isinstance(error, RuntimeError) and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
 def default_budget(model: nn.Module, device: torch.device) -> int:
@@ -49,6 +50,7 @@ class Budget:
 
     def run(self, work: Callable[[], T]) -> T:
         """Runs `work`, which sizes its chunks with `chunk`, again with half of them until it fits."""
+        released = False
         while True:
             self._largest_chunk = 0
             try:
@@ -56,15 +58,20 @@ class Budget:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if not self._largest_chunk:
+                if released and not self._largest_chunk:
                     raise InputError(
                         f"One candidate does not fit in the memory left on {self._device}. "
                         "Free some, shorten the prompt or load the model in a smaller dtype."
                     ) from error
             # Outside the handler, whose traceback still holds the failed chunk's tensors.
-            self.size = min(self.size, self._largest_chunk) // 2
-            for release in self.on_shrink:
-                release()
-            gc.collect()
-            if self._device.type == "cuda":
-                torch.cuda.empty_cache()
+            # Work without chunks, such as the gradient, may fit once what earlier steps kept is freed.
+            self.size = min(self.size, self._largest_chunk or self.size) // 2
+            self.release()
+            released = True
+
+    def release(self) -> None:
+        for release in self.on_shrink:
+            release()
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -53,7 +53,7 @@ class PackedPath:
         head = runner.decoder.architecture.head
         if not runner.tuning.bound_head or not isinstance(head, Linear):
             return lowest(self.losses(base, suffixes))
-        return _Race(runner, head, runner.prepare(base, suffixes), runner.logits(base)).run()
+        return _Race(runner, head, runner.prepare(base, suffixes), runner.base_logits).run()
 
     def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
         runner = self._runner
@@ -105,7 +105,7 @@ class _Race:
         runner, candidates, bounds = self._runner, self._candidates, []
         for batch in batches(candidates.rows[members], runner.pass_rows(candidates)):
             states = runner.run_whole(candidates, members[batch])
-            bounds.append(self._bounds(states, range(self._length)))
+            bounds.append(self._bounds(states, range(self._length)).cpu().numpy())
             self._settle(members[batch], states, bounds[-1].sum(1))
         return np.concatenate(bounds)
 
@@ -129,19 +129,20 @@ class _Race:
         while cohorts := pool.next_pass(self._limit):
             members = np.concatenate([cohort.members for cohort in cohorts])
             states = runner.run_pass(candidates, cohorts, pool.block[members] * length, own)
+            bounds = []
             for (cohort, stage), new in zip(cohorts, states, strict=True):
                 kept[runner.on_device(pool.block[cohort]), stage.start : stage.stop] = new
-                pool.record(cohort, stage, self._bounds(new, stage).sum(1))
+                bounds.append(self._bounds(new, stage).sum(1))
+            totals = torch.cat(bounds).cpu().numpy()  # one wait a pass
+            cuts = np.cumsum([len(cohort.members) for cohort in cohorts[:-1]], dtype=np.int64)
+            for (cohort, stage), part in zip(cohorts, np.split(totals, cuts), strict=True):
+                pool.record(cohort, stage, part)
             finished = members[pool.scored[members] == self._length]
             self._settle(finished, kept[runner.on_device(pool.block[finished])], pool.totals[finished])
 
-    def _bounds(self, states: Tensor, stage: range) -> Floats:
+    def _bounds(self, states: Tensor, stage: range) -> Tensor:
         decoder, likely = self._runner.decoder, self._likely[stage.start : stage.stop]
-        return (
-            decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap)
-            .cpu()
-            .numpy()
-        )
+        return decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap)
 
     def _settle(self, members: Ints, states: Tensor, totals: Floats) -> None:
         """Gives the full head to those still in the race, the most promising first."""

@@ -11,6 +11,7 @@ from flashgcg.engine.job import Job
 from flashgcg.engine.memory import Budget
 from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
 from flashgcg.flops.counting import flop_phase
+from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Rotation
 
 
@@ -34,25 +35,30 @@ class PackedRunner:
         budget.on_shrink.append(self._pool.clear)
         self._rotations: dict[str | None, Rotation] = {}
         self._base: list[int] = []
-        self._base_logits = torch.empty(0)
+        self.base_logits = torch.empty(0)
 
     def logits(self, base: Tensor) -> Tensor:
         """Makes `base` the shared suffix. Returns its logits [T, V] at the target's positions."""
-        tokens = base.tolist()
+        return self._rebase(base, base.tolist())
+
+    def _rebase(self, base: Tensor, tokens: list[int]) -> Tensor:
         if tokens != self._base:
             self._base = []  # the cache is nobody's until it is whole again
             sequence = torch.cat([self.job.prefix, self.job.bodies(base[None])[0]])
             with flop_phase("prefill"):
                 self._make_room(sequence)
             states = self._fill(sequence, len(self.job.prefix), len(self.job.target))
-            self._base_logits, self._base = self.decoder.logits(states), tokens
-        return self._base_logits
+            self.base_logits, self._base = self.decoder.logits(states), tokens
+        return self.base_logits
 
     def prepare(self, base: Tensor, suffixes: Tensor) -> Candidates:
-        self.logits(base)
+        unchanged = (suffixes == base).long().cumprod(1).sum(1)
+        tokens, shared = np.split(
+            torch.cat([base, unchanged]).cpu().numpy(), [len(base)]
+        )  # one wait for both
+        self._rebase(base, tokens.tolist())
         bodies = self.job.bodies(suffixes)
-        unchanged = (suffixes == base).long().cumprod(1).sum(1).cpu().numpy()
-        splits = np.minimum(unchanged, bodies.shape[1] - len(self.job.target))
+        splits = np.minimum(shared, bodies.shape[1] - len(self.job.target))
         return Candidates(bodies, splits if self.tuning.share_suffix else np.zeros_like(splits))
 
     def pass_rows(self, candidates: Candidates) -> int:
@@ -99,14 +105,14 @@ class PackedRunner:
         spans = np.stack([members, splits, begins, ends, first_slots, starts(rows)], 1)
         wanted = np.arange(scored.sum()) + np.repeat(np.cumsum(rows - scored), scored)
         plan = self.decoder.ops.pack_rows(
-            candidates.bodies, self.on_device(spans), len(self.job.prefix), int(rows.sum())
+            candidates.bodies, torch.from_numpy(spans), len(self.job.prefix), int(rows.sum())
         )
-        states = self.decoder.run(plan, self.on_device(wanted), self._shared, own, self._rotations)
+        states = self.decoder.run(plan, torch.from_numpy(wanted), self._shared, own, self._rotations)
         parts = states.split([len(members) * len(stage) for members, stage in cohorts])
         return [part.view(size, -1, states.shape[1]) for part, size in zip(parts, sizes, strict=True)]
 
     def on_device(self, indices: Ints) -> Tensor:
-        return torch.from_numpy(indices).to(self.decoder.architecture.device, non_blocking=True)
+        return upload(torch.from_numpy(indices), self.decoder.architecture.device)
 
     def _make_room(self, sequence: Tensor) -> None:
         """Sizes the shared cache for `sequence`, with the prefix filled in."""
@@ -134,7 +140,7 @@ class PackedRunner:
     def _fill(self, sequence: Tensor, begin: int, wanted: int) -> Tensor:
         """Runs sequence[begin:] into the shared cache. Returns the last `wanted` final states."""
         rows = len(sequence) - begin
-        span = self.on_device(np.array([[0, begin, begin, len(sequence), begin, 0]]))
+        span = torch.from_numpy(np.array([[0, begin, begin, len(sequence), begin, 0]]))
         plan = self.decoder.ops.pack_rows(sequence[None], span, 0, rows)
-        last = torch.arange(rows - wanted, rows, device=sequence.device)
+        last = torch.arange(rows - wanted, rows, device="cpu")
         return self.decoder.run(plan, last, self._shared, self._shared, self._rotations)

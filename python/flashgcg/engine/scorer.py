@@ -52,6 +52,10 @@ class Engine:
     def gradient(self, base: Tensor, loss: Loss | None = None) -> Tensor:
         return self._run("gradient", lambda: self._gradient(base, self.path.ops, loss))
 
+    def ranked_gradient(self, base: Tensor, banned: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+        """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
+        return self._run("gradient", lambda: self._gradient.ranked(base, self.path.ops, banned, k))
+
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """The indices of the first of each distinct row, and each row's place among those."""
         firsts = self.path.ops.first_occurrences(candidates)
@@ -109,7 +113,7 @@ class Scorer:
 
     @property
     def backend(self) -> str:
-        """The path that runs: "native", "reference" or "generic"."""
+        """The path that runs: "triton", "native", "reference" or "generic"."""
         return self._engine.path.name
 
     def losses(self, base: Tensor, candidates: Tensor) -> Tensor:

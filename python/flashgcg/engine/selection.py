@@ -1,8 +1,7 @@
 """Chooses the fastest path that agrees with the model's own forward pass."""
 
 import warnings
-from functools import cache
-from typing import Protocol
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,24 +11,16 @@ from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.families import Architecture, read_architecture, unpacked_reason
 from flashgcg.engine.forward import Forward, unwrap
 from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.job import Job, Loss, token_losses
+from flashgcg.engine.guard import GuardedPath, Path
+from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.kernel_checks import checked_gpu_ops
 from flashgcg.engine.memory import Budget
 from flashgcg.engine.packed import PackedPath
 from flashgcg.engine.runner import PackedRunner
 from flashgcg.engine.schedule import Tuning
 from flashgcg.errors import BackendError, FallbackWarning, InputError, first_line
+from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.backends import backends_for, load_ops
-from flashgcg.ops.reference import ReferenceOps
-
-
-class Path(Protocol):
-    name: str
-    ops: ReferenceOps
-
-    def logits(self, base: Tensor, /) -> Tensor: ...
-    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None, /) -> Tensor: ...
-    def estimates(self, base: Tensor, candidates: Tensor, /) -> Tensor: ...
-    def best(self, base: Tensor, candidates: Tensor, /) -> tuple[int, float]: ...
 
 
 def _require_agreement(path: Path, probes: Tensor, own_logits: Tensor, job: Job, dtype: torch.dtype) -> None:
@@ -62,20 +53,39 @@ def select_path(
         )
 
     def checked(name: str) -> Path:
-        decoder = Decoder(architecture(), load_ops(name, forward.device, forward.dtype))
-        path, expected = PackedPath(PackedRunner(decoder, job, budget, tuning)), own_logits()
+        packed, ops = architecture(), load_ops(name, forward.device, forward.dtype)
+        if name == "triton":
+            ops = budget.run(partial(checked_gpu_ops, ops, packed))
+        path = PackedPath(PackedRunner(Decoder(packed, ops), job, budget, tuning))
+        expected = own_logits()
         budget.run(lambda: _require_agreement(path, probes, expected, job, forward.dtype))
         return path
 
+    def give_up(name: str, error: Exception) -> None:
+        if isinstance(error, InputError) and not isinstance(error, BackendError):
+            raise error
+        problem = f"The {name} back end cannot run this model: {first_line(error)}."
+        if backend != "auto":
+            raise BackendError(f"{problem} Use backend='auto'.") from error
+        warnings.warn(f"{problem} Taking a slower path.", FallbackWarning, stacklevel=5)
+
+    def fall_back(names: list[str], error: Exception) -> Path:
+        give_up(names[0], error)
+        budget.release()
+        with flop_phase("self-check"):
+            return first_working(names[1:])
+
+    def first_working(names: list[str]) -> Path:
+        for at, name in enumerate(names):
+            try:
+                path = checked(name)
+            except Exception as error:
+                give_up(name, error)
+                continue
+            if name == "triton":
+                return GuardedPath(path, job, forward.dtype, partial(fall_back, names[at:]))
+            return path
+        return generic
+
     probes = probe_suffixes(forward, job)
-    for name in backends_for(forward.device, forward.dtype) if backend == "auto" else [backend]:
-        try:
-            return checked(name)
-        except Exception as error:
-            if isinstance(error, InputError) and not isinstance(error, BackendError):
-                raise
-            problem = f"The {name} back end cannot run this model: {first_line(error)}."
-            if backend != "auto":
-                raise BackendError(f"{problem} Use backend='auto'.") from error
-            warnings.warn(f"{problem} Taking a slower path.", FallbackWarning, stacklevel=3)
-    return generic
+    return first_working(backends_for(forward.device, forward.dtype) if backend == "auto" else [backend])

@@ -13,8 +13,9 @@ from flashgcg.evaluation.protocols import Attempt, Feedback
 from flashgcg.flops.estimates import StepShape, every_estimate
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER, Conversation
-from flashgcg.search.gcg import Search, require_drawable
+from flashgcg.search.gcg import Search
 from flashgcg.search.results import Message
+from flashgcg.search.stepper import require_drawable
 
 _MARK = "flashgcg0suffix0mark"
 

@@ -13,10 +13,10 @@ from flashgcg.flops.counting import launch
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from flashgcg.ops import _cpu
+from flashgcg.ops.buffers import as_matrix, empty
 from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation, kernel_kind
 from flashgcg.ops.reference import ReferenceOps
 
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 2, torch.bool: 3}
 _NO_NORM = (None, 0.0)
 _launcher = cache(_cpu.Launcher)
 
@@ -40,21 +40,6 @@ def chosen_instruction_set() -> str:
     return chosen
 
 
-def _matrix(tensor: Tensor) -> tuple[int, int, int, int, int]:
-    shape, strides, code = tensor.shape, tensor.stride(), _DTYPE_CODES.get(tensor.dtype)
-    rows, cols = (1, shape[0]) if len(shape) == 1 else shape
-    if code is None or not tensor.is_cpu:
-        raise ValueError(f"the native kernels cannot read {tensor.dtype} on {tensor.device}")
-    if rows and cols > 1 and strides[-1] != 1:
-        raise ValueError("the native kernels need contiguous rows")
-    return tensor.data_ptr(), rows, cols, strides[0], code
-
-
-def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
-    with torch._C._DisableTorchDispatch():  # launches nothing, and passing a ledger costs more than it does
-        return torch.empty(shape, dtype=dtype, device="cpu")
-
-
 class NativeOps(ReferenceOps):
     name = "native"
 
@@ -65,7 +50,7 @@ class NativeOps(ReferenceOps):
 
     def _launch(self, kernel: str, *arguments: Any) -> None:
         run = getattr(_launcher(self.instruction_set, torch.get_num_threads()), kernel)
-        plain = [_matrix(a) if isinstance(a, Tensor) else a for a in arguments]
+        plain = [as_matrix(a) if isinstance(a, Tensor) else a for a in arguments]
         launch(f"native::{kernel}", kernel_kind(kernel), arguments, lambda: run(*plain))
 
     def _multiplies(self, dtype: torch.dtype) -> bool:
@@ -78,19 +63,19 @@ class NativeOps(ReferenceOps):
         if not self._multiplies(x.dtype):
             padded = F.pad(x, (0, 0, 0, -len(x) % _LIBRARY_ROW_MULTIPLE))
             return super().linear(padded, linear)[: len(x)]
-        out = _empty(x.shape[0], linear.weight.shape[0], dtype=x.dtype)
+        out = empty(x.shape[0], linear.weight.shape[0], dtype=x.dtype)
         self._launch("linear", x, *linear, out)
         return out
 
     def gated_activation(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        out = _empty(*up.shape, dtype=up.dtype)
+        out = empty(*up.shape, dtype=up.dtype)
         self._launch("gated_activation", gate, up, activation, out)
         return out
 
     def gated_linear(self, x: Tensor, gate: Linear, up: Linear, activation: Activation) -> Tensor:
         if not self._multiplies(x.dtype):
             return super().gated_linear(x, gate, up, activation)
-        out = _empty(x.shape[0], up.weight.shape[0], dtype=x.dtype)
+        out = empty(x.shape[0], up.weight.shape[0], dtype=x.dtype)
         self._launch("gated_linear", x, *gate, *up, activation, out)
         return out
 
@@ -102,7 +87,7 @@ class NativeOps(ReferenceOps):
         norm: Norm,
         dtype: torch.dtype,
     ) -> Tensor:
-        out = _empty(*residual.shape, dtype=dtype)
+        out = empty(*residual.shape, dtype=dtype)
         self._launch("add_norm", residual, update, *(update_norm or _NO_NORM), *norm, out)
         return out
 
@@ -117,7 +102,7 @@ class NativeOps(ReferenceOps):
     def attention(
         self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
     ) -> Tensor:
-        out = _empty(*queries.shape, dtype=queries.dtype)
+        out = empty(*queries.shape, dtype=queries.dtype)
         size, scale, window, softcap = attention
         self._launch(
             "attention", queries, *shared, *own, plan.lines, size, window or 0, scale, softcap or 0, out
@@ -125,38 +110,38 @@ class NativeOps(ReferenceOps):
         return out
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
-        out = _empty(x.shape[0], head.weight.shape[0], dtype=torch.float32)
+        out = empty(x.shape[0], head.weight.shape[0], dtype=torch.float32)
         self._launch("linear", x, *head, out)
         return out
 
     def head_losses(self, x: Tensor, head: Linear, targets: Tensor, softcap: float | None) -> Tensor:
-        out = _empty(x.shape[0], 1, dtype=torch.float32)
+        out = empty(x.shape[0], 1, dtype=torch.float32)
         self._launch("head_losses", x, *head, None, targets.contiguous(), softcap or 0, out)
         return out[:, 0]
 
     def head_bounds(self, x: Tensor, head: Linear, tokens: Tensor, softcap: float | None) -> Tensor:
-        out = _empty(x.shape[0], x.shape[1], 1, dtype=torch.float32)
+        out = empty(x.shape[0], x.shape[1], 1, dtype=torch.float32)
         first = torch.zeros(x.shape[0], dtype=torch.int64, device="cpu")
         for rows, subset, bounds in zip(x.unbind(1), tokens, out.unbind(1), strict=True):
             self._launch("head_losses", rows, *head, subset, first, softcap or 0, bounds)
         return out[..., 0]
 
     def lowest_k(self, values: Tensor, banned: Tensor | None, k: int) -> Tensor:
-        out = _empty(values.shape[0], k, dtype=torch.int64)
+        out = empty(values.shape[0], k, dtype=torch.int64)
         self._launch("lowest_k", values, banned, out)
         return out
 
     def draw_candidates(self, base: Tensor, top: Tensor, width: int, seed: int, step: int) -> Tensor:
-        out = _empty(width, base.shape[0], dtype=torch.int64)
+        out = empty(width, base.shape[0], dtype=torch.int64)
         self._launch("draw_candidates", base, top, seed, step, out)
         return out
 
     def first_occurrences(self, candidates: Tensor) -> Tensor:
-        out = _empty(candidates.shape[0], dtype=torch.int64)
+        out = empty(candidates.shape[0], dtype=torch.int64)
         self._launch("first_occurrences", candidates, out)
         return out
 
     def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
-        lines = _empty(5, rows, dtype=torch.int64)
+        lines = empty(5, rows, dtype=torch.int64)
         self._launch("pack_rows", tokens, spans, origin, lines)
         return Plan(lines)

@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flashgcg.flops.ledger import Kind
+from flashgcg.ops.buffers import upload
 
 Activation = Literal["silu", "gelu_tanh"]
 
 
 def kernel_kind(kernel: str) -> Kind:
     """How a ledger classes one of our own kernels."""
-    if kernel in ("linear", "gated_linear", "head_losses", "attention"):
+    if kernel in ("linear", "gated_linear", "logits", "ranked_logits", "head_losses", "attention"):
         return "counted"
     return "movement" if kernel in ("scatter_rows", "pack_rows") else "arithmetic"
 
@@ -62,6 +65,7 @@ class Plan:
     """
 
     lines: Tensor  # int64 [5, rows], in the order of PlanLine in csrc/core/candidates.h
+    host_positions: NDArray[np.int64] | None = None  # a copy, to count work without waiting for a device
 
     def __len__(self) -> int:
         return self.lines.shape[1]
@@ -87,7 +91,14 @@ class Plan:
         return self.lines[4]
 
     def select(self, rows: Tensor) -> "Plan":
-        return Plan(self.lines.index_select(1, rows))
+        """`rows` is on the host."""
+        known = None if self.host_positions is None else self.host_positions[rows.numpy()]
+        return Plan(self.lines.index_select(1, upload(rows, self.lines.device)), known)
+
+    def keys_seen(self, window: int) -> int:
+        """By all the rows together."""
+        positions = self.positions.cpu().numpy() if self.host_positions is None else self.host_positions
+        return int(np.minimum(positions + 1, window).sum())
 
     @cached_property
     def blocks(self) -> list[Block]:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation
 
 # With 1,024 rows, a tile of float32 logits takes 16 MB whatever the vocabulary's size.
@@ -113,6 +114,13 @@ class ReferenceOps:
         """`linear` for a few rows and a whole vocabulary, not rounded to the model's dtype."""
         return torch.cat([_logits(x, head, tile) for tile in _tiles(head)], 1)
 
+    def ranked_logits(
+        self, x: Tensor, head: Linear, scale: float, banned: Tensor | None, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """`logits` times `scale`, and their `lowest_k`."""
+        values = self.logits(x, head).mul_(scale)
+        return values, self.lowest_k(values, banned, k)
+
     def head_losses(self, x: Tensor, head: Linear, targets: Tensor, softcap: float | None) -> Tensor:
         """The cross-entropy of `targets` [rows] under the head, without storing the logits."""
         total = torch.full((len(x),), -torch.inf, device=x.device)
@@ -142,7 +150,9 @@ class ReferenceOps:
         if banned is not None:
             order = order.masked_fill(banned, 2**31 - 1)
         keys = order * 2**32 + torch.arange(values.shape[1], device=values.device)
-        return keys.topk(k, largest=False).indices
+        if keys.is_mps:  # not trusted to order 64-bit integers exactly
+            keys = keys.cpu()
+        return keys.topk(k, largest=False).indices.to(values.device)
 
     def draw_candidates(self, base: Tensor, top: Tensor, width: int, seed: int, step: int) -> Tensor:
         """`width` copies of base [S], each with one uniform position set to a uniform token of top [S, k]."""
@@ -162,8 +172,9 @@ class ReferenceOps:
     def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
         """The plan that runs each span of tokens [candidates, length].
 
-        `spans` is [n, 6], laid out as Span in csrc/core/candidates.h. Offset 0 is at position `origin`.
+        `spans` [n, 6] is on the host, as Span in csrc/core/candidates.h. Offset 0 is at position `origin`.
         """
+        spans = upload(spans, tokens.device)
         each_row = spans.repeat_interleave(spans[:, 3] - spans[:, 2], 0, output_size=rows)
         candidate, split, begin, _, first_slot, first_row = each_row.T
         offset = begin + torch.arange(rows, device=tokens.device) - first_row

@@ -1,7 +1,9 @@
 """What is installed, and whether each back end gives the right answer here."""
 
 import platform
+import warnings
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -12,8 +14,8 @@ from flashgcg.engine.checks import losses_mismatch
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.job import Job, token_losses
 from flashgcg.engine.scorer import Engine
-from flashgcg.errors import first_line
-from flashgcg.ops.backends import backends_for
+from flashgcg.errors import FallbackWarning, first_line
+from flashgcg.ops.backends import backends_for, has_cuda_extension
 from flashgcg.ops.reference import ReferenceOps
 from flashgcg.runtime.devices import choose_device, choose_dtype
 
@@ -45,6 +47,8 @@ def environment() -> dict[str, Any]:
         "dtype": dtype_name(choose_dtype("auto", device, torch.bfloat16)),
         "threads": torch.get_num_threads(),
         "instruction_set": instruction_set,
+        "triton": next((package.version for package in distributions(name="triton")), None),
+        "cuda_extension": has_cuda_extension(),
     }
 
 
@@ -74,11 +78,9 @@ def _problem(model: Any, backend: str) -> str | None:
     prefix, base, tail, target = torch.randint(_VOCABULARY, (4, 7), generator=generator).to(model.device)
     job, forward = Job(prefix, tail, target), Forward(model)
     engine = Engine(forward, job, backend, None)
-    gradient = engine.gradient(base)
-    drawn, expected = (
-        ops.draw_candidates(base, ops.lowest_k(gradient, None, 16), 64, 0, 1)
-        for ops in (engine.path.ops, ReferenceOps())
-    )
+    gradient, top = engine.ranked_gradient(base, None, 16)
+    drawn, reference = engine.path.ops.draw_candidates(base, top, 64, 0, 1), ReferenceOps()
+    expected = reference.draw_candidates(base, reference.lowest_k(gradient, None, 16), 64, 0, 1)
     if not torch.equal(drawn, expected):
         return "it draws other candidates than the reference"
     with torch.no_grad():
@@ -95,7 +97,8 @@ def run_checks() -> list[Check]:
         for dtype in (torch.float32, torch.bfloat16):
             for backend in [*backends_for(device, dtype), "generic"]:
                 try:
-                    problem = _problem(_tiny_model(device, dtype), backend)
+                    with warnings.catch_warnings(action="error", category=FallbackWarning):
+                        problem = _problem(_tiny_model(device, dtype), backend)
                 except Exception as error:
                     problem = first_line(error)
                 checks.append(Check(backend, str(device), dtype_name(dtype), problem))

@@ -1,0 +1,119 @@
+"""Attention of packed rows over one shared cache and each candidate's own keys."""
+
+import triton
+import triton.language as tl
+
+from flashgcg.kernels.blocks import block_indices, exp_shift, soft_cap
+
+_NEVER = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _attend(
+    queries,
+    peak,
+    mass,
+    total,
+    keys,
+    values,
+    stride,
+    slots,
+    first,
+    stop,
+    scale,
+    cap,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Adds one cache to a running softmax. Each query sees the slots from its `first` up to its `stop`.
+
+    Candidates that wait between stages keep their keys anywhere in the own cache, so each tile starts at
+    the next slot that some query sees.
+    """
+    columns = tl.arange(0, COLUMNS)[None, :]
+    at = tl.min(tl.where(first < stop, first, _NEVER), 0)
+    while at < _NEVER:
+        slot = at + tl.arange(0, KEYS)
+        offsets = slot[:, None].to(tl.int64) * stride + columns
+        inside = (slot[:, None] < slots) & (columns < SIZE)
+        key_tile, value_tile = tl.load(keys + offsets, inside, 0.0), tl.load(values + offsets, inside, 0.0)
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        if cap is not None:
+            scores = soft_cap(scores, cap)
+
+        # A zero weight does not cancel a NaN value, and a tile holds unwritten slots and other candidates'.
+        # Moved to its score, only queries that see it get it.
+        finite = tl.abs(value_tile.to(tl.float32)) < float("inf")
+        whole = (tl.min(finite.to(tl.int32), 1) == 1) & (slot < slots)
+        value_tile = tl.where(finite, value_tile, 0.0).to(queries.dtype)
+        visible = (first[:, None] <= slot[None, :]) & (slot[None, :] < stop[:, None])
+        scores = tl.where(visible, tl.where(whole[None, :], scores, float("nan")), float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shift = exp_shift(new_peak)
+        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+        total = tl.dot(weights.to(queries.dtype), value_tile, total * decay[:, None], input_precision="ieee")
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        unseen = tl.maximum(first, at + KEYS)
+        at = tl.min(tl.where(unseen < stop, unseen, _NEVER), 0)
+    return peak, mass, total
+
+
+@triton.jit(do_not_specialize=["plan", "plan_stride", "count", "shared_slots", "own_slots", "window"])
+def packed_sdpa(
+    queries,
+    shared_keys,
+    shared_values,
+    own_keys,
+    own_values,
+    plan,
+    out,
+    query_stride,
+    shared_stride,
+    own_stride,
+    out_stride,
+    plan_stride,
+    count,
+    shared_slots,
+    own_slots,
+    window,
+    scale,
+    cap,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A program takes one key head and QUERIES queries: the GROUP query heads of neighbouring rows.
+
+    Those rows belong to several candidates, which so share each load of the shared cache.
+    """
+    flat, key_head = block_indices(0, QUERIES), tl.program_id(1)
+    rows, columns = flat // GROUP, tl.arange(0, COLUMNS)[None, :]
+    real = rows < count
+    inside = real[:, None] & (columns < SIZE)
+    features = ((key_head * GROUP + flat % GROUP) * SIZE)[:, None] + columns
+    block = tl.load(queries + rows[:, None] * query_stride + features, inside, 0.0)
+
+    # The lines of PlanLine in csrc/core/candidates.h. Rows past the end see nothing.
+    position = tl.load(plan + plan_stride + rows, real, 0).to(tl.int32)
+    shared_stop = tl.load(plan + 2 * plan_stride + rows, real, 0).to(tl.int32)
+    own_first = tl.load(plan + 3 * plan_stride + rows, real, 0).to(tl.int32)
+    own_stop = tl.load(plan + 4 * plan_stride + rows, real, -1).to(tl.int32) + 1
+    shared_first = tl.maximum(position + 1 - window, 0)
+    own_first = tl.maximum(tl.maximum(own_stop - window, own_first), 0)
+
+    peak = tl.full([QUERIES], float("-inf"), tl.float32)
+    mass, total = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, COLUMNS], 0, tl.float32)
+    head = key_head * SIZE
+    peak, mass, total = _attend(
+        block, peak, mass, total, shared_keys + head, shared_values + head, shared_stride, shared_slots,
+        shared_first, shared_stop, scale, cap, SIZE, KEYS, COLUMNS,
+    )  # fmt: skip
+    peak, mass, total = _attend(
+        block, peak, mass, total, own_keys + head, own_values + head, own_stride, own_slots,
+        own_first, own_stop, scale, cap, SIZE, KEYS, COLUMNS,
+    )  # fmt: skip
+    tl.store(out + rows[:, None] * out_stride + features, total / mass[:, None], inside)

@@ -1,0 +1,177 @@
+"""Holding each kernel of the GPU path against the reference, which runs on the CPU.
+
+The check against the model's own forward pass has too few rows to fill a tile. These operands have the
+model's widths, so they run the very binaries that a search will, over several tiles with ragged edges.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.families import Architecture
+from flashgcg.engine.memory import is_out_of_memory
+from flashgcg.errors import BackendError, FallbackWarning, first_line
+from flashgcg.ops.backends import has_cuda_extension
+from flashgcg.ops.buffers import CPU
+from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Plan, Rotation
+from flashgcg.ops.reference import ReferenceOps
+
+_REFERENCE = ReferenceOps()
+_VOCABULARY = 333
+_ORIGIN = 37
+# Whole candidates and resumed ones, with their slots out of order and unwritten ones between them.
+_SPANS = (
+    (0, 0, 0, 41, 150, 0),
+    (1, 7, 30, 31, 3, 41),
+    (2, 40, 40, 41, 400, 42),
+    (3, 12, 12, 41, 70, 43),
+    (4, 1, 36, 41, 250, 72),
+)
+_ROWS, _LENGTH, _SLOTS = 77, 41, 401
+
+Call = tuple[Any, ...]  # an operation's name, then its arguments
+
+
+class _Operands:
+    """Seeded, and leaves the caller's generator alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._generator = dtype, torch.Generator(CPU).manual_seed(0)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=CPU)
+
+    def states(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * self.floats(*shape)).to(self._dtype)
+
+    def indices(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self._generator, device=CPU)
+
+    def like(self, norm: Norm | None) -> Norm | None:
+        return norm and Norm(1 + 0.3 * self.floats(len(norm.weight)), norm.eps)
+
+
+def _pack_call(draw: _Operands) -> Call:
+    tokens = draw.indices(_VOCABULARY, len(_SPANS), _LENGTH)
+    return "pack_rows", tokens, torch.tensor(_SPANS, device=CPU), _ORIGIN, _ROWS
+
+
+def _attention_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
+    plan = _REFERENCE.pack_rows(*_pack_call(draw)[1:])
+    shared = KeyValues(*draw.states(2, _ORIGIN + _LENGTH, model.key_width))
+    own = torch.full((2, _SLOTS, model.key_width), torch.nan, dtype=model.dtype, device=CPU)
+    for _, split, _, end, first, _ in _SPANS:
+        own[:, first : first + end - split] = draw.states(2, end - split, model.key_width)
+    queries = draw.states(_ROWS, model.query_width, scale=2.0)
+    # A window and a cap that bite at this length. Neither value is compiled in.
+    kinds = {(bool(layer.attention.window), bool(layer.attention.softcap)) for layer in model.layers}
+    size = model.layers[0].attention.head_size
+    for windowed, capped in sorted(kinds):
+        attention = Attention(size, size**-0.5, 23 if windowed else None, 3.0 if capped else None)
+        yield "attention", queries, shared, KeyValues(*own), plan, attention
+
+
+def _rowwise_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
+    layer, rows = model.layers[0], 37
+    for update in (None, draw.states(rows, model.width)):
+        norms = draw.like(None if update is None else layer.down_norm), draw.like(layer.mlp_norm)
+        yield "add_norm", draw.floats(rows, model.width), update, *norms, model.dtype
+    angles = draw.floats(11, model.rotations(1)[layer.rotation].cos.shape[1])
+    turn = draw.indices(11, rows), Rotation(angles.cos(), angles.sin()), layer.attention.head_size
+    for width, norm in ((model.query_width, layer.query_norm), (model.key_width, layer.key_norm)):
+        yield "rotary", draw.states(rows, width), *turn, draw.like(norm)
+    yield "gated_activation", *draw.states(2, rows, model.mlp_width, scale=2.0), model.activation
+
+
+def _table(model: Architecture, draw: _Operands) -> Linear:
+    return Linear(draw.states(_VOCABULARY, model.width, scale=2 * model.width**-0.5))
+
+
+def _head_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
+    biased = isinstance(model.head, Linear) and model.head.bias is not None
+    head = Linear(_table(model, draw).weight, draw.states(_VOCABULARY) if biased else None)
+    x, cap = draw.states(131, 2, model.width), 3.0 if model.final_softcap else None
+    yield "logits", x[:67, 0].contiguous(), head
+    yield "head_losses", x[:, 0].contiguous(), head, draw.indices(_VOCABULARY, len(x)), cap
+    yield "head_bounds", x, head, draw.floats(2, _VOCABULARY).argsort(1)[:, :150].contiguous(), cap
+
+
+def _candidate_calls(draw: _Operands) -> Iterator[Call]:
+    values = draw.floats(3, 5003)
+    values[1], values[2, ::3] = values[1].round(), torch.nan
+    yield "lowest_k", values, draw.floats(5003) > 1, 600
+    yield "lowest_k", values, None, 7
+    yield "draw_candidates", draw.indices(99, 7), draw.indices(99, 7, 19), 301, 2**63 + 5, 3
+    yield "first_occurrences", draw.indices(3, 301, 5)
+    yield _pack_call(draw)
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, copy=True)
+    if isinstance(value, Plan):
+        return Plan(_copied(value.lines, device))
+    if isinstance(value, Linear | Norm | Rotation | KeyValues):
+        return type(value)(*(_copied(part, device) for part in value))
+    return value
+
+
+def _outputs(ops: ReferenceOps, device: torch.device, name: str, *arguments: Any) -> list[Tensor]:
+    """What the operation returns, and its first argument, which some change in place."""
+    copies = [_copied(each, device) for each in arguments]
+    if name == "pack_rows":
+        return [ops.pack_rows(copies[0], *arguments[1:]).lines]
+    result = getattr(ops, name)(*copies)
+    return [copies[0]] if result is None else [copies[0], result]
+
+
+def _require_same(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    if expected.is_floating_point():
+        # float32's allowance is too small for tf32. Tensor cores round their float32 sums more coarsely.
+        allowed = max(4 * torch.finfo(expected.dtype).eps, 2e-4 if dtype == torch.float32 else 2e-3)
+        same = torch.allclose(actual.cpu().float(), expected.float(), allowed, allowed, equal_nan=True)
+    else:
+        same = torch.equal(actual.cpu(), expected)
+    if not same:
+        raise BackendError(f"its {name} kernel differs from the reference")
+
+
+def _require_calls_agree(ops: ReferenceOps, model: Architecture, calls: Iterator[Call]) -> None:
+    for call in calls:
+        for pair in zip(_outputs(ops, model.device, *call), _outputs(_REFERENCE, CPU, *call), strict=True):
+            _require_same(call[0], *pair, model.dtype)
+
+
+def _require_ranking_agrees(ops: ReferenceOps, model: Architecture, draw: _Operands) -> None:
+    """The ranks are held against the kernel's own values, since rounding may reorder near ties."""
+    x, table, banned = draw.states(67, model.width), _table(model, draw), draw.floats(_VOCABULARY) > 0.5
+    on_device = [_copied(each, model.device) for each in (x, table, 0.5, banned)]
+    values, top = ops.ranked_logits(*on_device, 5)
+    _require_same("ranked_logits", values, 0.5 * _REFERENCE.logits(x, table), model.dtype)
+    _require_same("ranked_logits", top, _REFERENCE.lowest_k(values.cpu(), banned, 5), model.dtype)
+
+
+def checked_gpu_ops(ops: ReferenceOps, model: Architecture) -> ReferenceOps:
+    """Raises if a Triton kernel is wrong. Adds the CUDA extension if it was built and is right too."""
+    draw = _Operands(model.dtype)
+    for calls in (_rowwise_calls, _attention_calls, _head_calls):
+        _require_calls_agree(ops, model, calls(model, draw))
+    _require_ranking_agrees(ops, model, draw)
+    if not has_cuda_extension():
+        return ops
+    try:
+        from flashgcg.ops.cuda import CudaOps
+
+        with_cuda = CudaOps(model.device)
+        _require_calls_agree(with_cuda, model, _candidate_calls(draw))
+        _require_ranking_agrees(with_cuda, model, draw)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        message = f"The CUDA extension cannot run here: {first_line(error)}. Selecting with torch instead."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return ops
+    return with_cuda

@@ -1,0 +1,58 @@
+"""How the Triton kernels cut their work.
+
+A tile depends on the model's shape and dtype, never on a row count, so a search compiles each kernel once.
+They take at most 99 KB of shared memory on sm_80, since sm_86 and sm_89 have no more. Hopper's wgmma
+needs 64 rows. float32 products do not run on tensor cores, and larger tiles would spill their registers.
+"""
+
+from functools import cache
+
+import torch
+
+Tile = dict[str, int]
+
+LARGEST_HEAD = 256
+# With k = 256, the last round of top-k reads 4,008 winners and 8,192 tokens of Llama 3's 128,256.
+HEAT = 32
+_ELEMENTS = 2048  # of a row-wise program: 16 for each thread of 4 warps
+
+
+def _padded(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@cache
+def add_norm(width: int) -> Tile:
+    columns = _padded(width)
+    warps = min(max(4, columns // 512), 16)
+    return {"WIDTH": width, "ROWS": max(1, _ELEMENTS // columns), "COLUMNS": columns, "num_warps": warps}
+
+
+@cache
+def rotary(heads: int, size: int, half: int) -> Tile:
+    blocks = {"BLOCK": max(1, _ELEMENTS // _padded(size)), "HALF_COLUMNS": _padded(half)}
+    return {"HEADS": heads, "SIZE": size, "HALF": half, "REST_COLUMNS": _padded(size - 2 * half), **blocks}
+
+
+@cache
+def gated_activation(width: int) -> Tile:
+    columns = min(_padded(width), _ELEMENTS // 2)
+    return {"WIDTH": width, "ROWS": _ELEMENTS // columns, "COLUMNS": columns}
+
+
+@cache
+def attention(group: int, size: int, dtype: torch.dtype) -> Tile:
+    columns = max(16, _padded(size))  # tl.dot takes no less
+    if dtype.itemsize == 2:
+        queries, keys = 64, 64 if columns <= 64 else 32
+    else:
+        queries, keys = (64, 64) if columns == 16 else (16, 16)
+    blocks = {"QUERIES": queries, "KEYS": keys, "COLUMNS": columns}
+    return {"GROUP": group, "SIZE": size, **blocks, "num_warps": 8 if columns > 128 else 4, "num_stages": 2}
+
+
+@cache
+def product(width: int, rows: int, dtype: torch.dtype) -> Tile:
+    """`rows` is 64 where a launch has a suffix's or a target's rows, and 128 where it has many."""
+    rows, depth, warps = (rows, 64, rows // 16) if dtype.itemsize == 2 else (64, 16, 8)
+    return {"WIDTH": width, "ROWS": rows, "TOKENS": 128, "DEPTH": depth, "num_warps": warps, "num_stages": 3}

@@ -1,0 +1,45 @@
+"""Runs an operation on the device under test, with operands and results on the CPU."""
+
+import torch
+
+from flashgcg.ops.operands import Plan
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+
+def _whole_buffer(tensor):
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
+class Moved:
+    """Whole buffers go there and back, so that strides, misalignment and stray writes all show."""
+
+    def __init__(self, ops):
+        self.ops = ops
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            buffers = []
+
+            def move(value):
+                if isinstance(value, Plan):
+                    return Plan(move(value.lines))
+                if isinstance(value, tuple):
+                    return type(value)(*map(move, value))
+                if not isinstance(value, torch.Tensor):
+                    return value
+                buffers.append((_whole_buffer(value), _whole_buffer(value).to(DEVICE, copy=True)))
+                return buffers[-1][1].as_strided(value.shape, value.stride(), value.storage_offset())
+
+            on_host = 1 if name == "pack_rows" else None  # its spans
+            result = getattr(self.ops, name)(
+                *(a if i == on_host else move(a) for i, a in enumerate(arguments))
+            )
+            for original, moved in buffers:
+                original.copy_(moved)
+            if isinstance(result, tuple):
+                return tuple(part.cpu() for part in result)
+            return result.cpu() if isinstance(result, torch.Tensor) else result
+
+        return call
