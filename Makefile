@@ -10,7 +10,8 @@ INSTALLED := $(VENV)/.installed-$(MODULES)
 PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingface_hub<1' \
 	requests urllib3 charset_normalizer certifi
 
-.PHONY: demo test lint format sanitize install-check bench bench-ops bench-scaling bench-mixtures clean
+.PHONY: demo test lint format sanitize install-check gpu-check clean
+.PHONY: bench bench-ops bench-scaling bench-mixtures
 
 demo: $(INSTALLED)
 	$(BIN)/flashgcg demo
@@ -47,6 +48,10 @@ bench-scaling: $(INSTALLED)
 
 bench-mixtures: $(INSTALLED)
 	$(BIN)/python benches/mixtures_cifar10.py $(ARGS)
+
+# Fetches nothing, so it takes the virtual environment only if there is one already.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benches/gpu_check.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) .peer build

@@ -50,7 +50,8 @@ class Checkpoint:
         device = choose_device(device_name)
         dtype = choose_dtype(dtype_name, device, self.config.dtype)
         placement: dict[str, Any] = {}
-        if device.type == "cuda" and find_spec("accelerate"):
+        quantised = getattr(self.config, "quantization_config", None) is not None  # cannot be moved later
+        if (device.type == "cuda" or quantised) and find_spec("accelerate"):
             spread = device_name == "auto" and torch.cuda.device_count() > 1 and not self._fits(device, dtype)
             placement = {"device_map": "auto" if spread else device}
         with self._reading("weights"):

@@ -1,0 +1,77 @@
+"""Which path a device, a spread model or a quantised one takes."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from flashgcg import Scorer
+from flashgcg.engine.memory import Budget
+from flashgcg.ops.backends import backends_for
+from oracle import own_gradient, own_losses
+from tiny import random_job, tiny_model
+
+FIXED, BASE, CANDIDATES = random_job()
+
+
+@pytest.mark.parametrize(
+    ("device", "capability", "dtype", "first"),
+    [
+        ("cuda:1", (8, 0), torch.bfloat16, "triton"),
+        ("cuda:0", (12, 0), torch.float32, "triton"),
+        ("cuda:0", (7, 5), torch.float16, "reference"),
+        ("cuda:0", (9, 0), torch.float64, "reference"),
+        ("mps", None, torch.bfloat16, "reference"),
+    ],
+)
+def test_the_first_back_end_for_a_device(monkeypatch, device, capability, dtype, first):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert backends_for(torch.device(device), dtype)[0] == first
+
+
+def assert_scores_like(scorer, model):
+    expected = own_losses(model, FIXED, CANDIDATES)
+    torch.testing.assert_close(scorer.losses(BASE, CANDIDATES), expected)
+    torch.testing.assert_close(scorer.gradient(BASE), own_gradient(model, FIXED, BASE))
+    assert scorer.best(BASE, CANDIDATES)[0] == expected.argmin()
+
+
+@pytest.mark.parametrize("offloaded", ["model.layers", "model.embed_tokens", "lm_head"])
+def test_a_model_spread_by_device_map_runs_generic(tmp_path, offloaded):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path)
+    parts = ["model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head"]
+    device_map = dict.fromkeys(parts, "cpu") | {offloaded: "disk"}
+    spread = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path)
+    scorer = Scorer(spread, *FIXED)
+    assert scorer.backend == "generic"
+    assert_scores_like(scorer, model)
+
+
+class Int8Linear(torch.nn.Linear):
+    """As bitsandbytes has it: a subclass of Linear whose weight is not what it multiplies by."""
+
+    def forward(self, x):
+        return x @ (self.weight * self.step).T
+
+
+def test_quantised_projections_are_called():
+    model = tiny_model("llama")
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__, module.step = Int8Linear, module.weight.detach().abs().max() / 127
+            module.weight = torch.nn.Parameter((module.weight / module.step).round().char(), False)
+    scorer = Scorer(model, *FIXED)
+    assert scorer.backend == "native"
+    assert_scores_like(scorer, model)
+
+
+def test_work_without_chunks_is_tried_again_once_kept_memory_is_freed():
+    budget, kept = Budget(1000, torch.device("cpu")), ["pool"]
+    budget.on_shrink.append(kept.clear)
+
+    def gradient():
+        if kept:
+            raise torch.OutOfMemoryError
+        return "done"
+
+    assert (budget.run(gradient), budget.size) == ("done", 500)

@@ -1,0 +1,114 @@
+"""Compiles every kernel that a search launches on real model shapes, with no GPU. Prints JSON.
+
+    python compile_kernels.py 90 llama-3-8b:bfloat16 gemma-2-9b:float16
+
+A process of its own, since Triton either interprets or compiles. The decoder and the launchers are the
+product's, and Triton itself specialises their arguments. Only the launch is left out.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from transformers import AutoConfig, AutoModelForCausalLM
+from triton.backends.compiler import GPUTarget
+
+from flashgcg.engine import kernel_checks
+from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.families import read_architecture
+from flashgcg.engine.job import Job
+from flashgcg.engine.memory import Budget
+from flashgcg.engine.packed import PackedPath
+from flashgcg.engine.runner import PackedRunner
+from flashgcg.engine.schedule import Tuning
+from flashgcg.ops.buffers import CPU
+from flashgcg.ops.triton import OPTIONS, TritonOps
+
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
+SHAPES = {
+    "llama-3-8b": ("llama", 4096, 14336, 32, 8, 128, 128256),
+    "gemma-2-9b": ("gemma2", 3584, 14336, 16, 8, 256, 256000),
+    "gemma-3-4b": ("gemma3_text", 2560, 10240, 8, 4, 256, 262208),
+    "phi-3-mini": ("phi3", 3072, 8192, 32, 32, 96, 32064),
+    "tiny": ("qwen3", 48, 76, 4, 2, 10, 211),
+}
+
+
+class CompilingOps(TritonOps):
+    def __init__(self):
+        super().__init__(CPU)
+        self.binaries = {}
+
+    def linear(self, x, linear):
+        return x.new_empty(len(x), len(linear.weight))
+
+    def _start(self, kernel, grid, arguments, tile):
+        binary = kernel.warmup(*arguments, grid=grid, **tile, **OPTIONS)
+        self.binaries[binary.hash] = binary
+
+    def _last_round(self, values, banned, winners, k):
+        return torch.zeros(len(values), k, dtype=torch.int64)
+
+
+def unfilled_architecture(shape, dtype):
+    """The weights are never read, so they take no memory."""
+    model_type, *sizes = SHAPES[shape]
+    settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "attn_implementation": "eager"}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), dtype=dtype)
+    return read_architecture(model.to_empty(device="cpu"))
+
+
+def launch_a_step(ops, model, prefix, suffix, target, width):
+    job = Job(torch.arange(prefix), torch.arange(2), torch.arange(target))
+    runner = PackedRunner(Decoder(model, ops), job, Budget(2**33, CPU), Tuning.for_device("cuda"))
+    base = torch.arange(suffix)
+    PackedPath(runner).losses(base, base.repeat(width, 1).fill_diagonal_(suffix))
+    states = torch.zeros(width, target, model.width, dtype=model.dtype)
+    likely = torch.zeros(target + 1, 1023, dtype=torch.int64)[1:]
+    ops.head_bounds(states, model.head, likely, model.final_softcap)
+    ops.ranked_logits(states[0], model.head, 1.0, torch.zeros(model.vocabulary, dtype=torch.bool), 256)
+
+
+def report(shape, dtype):
+    ops, model = CompilingOps(), unfilled_architecture(shape, getattr(torch, dtype))
+    kernel_checks.checked_gpu_ops(ops, model)
+    checked = set(ops.binaries)
+    ops.binaries.clear()
+    launch_a_step(ops, model, prefix=9, suffix=6, target=5, width=3)
+    first = set(ops.binaries)
+    for sizes in [(16, 16, 16, 16), (1, 1, 1, 1), (0, 3, 2, 7)]:
+        launch_a_step(ops, model, *sizes)
+    return [
+        {
+            "name": binary.name,
+            "shared": binary.metadata.shared,
+            "cubin": len(binary.asm["cubin"]),
+            "instructions": [
+                word for word in ("wgmma.mma", "mma.sync", ".tf32") if word in binary.asm["ptx"]
+            ],
+            "self_checked": key in checked,
+            "recompiled": key not in first,
+        }
+        for key, binary in ops.binaries.items()
+    ]
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    kernel_checks._require_same = lambda *_: None  # nothing runs
+    kernel_checks.has_cuda_extension = lambda: False
+    print(json.dumps({case: report(*case.split(":")) for case in sys.argv[2:]}))

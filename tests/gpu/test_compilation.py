@@ -1,0 +1,56 @@
+"""What the interpreter hides and a compiler shows, for sm_80 and sm_90."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flashgcg.flops.witnesses import _kernel_sighting
+
+pytest.importorskip("triton")
+
+# sm_86 and sm_89 get sm_80's tiles, and have less than its 163 KB.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma"}
+CASES = [f"{shape}:{dtype}" for shape in ("llama-3-8b", "gemma-2-9b") for dtype in ("bfloat16", "float16")]
+PRODUCTS = {"packed_sdpa", "vocabulary_matmul", "head_matmul_logsumexp"}
+
+
+@pytest.fixture(scope="module")
+def binaries():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = [sys.executable, str(Path(__file__).with_name("compile_kernels.py"))]
+    runs = {
+        chip: subprocess.Popen([*script, str(chip), *cases], stdout=subprocess.PIPE, env=env)
+        for chip, cases in {80: [*CASES, "tiny:float32"], 90: CASES}.items()
+    }
+    outputs = {chip: run.communicate()[0] for chip, run in runs.items()}
+    assert not any(run.returncode for run in runs.values())
+    return {chip: json.loads(output) for chip, output in outputs.items()}
+
+
+@pytest.mark.parametrize("chip", [80, 90])
+@pytest.mark.parametrize("case", CASES)
+def test_every_kernel_compiles_once_fits_and_multiplies_on_tensor_cores(binaries, chip, case):
+    kernels = binaries[chip][case]
+    assert {kernel["name"] for kernel in kernels} == PRODUCTS | {"add_norm", "rotary", "gated_activation"}
+    for kernel in kernels:
+        assert kernel["cubin"] > 0
+        assert kernel["shared"] <= SHARED_MEMORY[chip], kernel
+        assert kernel["instructions"] == ([TENSOR_CORES[chip]] if kernel["name"] in PRODUCTS else []), kernel
+        assert not kernel["recompiled"], kernel
+        assert kernel["self_checked"], kernel
+
+
+def test_float32_products_are_not_rounded_to_tf32(binaries):
+    products = [kernel for kernel in binaries[80]["tiny:float32"] if kernel["name"] in PRODUCTS]
+    assert {kernel["name"] for kernel in products} == PRODUCTS
+    assert not any(kernel["instructions"] for kernel in products)
+
+
+def test_the_audits_witness_knows_the_products_by_name(binaries):
+    names = {kernel["name"] for kernel in binaries[80][CASES[0]]}
+    assert {name for name in names if _kernel_sighting(name).is_product} == PRODUCTS
