@@ -30,10 +30,12 @@ class TokenGradient:
         tiles = (Linear(embedding(tile).to(base.device)) for tile in tokens.split(VOCABULARY_TILE))
         return torch.cat([ops.logits(embedded, tile) for tile in tiles], 1)
 
-    def ranked(self, base: Tensor, ops: ReferenceOps, banned: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    def ranked(
+        self, base: Tensor, ops: ReferenceOps, banned: Tensor | None, k: int, loss: Loss | None = None
+    ) -> tuple[Tensor, Tensor]:
         if self.table is not None:
-            return ops.ranked_logits(self.to_embeddings(base), *self.table, banned, k)
-        gradient = self(base, ops)
+            return ops.ranked_logits(self.to_embeddings(base, loss or cross_entropy), *self.table, banned, k)
+        gradient = self(base, ops, loss)
         return gradient, ops.lowest_k(gradient, banned, k)
 
     @cached_property

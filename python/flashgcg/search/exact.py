@@ -34,7 +34,7 @@ class Exact:
         if config.strategy == "random":
             top = (~self._banned).nonzero().T.repeat(len(ids), 1)
         else:
-            top = ops.lowest_k(objective.gradient(ids, len(self._banned)), self._banned, self._topk)
+            top = objective.top_tokens(ids, self._banned, self._topk)
         if config.n_replace == 1:
             return ops.draw_candidates(base, top, config.width, config.seed, number)
         random = generator(config.seed, number)

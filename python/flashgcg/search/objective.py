@@ -44,6 +44,16 @@ class Objective:
         assert total is not None
         return total.contiguous()
 
+    def top_tokens(self, ids: list[int], banned: Tensor, k: int) -> Tensor:
+        """[S, k]: at each position, the allowed tokens with the lowest gradient."""
+        first = self.first
+        if len(self.active) > 1 or len(banned) != first.reader.forward.embedding.weight.shape[0]:
+            return first.engine.path.ops.lowest_k(self.gradient(ids, len(banned)), banned, k)
+        gradient, top = first.engine.ranked_gradient(first.tensor(ids), banned, k, first.reader.loss)
+        if not gradient.isfinite().any():
+            raise overflow_error("The gradient", first.reader.forward.dtype)
+        return top
+
     def survivors(self, suffixes: Suffixes) -> list[int]:
         """The indices of those that keep their tokens as text, and that the user's filter passes."""
         kept = list(range(len(suffixes)))
