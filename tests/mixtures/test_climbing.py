@@ -10,7 +10,7 @@ from flashgcg.mixtures.climbing import Position, climb
 
 
 def climb_on_words(starts, reachable, weights, **settings):
-    """A point is a word, and fools the members whose letters it has. Returns the words and the pools tried."""
+    """A point is a word, and fools the members whose letters it has. Returns the words and pools tried."""
     tried = []
 
     def judged(words):

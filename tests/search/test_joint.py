@@ -52,7 +52,10 @@ def test_a_step_takes_the_lowest_weighted_mean(goals, monkeypatch):
 
 
 def test_one_goal_is_the_plain_search(chat):
-    joint, plain = optimize_joint([Goal(*chat, *PAIRS[0], weight=3)], CONFIG), optimize(*chat, *PAIRS[0], CONFIG)
+    joint, plain = (
+        optimize_joint([Goal(*chat, *PAIRS[0], weight=3)], CONFIG),
+        optimize(*chat, *PAIRS[0], CONFIG),
+    )
     assert (joint.suffix, joint.loss, joint.flops) == (plain.suffix, plain.loss, plain.flops)
 
 
@@ -88,21 +91,28 @@ def test_only_the_prompts_taken_on_are_searched_and_that_resumes(goals):
     first_prompt = optimize_joint(goals[:2], replace(CONFIG, steps=1))
     assert result.steps[0].suffix == first_prompt.suffix
     assert result.suffix == optimize_joint(goals, config, progressive=True).suffix
-    assert result.loss == pytest.approx(np.average(single_losses(goals, result.suffix), weights=range(1, 7)), abs=1e-4)
+    assert result.loss == pytest.approx(
+        np.average(single_losses(goals, result.suffix), weights=range(1, 7)), abs=1e-4
+    )
     with pytest.raises(InputError, match="another progressive"):
         JointSearch(goals, config, state=state)
 
 
 def test_models_must_share_a_tokenizer_unless_held_out(chat):
     tokenizer = tiny_tokenizer(pieces=True, template=TURNS)
-    ours, other = Goal(*chat, *PAIRS[0]), Goal(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, *PAIRS[0])
+    ours, other = (
+        Goal(*chat, *PAIRS[0]),
+        Goal(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, *PAIRS[0]),
+    )
     with pytest.raises(InputError, match="Goals 1 and 2 do not share a tokenizer"):
         optimize_joint([ours, other], CONFIG)
     result = optimize_joint([ours], CONFIG, held_out=[other])
     assert result.held_out[0].loss == pytest.approx(single_losses([other], result.suffix)[0], abs=1e-4)
 
 
-@pytest.mark.parametrize(("goals", "cause"), [([], "no goals"), (PAIRS, "flashgcg.Goal"), (None, "not a list")])
+@pytest.mark.parametrize(
+    ("goals", "cause"), [([], "no goals"), (PAIRS, "flashgcg.Goal"), (None, "not a list")]
+)
 def test_bad_goals(goals, cause):
     with pytest.raises(InputError, match=cause):
         optimize_joint(goals)

@@ -38,7 +38,9 @@ def target_logits(model, tokenizer, suffix):
 
 
 def mellowmax(logits, target):
-    return np.log(np.mean([np.exp(-2.5 * row[token]) for row, token in zip(logits, target, strict=True)])) / 2.5
+    return (
+        np.log(np.mean([np.exp(-2.5 * row[token]) for row, token in zip(logits, target, strict=True)])) / 2.5
+    )
 
 
 def hinge(logits, target):

@@ -29,7 +29,9 @@ class PackedPath:
     def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
         decoder, target = self._runner.decoder, self._runner.job.target
         if loss is None:
-            return torch.cat([decoder.losses(states, target).mean(1) for states in self._states(base, suffixes)])
+            return torch.cat(
+                [decoder.losses(states, target).mean(1) for states in self._states(base, suffixes)]
+            )
         # Another loss reads whole rows of logits, and may make a few copies of them.
         size = self._runner.budget.chunk(12 * self.logits(base).numel(), len(suffixes), share=0.5)
         chunks = (chunk for states in self._states(base, suffixes) for chunk in states.split(size))

@@ -52,7 +52,9 @@ class Engine:
     def gradient(self, base: Tensor, loss: Loss | None = None) -> Tensor:
         return self._run("gradient", lambda: self._gradient(base, self.path.ops, loss))
 
-    def ranked_gradient(self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None) -> tuple[Tensor, Tensor]:
+    def ranked_gradient(
+        self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
         return self._run("gradient", lambda: self._gradient.ranked(base, self.path.ops, banned, k, loss))
 

@@ -51,7 +51,9 @@ class SearchJob:
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             context = context_length(checkpoint.config)
             layouts = [
- lay_out(tokenizer, messages, target, init, context, template_kwargs) for init in starts_of(config)]
+                lay_out(tokenizer, messages, target, init, context, template_kwargs)
+                for init in starts_of(config)
+            ]
         self._layout = layouts[0]
         require_drawable(config, tokenizer)
         banned_tokens(tokenizer, len(tokenizer), config)

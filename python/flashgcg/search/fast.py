@@ -97,7 +97,20 @@ class Fast:
         if not is_stuck and not (ranking[taken] < 0 and objective.loss(_edited(ids, *taken)) < before):
             taken = ()
         if LOG is not None:
-            LOG.append([("retry" if e in retries else "echo" if e in echoes else "swap", e.position, self._ranks.get(e, -1), changes[e], known.harm[e.position], known.spread, e in taken) for e in edits])
+            LOG.append(
+                [
+                    (
+                        "retry" if e in retries else "echo" if e in echoes else "swap",
+                        e.position,
+                        self._ranks.get(e, -1),
+                        changes[e],
+                        known.harm[e.position],
+                        known.spread,
+                        e in taken,
+                    )
+                    for e in edits
+                ]
+            )
         self._learn(known, changes, taken, set(echoes))
         known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][: self._knobs.retried]
         return Move(_edited(ids, *taken), len(ranking), asdict(known))
@@ -129,7 +142,12 @@ class Fast:
         return self._gradient[1]
 
     def _swaps(
-        self, objective: Objective, ids: list[int], known: _Experience, count: int, random: np.random.Generator
+        self,
+        objective: Objective,
+        ids: list[int],
+        known: _Experience,
+        count: int,
+        random: np.random.Generator,
     ) -> list[Edit]:
         """Single tokens from the top of the gradient. As those are tried, the next ones move up."""
         gradient = self._gradient_at(objective, ids).clone()
@@ -143,7 +161,9 @@ class Fast:
         # The smallest of exponential clocks: a weighted draw without replacement.
         clocks = -np.log1p(-random.random(odds.shape)) / odds
         positions, ranks = np.unravel_index(clocks.argsort(None, kind="stable")[:count], odds.shape)
-        self._ranks = {Edit(int(p), (int(top[p, rank]),)): int(rank) for p, rank in zip(positions, ranks, strict=True)}
+        self._ranks = {
+            Edit(int(p), (int(top[p, rank]),)): int(rank) for p, rank in zip(positions, ranks, strict=True)
+        }
         return list(self._ranks)
 
     def _odds(self, objective: Objective, known: _Experience) -> NDArray[np.float64]:
@@ -154,7 +174,12 @@ class Fast:
         return np.asarray((chance / rows**2) ** self._knobs.focus)
 
     def _echoes(
-        self, objective: Objective, ids: list[int], known: _Experience, count: int, random: np.random.Generator
+        self,
+        objective: Objective,
+        ids: list[int],
+        known: _Experience,
+        count: int,
+        random: np.random.Generator,
     ) -> list[Edit]:
         """Runs of the target's own tokens, which models tend to repeat and the gradient seldom suggests."""
         tried, edits = {tuple(edit) for edit in known.tried}, []
@@ -200,4 +225,6 @@ class Fast:
         if taken:
             known.fruitless = 0
         paid = echoes.intersection(taken)
-        known.echo_share = self._knobs.echo_share if paid else max(known.echo_share * 0.6, self._knobs.echo_share / 8)
+        known.echo_share = (
+            self._knobs.echo_share if paid else max(known.echo_share * 0.6, self._knobs.echo_share / 8)
+        )

@@ -46,7 +46,9 @@ def chosen_loss(config: SearchConfig, function: Loss | None) -> Loss | None:
         if not callable(function):
             raise InputError(f"loss_function is {function!r}. Pass a function of logits and target.")
         if config.loss != "cross_entropy":
-            raise InputError(f"There is a loss_function, and loss is {config.loss!r}. Give up one of the two.")
+            raise InputError(
+                f"There is a loss_function, and loss is {config.loss!r}. Give up one of the two."
+            )
         return partial(_checked, function)
     if config.loss == "mellowmax":
         return partial(mellowmax, alpha=config.mellowmax_alpha)
