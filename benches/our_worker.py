@@ -22,7 +22,7 @@ PARTS = {
     "attention": [(NativeOps, "attention")],
     "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "scatter_rows")],
     "head": [(NativeOps, "head_bounds"), (NativeOps, "head_losses"), (NativeOps, "logits")],
-    "gradient": [(Engine, "gradient")],
+    "gradient": [(Engine, "gradient"), (Engine, "ranked_gradient")],
     "top-k, draw, filter": [(NativeOps, "lowest_k"), (NativeOps, "draw_candidates"), (Layout, "survivors")],
 }
 

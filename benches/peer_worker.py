@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import time
-from typing import Any
 
 import jobs
 
@@ -26,8 +25,8 @@ class SteppedGCG(GCG):
         self.began = time.perf_counter()
         return super().compute_token_gradient(optim_ids)
 
-    def _compute_candidates_loss_original(self, *arguments: Any) -> torch.Tensor:
-        losses = super()._compute_candidates_loss_original(*arguments)
+    def _compute_candidates_loss_original(self, batch: int, embeddings: torch.Tensor) -> torch.Tensor:
+        losses = super()._compute_candidates_loss_original(batch, embeddings)
         self.loss = float(losses.min())
         return losses
 
