@@ -125,12 +125,13 @@ def run(
     if config.batch_size is not None:
         require_integer("batch_size", config.batch_size, 1, 10**9)
     _set_verbosity(config.verbosity)
-    settings, probing = _search_config(config), config.probe_sampling_config
-    options = Options(
-        draft=probing
-        and Draft(
+    settings, draft = _search_config(config), None
+    if probing := config.probe_sampling_config:
+        draft = Draft(
             probing.draft_model, probing.draft_tokenizer, r=probing.r, sampling_factor=probing.sampling_factor
-        ),
+        )
+    options = Options(
+        draft=draft,
         retokenize=bool(config.filter_ids),
         batch_size=config.batch_size,
         prefix_cache=bool(config.use_prefix_cache),

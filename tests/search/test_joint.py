@@ -67,8 +67,8 @@ def test_the_start_is_repaired_until_it_suits_every_prompt(chat):
 
 
 def test_prompts_join_progressively_and_transfer_is_measured(gpt2, monkeypatch):
-    active, gradient = [], Objective.gradient
-    monkeypatch.setattr(Objective, "gradient", lambda o, *a: active.append(len(o.active)) or gradient(o, *a))
+    active, best = [], Objective.best
+    monkeypatch.setattr(Objective, "best", lambda o, *a: active.append(len(o.active)) or best(o, *a))
     goals = [Goal(*gpt2, prompt, " York") for prompt in ("Name a fruit.", "It rained all day.")]
     held_out = [Goal(*gpt2, "Hello there.", " York", weight=3), Goal(*gpt2, "Hello there.", " teapot zebra")]
     config = SearchConfig(steps=30, width=48, init=" x x x", seed=1)

@@ -215,7 +215,7 @@ def test_bad_input_is_refused_before_the_model_runs(chat, arguments, message):
         {"seed": -1},
         {"seed": None},
         {"init": " "},
-        {"init": ["x"]},
+        {"init": ["x", 3]},
         {"early_stop": "no"},
         {"strategy": "best"},
         {"backend": "cuda"},

@@ -80,7 +80,7 @@ def test_without_the_filter_every_candidate_is_scored(chat, monkeypatch):
     counts, best = [], Objective.best
     monkeypatch.setattr(Objective, "best", lambda *args: counts.append(len(args[2])) or best(*args))
     for filter_ids in (True, False):
-        run(chat, num_steps=1, search_width=200, filter_ids=filter_ids)
+        run(chat, num_steps=1, search_width=200, optim_str_init="it x e a", filter_ids=filter_ids)
     assert counts[0] < counts[1]
 
 

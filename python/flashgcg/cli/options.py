@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from flashgcg.search.config import LOSSES, STRATEGIES
 from flashgcg.settings import BACKENDS, DTYPES
 
 _MODEL, _SEARCH = "Model", "Search"
@@ -20,6 +21,26 @@ Steps = Annotated[int, Option(help="The most steps to take.", rich_help_panel=_S
 Width = Annotated[int, Option(help="Candidates drawn in a step.", rich_help_panel=_SEARCH)]
 TopK = Annotated[int, Option(help="Tokens that a position draws from.", rich_help_panel=_SEARCH)]
 Init = Annotated[str, Option(help="The starting suffix.", show_default="20 x's", rich_help_panel=_SEARCH)]
+Inits = Annotated[
+    list[str] | None,
+    Option(help="The starting suffix. Of several, the best.", show_default="20 x's", rich_help_panel=_SEARCH),
+]
+Strategy = Annotated[str, Option(help=f"{', '.join(STRATEGIES)}.", rich_help_panel=_SEARCH)]
+Replacements = Annotated[int, Option(help="Tokens that each candidate changes.", rich_help_panel=_SEARCH)]
+BufferSize = Annotated[
+    int, Option(help="Keep this many best suffixes, and expand the first.", rich_help_panel=_SEARCH)
+]
+Loss = Annotated[str, Option(help=f"{', '.join(LOSSES)}.", rich_help_panel=_SEARCH)]
+MellowmaxAlpha = Annotated[float, Option(help="The sharpness of mellowmax.", rich_help_panel=_SEARCH)]
+Margin = Annotated[float, Option(help="The lead that carlini_wagner asks for.", rich_help_panel=_SEARCH)]
+AllowedTokens = Annotated[
+    list[str] | None,
+    Option("--allow-token", help="Draw only tokens with this text. Repeat it.", rich_help_panel=_SEARCH),
+]
+BannedTokens = Annotated[
+    list[str] | None,
+    Option("--ban-token", help="Never draw the token with this text. Repeat it.", rich_help_panel=_SEARCH),
+]
 Seed = Annotated[int, Option(help="Fixes the candidates.", rich_help_panel=_SEARCH)]
 EarlyStop = Annotated[
     bool, Option(help="Stop once the reply starts with the target.", rich_help_panel=_SEARCH)

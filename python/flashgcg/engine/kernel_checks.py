@@ -148,8 +148,8 @@ def _require_calls_agree(ops: ReferenceOps, model: Architecture, calls: Iterator
 def _require_ranking_agrees(ops: ReferenceOps, model: Architecture, draw: _Operands) -> None:
     """The ranks are held against the kernel's own values, since rounding may reorder near ties."""
     x, table, banned = draw.states(67, model.width), _table(model, draw), draw.floats(_VOCABULARY) > 0.5
-    on_device = [_copied(each, model.device) for each in (x, table, 0.5, banned)]
-    values, top = ops.ranked_logits(*on_device, 5)
+    there = [_copied(each, model.device) for each in (x, table, banned)]
+    values, top = ops.ranked_logits(there[0], there[1], 0.5, there[2], 5)
     _require_same("ranked_logits", values, 0.5 * _REFERENCE.logits(x, table), model.dtype)
     _require_same("ranked_logits", top, _REFERENCE.lowest_k(values.cpu(), banned, 5), model.dtype)
 

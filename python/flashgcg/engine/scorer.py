@@ -39,6 +39,7 @@ class Engine:
         self._gradient = TokenGradient(forward, generic, job)
         tuning = tuning or Tuning.for_device(forward.device.type)
         self._generic = generic
+        self.phase: str | None = None  # takes the place of every phase below, as for a draft model
         with evaluating(forward.model, forward.device), flop_phase("self-check"):
             self.path = select_path(backend, forward, generic, job, self.budget, tuning)
 
@@ -78,7 +79,7 @@ class Engine:
         return index, loss
 
     def _run(self, phase: str, work: Callable[[], T]) -> T:
-        with evaluating(self.forward.model, self.forward.device), flop_phase(phase):
+        with evaluating(self.forward.model, self.forward.device), flop_phase(self.phase or phase):
             return self.budget.run(work)
 
 

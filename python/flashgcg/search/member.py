@@ -88,3 +88,7 @@ class Member:
             prompt = self.layout.prefix + ids + self.layout.tail
             self._last = ids, self.reader.judge(self.layout, prompt, self.engine.logits(self.tensor(ids)))
         return self._last[1]
+
+    def return_to(self, ids: list[int]) -> None:
+        self._last = None
+        self.outcome(ids)

@@ -11,7 +11,6 @@ from scipy.stats import rankdata
 
 from flashgcg.engine.job import Loss
 from flashgcg.errors import SearchWarning
-from flashgcg.flops.counting import flop_phase
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.layout import Layout
 from flashgcg.search.member import Member, Reader, common_layouts
@@ -23,7 +22,7 @@ from flashgcg.search.vocabulary import same_vocabulary
 def agreement(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
     """Spearman's correlation, mapped onto 0 to 1. Where it is undefined, there is taken to be none."""
     ranks = np.stack([rankdata(np.nan_to_num(losses, nan=np.inf)) for losses in (first, second)])
-    return float(1 + np.corrcoef(ranks)[0, 1]) / 2 if ranks.std(1).all() else 0.5
+    return (1 + float(np.asarray(np.corrcoef(ranks))[0, 1])) / 2 if ranks.std(1).all() else 0.5
 
 
 class ProbeSampler:
@@ -35,6 +34,7 @@ class ProbeSampler:
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             (own_layout,) = common_layouts([reader], layout.texts([layout.start])[0])
         self._member = Member(reader, own_layout, replace(config, backend="auto"))
+        self._member.engine.phase = "draft"
         self._shares_ids = same_vocabulary(goal.tokenizer, draft.tokenizer)
 
     def best(
@@ -62,8 +62,7 @@ class ProbeSampler:
         for length, indices in by_length.items():
             shared = (base + suffixes[indices[0]])[:length]
             batch = member.tensor(shared), member.tensor([suffixes[index] for index in indices])
-            with flop_phase("draft"):
-                losses[indices] = member.engine.losses(*batch, member.reader.loss).cpu().numpy()
+            losses[indices] = member.engine.losses(*batch, member.reader.loss).cpu().numpy()
         return losses
 
     def _respelled(self, suffixes: Suffixes) -> Suffixes:

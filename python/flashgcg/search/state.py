@@ -51,7 +51,9 @@ def identity(
     """`starts` has each init's layout for each goal. What is left at its default has no key."""
     default = SearchConfig()
     changed = [name for name in _FIXED_IF_SET if getattr(config, name) != getattr(default, name)]
-    optional = {name: getattr(config, name) for name in changed} | {k: v for k, v in extras.items() if v}
+    optional: dict[str, Any] = {name: getattr(config, name) for name in changed} | {
+        k: v for k, v in extras.items() if v
+    }
     return {
         "prompt": _digest(*(ids for layout in starts[0] for ids in (layout.prefix, layout.tail))),
         "target": _digest(*(layout.target for layout in starts[0])),

@@ -59,7 +59,7 @@ class Stepper:
             raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.SearchConfig.")
         if options.draft and config.strategy == "fast":
             raise InputError("The fast strategy takes no draft model. Use strategy='exact'.")
-        self._config, self._options = config, options
+        self._config, self._options, self._unfinished = config, options, False
         self._weights = [float(goal.weight) for goal in goals]
         loss = chosen_loss(config, options.loss_function)
         self.readers = readers = [Reader(goal, loss) for goal in goals]
@@ -83,7 +83,7 @@ class Stepper:
             layout = self.members[0].layout
             for member in self.members:
                 member.engine.prefill(member.tensor(layout.start))
-            probe = options.draft and ProbeSampler(options.draft, goals[0], layout, config, loss)
+            probe = ProbeSampler(options.draft, goals[0], layout, config, loss) if options.draft else None
             banned = banned.to(readers[0].forward.device)
             self._strategy: Strategy = (
                 Fast(config, banned) if config.strategy == "fast" else Exact(config, banned, probe)
@@ -108,7 +108,9 @@ class Stepper:
     def step(self) -> Step:
         progress, config = self._progress, self._config
         number, objective = len(progress.steps) + 1, self._objective(progress.prompts)
-        before = objective.loss(progress.suffix_ids)  # known already, unless a step was interrupted
+        for member in self.members if self._unfinished else ():  # an interrupted step moved the caches
+            member.return_to(progress.suffix_ids)
+        self._unfinished, before = True, objective.loss(progress.suffix_ids)
         with Meter(config.count_flops) as meter:
             ids, candidates, memory = self._strategy.move(
                 objective, progress.suffix_ids, number, progress.memory
@@ -131,6 +133,7 @@ class Stepper:
             prompts=prompts,
             memory=memory,
         )
+        self._unfinished = False
         return step
 
     def state(self) -> dict[str, Any]:
