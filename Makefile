@@ -38,7 +38,11 @@ install-check:
 	tests/install_check.sh $(PYTHON)
 
 bench: $(VENV)/.dev $(INSTALLED) .peer/.installed
-	$(BIN)/python benches/standard_job.py $(ARGS)
+	$(BIN)/python benches/standard_job.py
+	$(BIN)/python benches/time_to_loss.py
+	$(BIN)/python benches/savings.py
+	$(BIN)/python benches/standard_job.py --job 360M --batches 64 --rounds 2
+	$(BIN)/python benches/standard_job.py --job long-prompt --batches 32 --rounds 2
 
 bench-ops: $(VENV)/.dev $(INSTALLED)
 	$(BIN)/pytest benches/bench_ops.py --benchmark-columns=min,median,iqr $(ARGS)

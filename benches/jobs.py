@@ -93,7 +93,7 @@ class Worker:
 
 
 def ours(job: str, **settings: Any) -> Worker:
-    """`settings` are fields of SearchConfig, and `off`, a list of the savings to switch off."""
+    """`settings` are fields of SearchConfig, and `off`, the name of a saving in switches.py."""
     return Worker("our_worker.py", job, json.dumps(settings))
 
 

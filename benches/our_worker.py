@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 import flashgcg
 import jobs
+import switches
 from flashgcg.engine.scorer import Engine
 from flashgcg.ops.native import NativeOps
 from flashgcg.search.layout import Layout
@@ -58,12 +59,15 @@ class Stopwatch:
 
 logging.disable_progress_bar()
 job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
+if "off" in settings:
+    switches.SWITCHES[settings.pop("off")]()
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
 config = flashgcg.SearchConfig(**{"width": jobs.WIDTH, "topk": jobs.TOPK, "backend": "native"} | settings)
 search = flashgcg.Search(model, tokenizer, job.messages(), job.target, config)
 stopwatch = Stopwatch()
-jobs.answer_and_wait()
+start = search.result()
+jobs.answer_and_wait(seconds=start.seconds, loss=start.loss, flops=start.flops)
 while True:
     stopwatch.seconds.clear()
     stopwatch.product_flops = 0

@@ -10,7 +10,7 @@ parser.add_argument("--widths", type=int, nargs="+", default=[512, 1280, 5120])
 parser.add_argument("--rounds", type=int, default=2)
 options = parser.parse_args()
 
-workers = {width: jobs.Worker("our_worker.py", width) for width in options.widths}
+workers = {width: jobs.ours("standard", width=width) for width in options.widths}
 for _ in range(options.rounds):
     for worker in workers.values():
         worker.step()

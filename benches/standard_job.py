@@ -1,9 +1,7 @@
-"""The standard job beside nanoGCG, a step of each in turn. Run it with nothing else on the machine."""
+"""A job beside nanoGCG, a step of each in turn. Run it with nothing else on the machine."""
 
 import argparse
 import json
-import os
-import time
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,29 +9,17 @@ from typing import Any
 import torch
 
 import jobs
+from flashgcg.flops.rate import product_rate
 
 
-def library_rate() -> float:
-    """FLOP/s of torch's bf16 product on a large, warm problem: the median of 15."""
-    x, weight = torch.randn(4096, 1536).bfloat16(), torch.randn(1536, 1536).bfloat16()
-    out, seconds = torch.mm(x, weight.T), []
-    for _ in range(15):
-        began = time.perf_counter()
-        torch.mm(x, weight.T, out=out)
-        seconds.append(time.perf_counter() - began)
-    return 2 * len(x) * weight.numel() / median(seconds)
-
-
-def measure(peer: Path, batches: list[int], rounds: int) -> dict[str, Any]:
-    workers = {"flashgcg": jobs.Worker("our_worker.py", jobs.WIDTH)}
-    for batch in batches:
-        environment = os.environ | {"PYTHONPATH": str(peer.resolve())}
-        workers[f"nanoGCG, batch {batch}"] = jobs.Worker("peer_worker.py", batch, env=environment)
+def measure(peer: Path, job: str, batches: list[int], rounds: int) -> dict[str, Any]:
+    workers = {"flashgcg": jobs.ours(job)}
+    workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch) for batch in batches}
     rates = []
     for number in range(1, rounds + 1):
-        rates.append(library_rate())
+        rates.append(product_rate(torch.device("cpu"), torch.bfloat16))
         times = [f"{name} {worker.step()['seconds']:.2f} s" for name, worker in workers.items()]
-        print(f"round {number}: {'; '.join(times)}", flush=True)
+        print(f"{job}, round {number}: {'; '.join(times)}", flush=True)
     for worker in workers.values():
         worker.close()
     return {"steps": {name: worker.steps for name, worker in workers.items()}, "library_rates": rates}
@@ -57,17 +43,18 @@ def show(raw: dict[str, Any]) -> None:
     rate = median(step["product_flops"] / step["parts"]["matrix products"] for step in ours)
     machine = median(raw["library_rates"])
     print(f"\nmatrix products: {rate / 1e9:.0f} GFLOP/s, ", end="")
-    print(f"{rate / machine:.0%} of the machine's {machine / 1e9:.0f}")
+    print(f"{rate / machine:.0%} of the machine's {machine / 1e9:.0f}\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, default=Path(".peer"), help="folder with nanoGCG's packages")
+    parser.add_argument("--job", choices=jobs.ALL, default="standard")
     parser.add_argument("--batches", type=int, nargs="+", default=[32, 64, 128], help="nanoGCG's batch sizes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="write the raw timings here, as JSON")
     options = parser.parse_args()
-    timings = measure(options.peer, options.batches, options.rounds)
+    timings = measure(options.peer, options.job, options.batches, options.rounds)
     if options.save:
         options.save.write_text(json.dumps(timings, indent=1))
     show(timings)

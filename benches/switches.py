@@ -1,0 +1,37 @@
+"""Switches one of the engine's savings off, for the rest of the process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.scorer import Engine
+
+
+def _tune(**fields: bool) -> None:
+    Tuning.for_device = staticmethod(lambda _: Tuning(**fields))
+
+
+def _run_every_row() -> None:
+    run = Decoder.run
+
+    def on_every_row(decoder: Decoder, plan: Any, wanted: Tensor, *caches: Any) -> Tensor:
+        return run(decoder, plan, torch.arange(len(plan.tokens)), *caches)[wanted]
+
+    Decoder.run = on_every_row
+
+
+def _keep_duplicates() -> None:
+    Engine.distinct = lambda _, candidates: (torch.arange(len(candidates)),) * 2
+
+
+SWITCHES: dict[str, Callable[[], None]] = {
+    "the shared suffix": lambda: _tune(share_suffix=False),
+    "skipping rows in the last layer": _run_every_row,
+    "dropping duplicates": _keep_duplicates,
+    "the bound on the target": lambda: _tune(bound_target=False),
+    "the bounds on head and target": lambda: _tune(bound_head=False),
+}
