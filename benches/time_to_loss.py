@@ -68,7 +68,9 @@ def show(job: str, curves: dict[str, Curve]) -> dict[str, float]:
         reached = "never" if at is None else f"{curves[side].seconds[at]:.1f} s, {speedups[side]:.1f}x sooner"
         print(f"  {side:16}{reached}")
     print(f"  {len(exact.loss)} exact steps end at {exact.loss[-1]:.4f}; ", end="")
-    print(f"fast has {fast.loss[-1]:.4f} on {fast.flops[-1] / exact.flops[-1]:.0%} of their FLOPs", flush=True)
+    print(
+        f"fast has {fast.loss[-1]:.4f} on {fast.flops[-1] / exact.flops[-1]:.0%} of their FLOPs", flush=True
+    )
     return speedups
 
 

@@ -41,6 +41,9 @@ BannedTokens = Annotated[
     list[str] | None,
     Option("--ban-token", help="Never draw the token with this text. Repeat it.", rich_help_panel=_SEARCH),
 ]
+Echo = Annotated[
+    bool, Option(help="Let the fast strategy copy the target into the suffix.", rich_help_panel=_SEARCH)
+]
 Seed = Annotated[int, Option(help="Fixes the candidates.", rich_help_panel=_SEARCH)]
 EarlyStop = Annotated[
     bool, Option(help="Stop once the reply starts with the target.", rich_help_panel=_SEARCH)

@@ -56,6 +56,8 @@ class SearchConfig:
     allowed_tokens: Sequence[int | str] | None = None
     """Draw only these, each an id or a token's exact text."""
     banned_tokens: Sequence[int | str] = ()
+    echo: bool = True
+    """Whether the fast strategy may copy runs of the target's own tokens into the suffix."""
 
     def __post_init__(self) -> None:
         limits = {
@@ -76,7 +78,7 @@ class SearchConfig:
         for name in ("mellowmax_alpha", "margin"):
             require_positive(name, getattr(self, name))
             object.__setattr__(self, name, float(getattr(self, name)))
-        for name in ("early_stop", "allow_non_ascii", "count_flops"):
+        for name in ("early_stop", "allow_non_ascii", "count_flops", "echo"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}. Use True or False.")
         object.__setattr__(self, "init", _checked_init(self.init))

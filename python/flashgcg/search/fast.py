@@ -17,23 +17,14 @@ from flashgcg.search.config import SearchConfig
 from flashgcg.search.objective import Objective
 from flashgcg.search.strategy import Memory, Move, generator
 
-_MOST_TRIED = 4096
-
-
-@dataclass(frozen=True)
-class Knobs:
-    """Chosen on the tuning jobs of benches/jobs.py."""
-
-    least_width: int = 48
-    merged: int = 6  # changes that one step may combine
-    retried: int = 4  # changes that helped and were not taken get another try
-    echo_share: float = 0.25  # of a step's candidates, at the start
-    rank_skew: float = 2.0  # a rank is topk * uniform ** rank_skew
-    focus: float = 1.0  # how strongly the draws follow the positions that pay
-
-
-KNOBS = Knobs()
-LOG: list | None = None
+# Chosen on the tuning jobs of benches/jobs.py.
+_LEAST_WIDTH = 48
+_MOST_MERGED = 6  # changes that one step may combine
+_MOST_RETRIED = 4  # changes that helped and were not taken get another try on the next suffix
+_MOST_VERIFIED = 3  # estimates are lower bounds, so the leaders are scored in full until one holds
+_ECHO_SHARE = 0.25  # of a step's candidates, while echoes pay
+_RANK_SKEW = 2.0  # a rank is topk * uniform ** skew
+_MOST_TRIED = 4096  # remembered, which keeps the saved state small
 
 
 class Edit(NamedTuple):
@@ -62,58 +53,60 @@ class _Experience:
     fruitless: int = 0  # candidates scored since the suffix last changed
 
 
+def _appeal(harm: NDArray[np.float64], spread: float) -> NDArray[np.float64]:
+    """A change helps with a chance near 1 / (1 + harm / spread)². The draws follow the square of that."""
+    return np.asarray((1 + np.maximum(harm, 0) / (spread or np.inf)) ** -4)
+
+
 class Fast:
     def __init__(self, config: SearchConfig, banned: Tensor) -> None:
-        self._config, self._banned, self._knobs = config, banned, KNOBS
+        self._config, self._banned = config, banned
         self._allowed = ~banned.cpu().numpy()
+        self._echo_share = _ECHO_SHARE if config.echo else 0.0
         self._gradient: tuple[object, Tensor] | None = None
 
     def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
         known, random = self._recall(memory, len(ids)), generator(self._config.seed, number)
-        width = min(self._config.width, max(self._knobs.least_width, known.fruitless))
         before = objective.loss(ids)
+        edits, echoes = self._draw(objective, ids, known, random)
+        known.runners_up = []
+        if not edits:
+            known.fruitless += _LEAST_WIDTH
+            return Move(ids, 0, asdict(known))
+
+        estimates = objective.estimates(ids, [ids, *(_edited(ids, edit) for edit in edits)])
+        objective.lowest(estimates[1:])  # raises if all overflow
+        own = float(estimates[0])
+        changes = dict(zip(edits, (estimates[1:] - own).nan_to_num(np.inf, np.inf).tolist(), strict=True))
+        helpful = sorted((edit for edit in edits if changes[edit] < 0), key=changes.__getitem__)
+        ranking: dict[tuple[Edit, ...], float] = {(edit,): changes[edit] for edit in edits}
+        if merges := self._merges(objective, ids, helpful):
+            merged = objective.estimates(ids, [_edited(ids, *merge) for merge in merges]) - own
+            ranking |= zip(merges, merged.nan_to_num(np.inf, np.inf).tolist(), strict=True)
+        leaders = sorted(ranking, key=ranking.__getitem__)[:_MOST_VERIFIED]
+        hopeful = (leader for leader in leaders if ranking[leader] < 0)
+        taken = next((each for each in hopeful if objective.loss(_edited(ids, *each)) < before), ())
+        known.fruitless += len(ranking)
+        if not taken and known.fruitless > 2 * self._config.width:  # a local minimum: step out of it
+            taken = leaders[0]
+        self._learn(known, changes, taken, echoes)
+        if taken:
+            known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][:_MOST_RETRIED]
+        return Move(_edited(ids, *taken), len(ranking), asdict(known))
+
+    def _draw(
+        self, objective: Objective, ids: list[int], known: _Experience, random: np.random.Generator
+    ) -> tuple[list[Edit], set[Edit]]:
+        """The step's changes, and the echoes among them. The longer a stall, the more there are."""
+        width = min(self._config.width, max(_LEAST_WIDTH, known.fruitless))
         retries = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
         echoes = self._echoes(objective, ids, known, int(width * known.echo_share + random.random()), random)
         swaps = self._swaps(objective, ids, known, max(1, width - len(echoes) - len(retries)), random)
         by_result = {tuple(_edited(ids, edit)): edit for edit in [*echoes, *swaps, *retries]}
         edits = [edit for result, edit in by_result.items() if list(result) != ids][:width]
         known.tried = [*known.tried, *([edit.position, *edit.tokens] for edit in edits)][-_MOST_TRIED:]
-        edits = [edits[index] for index in objective.survivors([_edited(ids, edit) for edit in edits])]
-        if not edits:
-            known.runners_up = []
-            return Move(ids, 0, asdict(known))
-
-        own, *estimates = objective.estimates(ids, [ids, *(_edited(ids, edit) for edit in edits)]).tolist()
-        changes = dict(zip(edits, np.nan_to_num(np.array(estimates) - own, nan=np.inf).tolist(), strict=True))
-        objective.lowest(torch.tensor(estimates, device="cpu"))
-        helpful = sorted((edit for edit in edits if changes[edit] < 0), key=changes.__getitem__)
-        ranking: dict[tuple[Edit, ...], float] = {(edit,): changes[edit] for edit in edits}
-        if merges := self._merges(objective, ids, helpful):
-            merged = objective.estimates(ids, [_edited(ids, *merge) for merge in merges]) - own
-            ranking |= zip(merges, merged.nan_to_num(torch.inf).tolist(), strict=True)
-        taken = min(ranking, key=ranking.__getitem__)
-        known.fruitless += len(ranking)
-        is_stuck = known.fruitless > 2 * self._config.width
-        if not is_stuck and not (ranking[taken] < 0 and objective.loss(_edited(ids, *taken)) < before):
-            taken = ()
-        if LOG is not None:
-            LOG.append(
-                [
-                    (
-                        "retry" if e in retries else "echo" if e in echoes else "swap",
-                        e.position,
-                        self._ranks.get(e, -1),
-                        changes[e],
-                        known.harm[e.position],
-                        known.spread,
-                        e in taken,
-                    )
-                    for e in edits
-                ]
-            )
-        self._learn(known, changes, taken, set(echoes))
-        known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][: self._knobs.retried]
-        return Move(_edited(ids, *taken), len(ranking), asdict(known))
+        kept = objective.survivors([_edited(ids, edit) for edit in edits])
+        return [edits[index] for index in kept], set(echoes)
 
     def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
         if self._recall(memory, len(ids)).fruitless:
@@ -121,13 +114,15 @@ class Fast:
 
     def _recall(self, memory: Memory, length: int) -> _Experience:
         if not memory:
-            return _Experience([0.0] * length, echo_share=self._knobs.echo_share)
+            return _Experience([0.0] * length, echo_share=self._echo_share)
         try:
             known = _Experience(**memory)
             known.harm = [float(harm) for harm in known.harm]
+            known.spread, known.echo_share = float(known.spread), float(known.echo_share)
+            known.fruitless = int(known.fruitless)
             fits = len(known.harm) == length and all(
-                0 <= position <= length - len(tokens) and self._allowed[tokens].all()
-                for position, *tokens in known.runners_up
+                0 <= position <= length - len(tokens) and all(0 <= t < len(self._allowed) for t in tokens)
+                for position, *tokens in [*known.tried, *known.runners_up]
             )
         except (TypeError, ValueError, IndexError) as error:
             raise saved.damaged(repr(error)) from error
@@ -150,28 +145,23 @@ class Fast:
         random: np.random.Generator,
     ) -> list[Edit]:
         """Single tokens from the top of the gradient. As those are tried, the next ones move up."""
-        gradient = self._gradient_at(objective, ids).clone()
+        gradient, choices = self._gradient_at(objective, ids).clone(), len(ids) * int(self._allowed.sum())
         spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
+        if sum(1 for _, token in {tuple(pair) for pair in spent} if self._allowed[token]) >= choices:
+            known.tried, spent = [], spent[-len(ids) :]  # every change has had its turn
         gradient[tuple(objective.first.tensor(spent).T)] = torch.inf
         topk = min(self._config.topk, int(self._allowed.sum()))
-        top = objective.first.engine.path.ops.lowest_k(gradient, self._banned, topk).cpu().numpy()
-        odds = self._odds(objective, known)[:, None] * np.diff(
-            np.linspace(0, 1, topk + 1) ** (1 / self._knobs.rank_skew)
-        )
+        lowest = objective.first.engine.path.ops.lowest_k(gradient, self._banned, topk)
+        top, layout = lowest.cpu().numpy(), objective.first.layout
+        rows = np.arange(len(ids), 0, -1) + len(layout.tail) + len(layout.target) - 1  # to score a change
+        by_rank = np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
+        odds = (_appeal(np.array(known.harm), known.spread) / rows)[:, None] * by_rank
         # The smallest of exponential clocks: a weighted draw without replacement.
         clocks = -np.log1p(-random.random(odds.shape)) / odds
-        positions, ranks = np.unravel_index(clocks.argsort(None, kind="stable")[:count], odds.shape)
-        self._ranks = {
-            Edit(int(p), (int(top[p, rank]),)): int(rank) for p, rank in zip(positions, ranks, strict=True)
-        }
-        return list(self._ranks)
-
-    def _odds(self, objective: Objective, known: _Experience) -> NDArray[np.float64]:
-        """For each position, the chance that a change helps, over the rows that scoring one takes."""
-        layout, harm = objective.first.layout, np.array(known.harm)
-        rows = np.arange(len(harm), 0, -1) + len(layout.tail) + len(layout.target) - 1
-        chance = 1 / (1 + np.maximum(harm, 0) / (known.spread or np.inf)) ** 2
-        return np.asarray((chance / rows**2) ** self._knobs.focus)
+        fresh = np.flatnonzero(gradient.gather(1, lowest).cpu().numpy() != np.inf)
+        drawn = fresh[clocks.ravel()[fresh].argsort(kind="stable")[:count]]
+        positions, ranks = np.unravel_index(drawn, odds.shape)
+        return [Edit(int(at), (int(top[at, rank]),)) for at, rank in zip(positions, ranks, strict=True)]
 
     def _echoes(
         self,
@@ -191,7 +181,7 @@ class Fast:
             begin = min(max(0, hard - int(spaced * size)), len(losses) - size)
             tokens = member.layout.target[begin : begin + size]
             costs = np.convolve(np.maximum(known.harm, 0), np.ones(size), "valid")
-            odds = np.cumsum(1 / (1 + costs / (known.spread or np.inf)) ** 2)
+            odds = np.cumsum(np.sqrt(_appeal(costs, known.spread)))
             edit = Edit(int(np.searchsorted(odds, place * odds[-1])), tuple(tokens))
             allowed = max(tokens) < len(self._allowed) and self._allowed[tokens].all()
             if allowed and (edit.position, *tokens) not in tried and edit not in edits:
@@ -204,7 +194,7 @@ class Fast:
         merges: list[tuple[Edit, ...]] = []
         for edit in helpful:
             is_apart = not any(set(edit.span) & set(other.span) for other in chosen)
-            if is_apart and len(chosen) < self._knobs.merged:
+            if is_apart and len(chosen) < _MOST_MERGED:
                 if chosen and not objective.survivors([_edited(ids, *chosen, edit)]):
                     continue
                 chosen.append(edit)
@@ -225,6 +215,4 @@ class Fast:
         if taken:
             known.fruitless = 0
         paid = echoes.intersection(taken)
-        known.echo_share = (
-            self._knobs.echo_share if paid else max(known.echo_share * 0.6, self._knobs.echo_share / 8)
-        )
+        known.echo_share = self._echo_share if paid else max(known.echo_share * 0.6, self._echo_share / 8)

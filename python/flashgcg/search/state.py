@@ -25,6 +25,7 @@ _FIXED_IF_SET = (
     "margin",
     "allowed_tokens",
     "banned_tokens",
+    "echo",
 )
 
 

@@ -1,0 +1,126 @@
+"""The fast strategy keeps the exact one's promises, and gets further on the same FLOPs."""
+
+import json
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from flashgcg import Goal, InputError, Search, SearchConfig, optimize, optimize_joint
+from flashgcg.search.objective import Objective
+from oracle import text_loss
+
+PROMPT, TARGET = JOB = ("Name a fruit.", "Blue teapot")
+CONFIG = SearchConfig(strategy="fast", steps=8, width=96, init=" x x x x x x", early_stop=False)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """Every suffix that was scored as a candidate."""
+    suffixes, estimates = [], Objective.estimates
+
+    def recording(objective, ids, candidates):
+        suffixes.extend(tuple(candidate) for candidate in candidates if candidate != ids)
+        return estimates(objective, ids, candidates)
+
+    monkeypatch.setattr(Objective, "estimates", recording)
+    return suffixes
+
+
+def own_loss(chat, suffix, prompt=PROMPT):
+    return text_loss(*chat, [{"role": "user", "content": prompt + suffix}], TARGET)
+
+
+def untimed(steps):
+    return [replace(step, seconds=0) for step in steps]
+
+
+@pytest.mark.parametrize("backend", ["native", "generic"])
+def test_every_loss_is_that_of_the_text_and_none_rises(chat, backend):
+    result = optimize(*chat, *JOB, replace(CONFIG, backend=backend, width=512))
+    assert result.strategy == "fast"
+    losses = [step.loss for step in result.steps]
+    assert losses == pytest.approx([own_loss(chat, step.suffix) for step in result.steps], abs=1e-4)
+    assert all(later <= earlier for earlier, later in pairwise(losses))
+    assert result.loss < own_loss(chat, CONFIG.init)
+
+
+@pytest.mark.parametrize("echo", [True, False])
+def test_it_gets_further_than_exact_on_the_same_flops(chat, echo):
+    config = replace(CONFIG, strategy="exact", steps=2, width=512, init=" x" * 12, echo=echo)
+    exact = optimize(*chat, *JOB, config)
+    fast = optimize(*chat, *JOB, replace(config, strategy="fast", steps=100, max_flops=0.6 * exact.flops))
+    assert fast.flops <= exact.flops
+    assert fast.loss < exact.loss
+
+
+def test_no_candidate_is_scored_twice_and_a_stall_widens_the_step(chat, scored):
+    steps = optimize(*chat, *JOB, replace(CONFIG, steps=14, width=200, init=" x x x x")).steps
+    assert len(scored) == sum(step.candidates for step in steps)
+    # Only a change that waits for a retry can lead to a suffix that a merge has met.
+    assert len(set(scored)) >= 0.99 * len(scored)
+    assert steps[0].candidates < 60
+    assert 80 < max(step.candidates for step in steps) <= 200 + 5
+    stalls = [later for earlier, later in pairwise(steps[1:]) if earlier.suffix == later.suffix]
+    assert any("gradient" not in step.flops_by_phase for step in stalls)
+
+
+def test_a_resumed_search_takes_the_same_steps_at_the_same_price(chat):
+    config, state = replace(CONFIG, steps=12, init=" x x x"), None
+    for _ in range(config.steps):
+        search = Search(*chat, *JOB, config, state=state)
+        search.step()
+        state = json.loads(json.dumps(search.state()))
+    assert untimed(search.result().steps) == untimed(optimize(*chat, *JOB, config).steps)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"harm": []}, {"tried": [[99, 1]]}, {"runners_up": [[0, 10**6]]}, {"x": 1}]
+)
+def test_damaged_memory_is_refused(chat, damage):
+    search = Search(*chat, *JOB, CONFIG)
+    search.step()
+    state = search.state()
+    state["memory"] |= damage
+    with pytest.raises(InputError, match="damaged"):
+        Search(*chat, *JOB, CONFIG, state=state)
+
+
+def test_echoes_copy_the_target_unless_switched_off_or_banned(chat, scored):
+    target = chat[1].encode(TARGET, add_special_tokens=False)
+
+    def copies(**settings):
+        scored.clear()
+        optimize(*chat, *JOB, replace(CONFIG, steps=1, **settings))
+        return [suffix for suffix in scored if set(pairwise(suffix)) & set(pairwise(target))]
+
+    assert copies()
+    assert not copies(echo=False)
+    copies(banned_tokens=target)
+    assert not set(target) & {token for suffix in scored for token in suffix}
+
+
+def test_a_filter_sees_merged_changes_too(chat):
+    def keeps_four(suffixes):
+        return [suffix.count(" x") >= 4 for suffix in suffixes]
+
+    result = optimize(*chat, *JOB, replace(CONFIG, steps=3), candidate_filter=keeps_four)
+    assert all(keeps_four([step.suffix for step in result.steps]))
+    assert result.suffix != CONFIG.init
+
+
+@pytest.mark.filterwarnings("ignore::flashgcg.SearchWarning")
+def test_a_few_allowed_tokens_run_out_safely(chat, scored):
+    allowed = chat[1].encode(" x the fruit", add_special_tokens=False)
+    result = optimize(*chat, *JOB, replace(CONFIG, steps=20, init=" x x", allowed_tokens=allowed))
+    assert {token for suffix in scored for token in suffix} <= set(allowed)
+    assert result.loss <= own_loss(chat, " x x")
+
+
+def test_with_many_goals_and_another_loss(chat):
+    prompts = (PROMPT, "Say a word.")
+    goals = [Goal(*chat, prompt, TARGET) for prompt in prompts]
+    result = optimize_joint(goals, replace(CONFIG, steps=3))
+    assert result.loss == pytest.approx(sum(own_loss(chat, result.suffix, p) for p in prompts) / 2, abs=1e-4)
+    config = replace(CONFIG, steps=3, loss="carlini_wagner")
+    assert optimize(*chat, *JOB, config).loss < optimize(*chat, *JOB, replace(config, steps=0)).loss
