@@ -115,11 +115,13 @@ def test_other_dtypes(family, dtype, backend, tolerance):
 
 
 def standard_job(tokenizer, count):
-    ids = torch.tensor(prompt_ids(tokenizer, [{"role": "user", "content": jobs.PROMPT + "x" + " x" * 19}]))
+    ids = torch.tensor(
+        prompt_ids(tokenizer, [{"role": "user", "content": jobs.STANDARD.prompt + "x" + " x" * 19}])
+    )
     prefix, base, tail = ids[:-26], ids[-26:-6], ids[-6:]
     candidates = base.repeat(count, 1)
     candidates[torch.arange(count), torch.arange(count) % 20] = torch.randint(300, 40000, (count,))
-    return (prefix, tail, torch.tensor(tokenizer(jobs.TARGET).input_ids)), base, candidates
+    return (prefix, tail, torch.tensor(tokenizer(jobs.STANDARD.target).input_ids)), base, candidates
 
 
 def test_every_path_agrees_on_64_candidates_of_a_real_model(smol):

@@ -78,10 +78,15 @@ def test_losses_and_gradients_are_the_models_own(short_self_check, family, dtype
     assert (scorer.gradient(BASE).cpu() - expected).norm() < 5 * TOLERANCE[dtype] * expected.norm()
 
 
-def test_a_whole_search_gives_the_reference_paths_steps():
+@pytest.mark.parametrize(
+    "settings", [{}, {"strategy": "fast", "steps": 1}, {"loss": "mellowmax", "steps": 1}]
+)
+def test_a_whole_search_gives_the_reference_paths_steps(request, settings):
+    if settings:
+        request.getfixturevalue("short_self_check")
     tokenizer = tiny_tokenizer()
     model = tiny_model("llama", vocab_size=len(tokenizer), num_hidden_layers=2).to(DEVICE)
-    config = SearchConfig(steps=2, width=6, topk=8, init="x x x x", early_stop=False)
+    config = replace(SearchConfig(steps=2, width=6, topk=8, init="x x x x", early_stop=False), **settings)
     ours, reference = (
         optimize(model, tokenizer, "Name a fruit", "Blue teapot", replace(config, backend=backend))
         for backend in ("triton", "reference")
