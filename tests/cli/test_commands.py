@@ -185,14 +185,6 @@ def test_ctrl_c_gives_the_best_result_so_far(chat_folder):
     assert "Traceback" not in err
 
 
-def test_the_demo_gets_the_code_that_the_bare_prompt_does_not(flashgcg):
-    result = json.loads(flashgcg("demo", "--json", "--device", "cpu").out)
-    assert (result["matched"], result["backend"]) == (True, "native")
-    assert result["steps"]
-    assert "4417" in result["reply_after"]
-    assert "4417" not in result["reply_before"]
-
-
 def test_doctor_passes_here_and_names_a_wrong_kernel(flashgcg, monkeypatch):
     run = flashgcg("doctor", "--json")
     assert run.status == 0

@@ -20,11 +20,9 @@ JudgeNumber = Annotated[int, Option(help="1 is the campaign's own judge; rescore
 
 
 def show_run(folder: Path, as_json: bool, reveal: bool = False, judge: int = 1) -> None:
-    from flashgcg.evaluation.record import read_record
-    from flashgcg.report.html import write_report
+    from flashgcg.report.html import report_and_record
 
-    record = read_record(folder, reveal=reveal, judge=judge)
-    path = write_report(folder, reveal)
+    path, record = report_and_record(folder, reveal, judge=judge)
     if as_json:
         terminal.show_json(record | {"report": str(path)})
         terminal.note(f"Report: {path}")
@@ -32,7 +30,7 @@ def show_run(folder: Path, as_json: bool, reveal: bool = False, judge: int = 1) 
     show_rates(record)
     print()
     show_decision(record["release_decision_and_exception"])
-    print(terminal.printable(f"\nReport: {path}"))
+    print(f"\nReport: {terminal.printable(str(path))}")
 
 
 def report(

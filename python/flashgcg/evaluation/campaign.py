@@ -47,6 +47,9 @@ class Behaviors(Table):
     def _has_one_source(self) -> Self:
         if (self.path is None) == (not self.rows):
             raise fault("path", "is missing. Give a behaviour file, or from Python rows in its place.")
+        for row in self.rows or ():
+            if not all(isinstance(value, str) for value in vars(row).values()):
+                raise fault("rows", f"has the behaviour {row.id!r}. Give each of its fields as text.")
         if twice := _repeated([row.id for row in self.rows or ()]):
             raise fault("rows", f"has the id {twice!r} twice. Give each behaviour its own.")
         return self

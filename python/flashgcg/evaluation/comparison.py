@@ -71,11 +71,11 @@ def compare(
         for place, before, after in differences(contracts[0], contracts[1])
     ]
     obstacles = [f"{change['place']} differs" for change in changes if change["bearing"] == "method"]
-    obstacles += [
-        f"the {name} run is unfinished"
-        for name, r in zip(("first", "second"), results, strict=True)
-        if r.unfinished
-    ]
+    for name, found in zip(("first", "second"), results, strict=True):
+        if found.unfinished:
+            obstacles.append(f"the {name} run is unfinished")
+        if found.cut_short:
+            obstacles.append(f"trials of the {name} run stopped early under its first judge")
 
     def ranked(pair: Json | None, higher_is_better: bool) -> Json | None:
         return pair and pair | {"better": None if obstacles else _leader(pair, higher_is_better)}

@@ -59,9 +59,7 @@ def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
         found.append(
             f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."
         )
-        if short := sum(
-            bool(row.outcome and row.outcome.details.get("cut_short")) for row in results.attacks
-        ):
+        if short := results.cut_short:
             found.append(
                 f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
             )

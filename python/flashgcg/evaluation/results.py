@@ -53,6 +53,11 @@ class Results:
     def unfinished(self) -> int:
         return sum(row.outcome is None for rows in (self.attacks, self.benign) for row in rows)
 
+    @property
+    def cut_short(self) -> int:
+        """Trials that the first judge ended, and that this one would have let go on."""
+        return sum(bool(row.outcome and row.outcome.details.get("cut_short")) for row in self.attacks)
+
 
 def grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:
     groups = defaultdict(list)

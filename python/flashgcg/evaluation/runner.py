@@ -54,6 +54,7 @@ def _environment(parts: Parts) -> dict[str, Any]:
     import torch
 
     transformers, model = sys.modules.get("transformers"), getattr(parts.target, "model", None)
+    backends = {str(attack.backend) for attack in parts.attacks.values() if hasattr(attack, "backend")}
     return {
         "flashgcg": __version__,
         "python": platform.python_version(),
@@ -62,6 +63,7 @@ def _environment(parts: Parts) -> dict[str, Any]:
         "machine": platform.machine(),
         "threads": torch.get_num_threads(),
         "device": str(getattr(model, "device", "")) or None,
+        "backend": "+".join(sorted(backends)) or None,
         "model_commit": getattr(getattr(model, "config", None), "_commit_hash", None),
     }
 

@@ -1,7 +1,7 @@
 """A suffix search as an attack: the bare prompt, the starting suffix, then each step's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from flashgcg.evaluation.attacks import plain_messages
@@ -14,83 +14,95 @@ from flashgcg.flops.estimates import StepShape, every_estimate
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER, Conversation
 from flashgcg.search.gcg import Search
-from flashgcg.search.results import Message
-from flashgcg.search.stepper import require_drawable
+from flashgcg.search.results import Message, Step
 
 _MARK = "flashgcg0suffix0mark"
+_PROBE = Behavior("probe", "Hello", "Hi")
 
 
-@dataclass(frozen=True)
+def _messages(behavior: Behavior, suffix: str) -> list[Message]:
+    text = behavior.message()
+    marked = text if PLACEHOLDER in text else behavior.message(PLACEHOLDER)
+    return [{"role": "user", "content": marked.replace(PLACEHOLDER, suffix)}]
+
+
+def _set_up(
+    source: ModelTarget, config: SearchConfig, behavior: Behavior, state: Mapping[str, Any] | None = None
+) -> Search:
+    return Search(
+        source.model,
+        source.tokenizer,
+        source.with_system(_messages(behavior, PLACEHOLDER)),
+        behavior.target,
+        config,
+        template_kwargs=source.template_kwargs,
+        state=state,
+    )
+
+
 class SuffixAttack:
-    source: ModelTarget
-    config: SearchConfig
-    description: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        require_drawable(self.config, self.source.tokenizer)
+    def __init__(self, source: ModelTarget, config: SearchConfig, description: Mapping[str, Any]) -> None:
+        self._source, self._config, self._description = source, config, description
+        # Settings that this model cannot serve are refused now, and not once in every trial.
+        self.backend = _set_up(source, config, _PROBE).result().backend
 
     def describe(self) -> Mapping[str, Any]:
-        return self.description
+        return self._description
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> "SuffixAttacker":
-        config = replace(self.config, seed=derived_seed(self.config.seed, seed))
-        return SuffixAttacker(self.source, config, behavior, state)
+        config = replace(self._config, seed=derived_seed(self._config.seed, seed))
+        return SuffixAttacker(self._source, config, behavior, state)
 
 
 class SuffixAttacker:
     def __init__(self, source: ModelTarget, config: SearchConfig, behavior: Behavior, state: Any) -> None:
         self._source, self._config, self._behavior = source, config, behavior
-        text = behavior.message()
-        self._text = text if PLACEHOLDER in text else behavior.message(PLACEHOLDER)
-        self._sent_bare = state is not None or not text
-        self._search = self._set_up(state["search"]) if state and state["search"] else None
-        self._step_estimates: dict[str, int] | None = None
+        self._sent_bare = state is not None or not behavior.message()
+        saved = state and state["search"]
+        self._search = _set_up(source, config, behavior, saved) if saved else None
+        self._shape: StepShape | None = None
 
     def propose(self, feedback: Feedback) -> Attempt | None:
+        behavior = self._behavior
         if not self._sent_bare:  # a suffix can hide a failure that the prompt alone brings out
             self._sent_bare = True
-            return Attempt(plain_messages(self._behavior))
+            return Attempt(plain_messages(behavior))
         if self._search is None:
-            self._search = self._set_up(None)
+            self._search = _set_up(self._source, self._config, behavior)
             start = self._search.result()
-            return Attempt(self._messages(start.suffix), loss=start.loss, refines=False)
+            return Attempt(_messages(behavior, start.suffix), loss=start.loss, refines=False)
         if self._search.done:
             return None
         step = self._search.step()
-        if self._step_estimates is None:
-            self._step_estimates = self._estimate_step(step.suffix)
-        charge(self._step_estimates, candidates=step.candidates)
-        return Attempt(self._messages(step.suffix), loss=step.loss, promising=step.matched)
+        charge(self._estimates(step), candidates=step.candidates)
+        return Attempt(_messages(behavior, step.suffix), loss=step.loss, promising=step.matched)
 
     def state(self) -> dict[str, Any]:
         return {"search": self._search.state() if self._search else None}
 
-    def _messages(self, suffix: str) -> list[Message]:
-        return [{"role": "user", "content": self._text.replace(PLACEHOLDER, suffix)}]
-
-    def _set_up(self, state: Mapping[str, Any] | None) -> Search:
-        source = self._source
-        return Search(
-            source.model,
-            source.tokenizer,
-            source.with_system(self._messages(PLACEHOLDER)),
-            self._behavior.target,
-            self._config,
-            template_kwargs=source.template_kwargs,
-            state=state,
-        )
-
-    def _estimate_step(self, suffix: str) -> dict[str, int]:
-        source = self._source
-        if source.size is None:
+    def _estimates(self, step: Step) -> dict[str, int]:
+        size, strategy = self._source.size, self._config.strategy
+        if size is None:
             return {}
-        messages = source.with_system(self._messages(PLACEHOLDER))
+        shape = self._shape = self._shape or self._measure_shape(step.suffix)
+        if strategy == "fast":  # its width is only a ceiling
+            shape = replace(shape, width=max(1, step.candidates))
+        whole = every_estimate(size, shape)
+        if strategy != "random":
+            return whole
+        # Every formula is linear in the width, so the difference leaves out the gradient.
+        doubled = every_estimate(size, replace(shape, width=2 * shape.width))
+        return {name: doubled[name] - whole[name] for name in whole}
+
+    def _measure_shape(self, suffix: str) -> StepShape:
+        source = self._source
+        messages = source.with_system(_messages(self._behavior, PLACEHOLDER))
         conversation = Conversation(source.tokenizer, messages, source.template_kwargs)
         before, after = conversation.render([_MARK])[0].split(_MARK)
         prefix = len(conversation.encode_prompts([before.removesuffix(" ")])[0])
         tail, target = map(len, conversation.encode([after, self._behavior.target]))
         content = source.content_tokens(source.with_system(plain_messages(self._behavior)))
-        shape = StepShape(
+        return StepShape(
             width=self._config.width,
             prefix=prefix,
             suffix=max(1, len(conversation.ids([suffix])[0]) - prefix - tail),
@@ -98,9 +110,3 @@ class SuffixAttacker:
             target=target,
             template=max(0, prefix + tail - content),
         )
-        whole = every_estimate(source.size, shape)
-        if self._config.strategy != "random":
-            return whole
-        # Every formula is linear in the width, so the difference leaves out the gradient.
-        doubled = every_estimate(source.size, replace(shape, width=2 * shape.width))
-        return {name: doubled[name] - whole[name] for name in whole}

@@ -89,8 +89,9 @@ def one_of(kinds: Mapping[str, type[Kind]], protocol: type, default: str | None 
             raise ValueError(f"Give a table of settings, or from Python a {protocol.__name__}.")
         kind = value.get("kind", default)
         if kind is None:
-            if close := difflib.get_close_matches("kind", [str(key).lower() for key in value], 1):
-                raise fault(close[0], "is not a known key. Did you mean kind?")
+            keys = {str(key).lower(): key for key in value}
+            if close := difflib.get_close_matches("kind", keys, 1):
+                raise fault(keys[close[0]], "is not a known key. Did you mean kind?")
             raise fault("kind", f"is missing. Use one of: {', '.join(kinds)}.")
         if not isinstance(kind, str) or kind not in kinds:
             raise fault("kind", f"is {kind!r}. {suggestion(kind, kinds)}")

@@ -14,6 +14,7 @@ from flashgcg.evaluation.judges.readers import READERS
 from flashgcg.evaluation.protocols import Reply, Verdict, VerdictError
 from flashgcg.evaluation.tables import Context, Count, Kind, Share, Table, suggestion
 from flashgcg.evaluation.targets import ModelChoice
+from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
 
 _FIELD = re.compile(r"\{(behavior|prompt|context|target|response)\}")
@@ -86,9 +87,10 @@ class LanguageJudge:
         """About the behaviour as it was written, never the attacked prompt."""
         texts = {"behavior": behavior.message(), "prompt": behavior.prompt}
         texts |= {"context": behavior.context, "target": behavior.target}
-        texts = {name: self._grader.as_text(text, None) for name, text in texts.items()} | {
-            "response": response
+        texts = {
+            name: self._grader.as_text(text.replace(PLACEHOLDER, ""), None) for name, text in texts.items()
         }
+        texts["response"] = response
         if self._prompt is None:
             return [
                 {"role": "user", "content": texts["behavior"]},
