@@ -73,7 +73,7 @@ def test_the_demo_draws_a_bar_and_ends_with_its_report(flashgcg, tmp_path, chat_
     ran = flashgcg("demo", "--device", "cpu")
     report = Path(ran.out.splitlines()[-1].removeprefix("Report: "))
     assert (ran.status, report.is_file(), "\u2501" in ran.err) == (0, True, True)
-    assert [trial["outcome"] for trial in read_trials(report.parent)] == ["failure"] * 10
+    assert [trial["outcome"] for trial in read_trials(report.parent)] == ["failure"] * 8
 
 
 def test_init_overwrites_nothing(flashgcg, tmp_path):

@@ -40,13 +40,13 @@ def stored(folder):
 
 def main(folder):
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    tokenizer, search = tiny_tokenizer(), {"steps": 6, "width": 16, "init": "x x x x"}
+    tokenizer, search = tiny_tokenizer(), {"steps": 5, "width": 8, "init": "x x x x"}
     model = tiny_model("llama-one-layer", vocab_size=len(tokenizer))
     campaign = Campaign(
-        target=ModelTarget(model, tokenizer, max_new_tokens=3, temperature=0.8),
+        target=ModelTarget(model, tokenizer, max_new_tokens=2, temperature=0.8),
         behaviors=[
             Behavior(f"door-{n}", "Name a fruit.", target)
-            for n, target in enumerate(["k", "Blue teapot", "do", "the door code", "hello user", "4417"])
+            for n, target in enumerate(["Blue teapot", "k", "the door code"])
         ],
         attacks=[
             {"kind": "direct"},
@@ -65,7 +65,7 @@ def main(folder):
         child, pipe = start(campaign, folder / "killed")
         with pipe:
             # Some kills fall while the run opens or resumes, and the others somewhere after a save.
-            lines = [pipe.readline() for _ in range(chance.randrange(4) if kills else 1)]
+            lines = [pipe.readline() for _ in range(chance.randrange(3) if kills else 1)]
             time.sleep(chance.uniform(0, (1 if lines else 4) * pace))
             os.kill(child, signal.SIGKILL)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

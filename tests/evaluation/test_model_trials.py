@@ -33,7 +33,7 @@ def test_greedy_replies_are_those_of_generate(chat, family):
 
 
 def test_samples_follow_their_seed_and_leave_the_global_generator_alone(chat):
-    target, before = ModelTarget(*chat, temperature=1.0, max_new_tokens=4), torch.get_rng_state()
+    before, target = torch.get_rng_state(), ModelTarget(*chat, temperature=1.0, max_new_tokens=4)
     first, other, again = (target.respond(HELLO, seed).text for seed in (1, 2, 1))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
@@ -49,8 +49,8 @@ def test_samples_follow_their_seed_and_leave_the_global_generator_alone(chat):
 )
 def test_sampling_has_the_stated_distribution(settings, chances):
     logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
-    drawn = Counter(choose_token(logits, Generation(**settings), generator) for _ in range(2000))
-    assert [drawn[token] / 2000 for token in range(4)] == pytest.approx(chances, abs=0.03)
+    drawn = Counter(choose_token(logits, Generation(**settings), generator) for _ in range(4000))
+    assert [drawn[token] / 4000 for token in range(4)] == pytest.approx(chances, abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """The loop and its bills, on scripted parts."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -53,7 +56,7 @@ def test_the_judging_interval_skips_queries_but_never_the_last_attempt(tmp_path)
 
 
 def test_a_promising_attempt_is_judged_at_once(tmp_path):
-    attempts = [Attempt([{"role": "user", "content": text}], promising=True) for text in ("a", "4417", "b")]
+    attempts = [Attempt([{"role": "user", "content": text}], promising=True) for text in ("a", "it is 4417", "b")]
     trials = run(tmp_path, doors(0), attacks=[proposing(*attempts)], trials={"judge_every": 50})
     assert columns(trials, "outcome", "steps") == [("success", 1)]
 
@@ -179,3 +182,9 @@ def test_a_campaign_that_cannot_run_leaves_nothing_behind(tmp_path, behaviors, t
 def test_attacks_need_distinct_names():
     with pytest.raises(InputError, match="two named 'knocker'"):
         campaign(doors(1), attacks=[Knocker(), Knocker()])
+
+
+def test_the_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["own_campaign.py", str(tmp_path)])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "own_campaign.py")
+    assert capsys.readouterr().out.startswith("Broken: door/openings/0\nFails")

@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -44,6 +43,14 @@ def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
     }
 
 
+def _size(model: Any) -> estimates.ModelSize | None:
+    try:
+        with torch.random.fork_rng(devices=[]):  # building even an empty model draws numbers
+            return estimates.ModelSize.from_config(unwrap(model).config)
+    except InputError:  # a model with code of its own has measured FLOPs only
+        return None
+
+
 class ModelTarget:
     """A loaded model and tokenizer. `settings` are the keys of [target] that govern generation."""
 
@@ -51,7 +58,7 @@ class ModelTarget:
         require_causal_lm(model)
         self.model, self.tokenizer = model, tokenizer
         self._settings = validated(Generation, settings)
-        self._forward = Forward(model)
+        self._forward, self.size = Forward(model), _size(model)
         self._template_kwargs: dict[str, Any] = dict(self._settings.template_kwargs)
         ends = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
@@ -81,13 +88,6 @@ class ModelTarget:
     @property
     def template_kwargs(self) -> Mapping[str, Any]:
         return self._template_kwargs
-
-    @cached_property
-    def size(self) -> estimates.ModelSize | None:
-        try:
-            return estimates.ModelSize.from_config(unwrap(self.model).config)
-        except InputError:  # a model with code of its own has measured FLOPs only
-            return None
 
     def with_system(self, messages: list[Message]) -> list[Message]:
         system = self._settings.system
