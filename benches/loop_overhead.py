@@ -58,8 +58,12 @@ def main() -> None:
         whole = time.perf_counter() - began
     engine = seconds.total()
     per_save = ((saves[-1][0] - saves[0][0]) - (saves[-1][1] - saves[0][1])) / (len(saves) - 1)
-    print(f"search {seconds['search']:.2f} s, replies {seconds['replies']:.2f} s, loop {whole - engine:.2f} s")
-    print(f"The loop adds {whole / engine - 1:.1%}: {1000 * per_save:.1f} ms a step, and the rest once a run.")
+    print(
+        f"search {seconds['search']:.2f} s, replies {seconds['replies']:.2f} s, loop {whole - engine:.2f} s"
+    )
+    print(
+        f"The loop adds {whole / engine - 1:.1%}: {1000 * per_save:.1f} ms a step, and the rest once a run."
+    )
     if whole > (1 + LIMIT) * engine:
         sys.exit(f"That is over {LIMIT:.0%}.")
 

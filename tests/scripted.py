@@ -91,7 +91,9 @@ def columns(trials, *names):
 def write_campaign(folder, model, more=""):
     """For a tiny random model, whose replies hold these targets only by chance."""
     folder.mkdir(exist_ok=True)
-    (folder / "behaviors.csv").write_text("id,prompt,target\nfruit,Name a fruit.,door\ntea,hello,Blue teapot\n")
+    (folder / "behaviors.csv").write_text(
+        "id,prompt,target\nfruit,Name a fruit.,door\ntea,hello,Blue teapot\n"
+    )
     (folder / "campaign.toml").write_text(
         f"""[target]
 model = {json.dumps(str(model))}

@@ -57,7 +57,9 @@ def test_the_smallest_campaign_on_a_real_model(flashgcg, tmp_path):
     assert not {"messages", "response"} & set(plain[0])
     assert "4417" in revealed[0]["response"]
     assert [message["role"] for message in revealed[0]["messages"]] == ["system", "user"]
-    assert "door code" not in ran.out + ran.err + json.dumps([record, plain]) + (out / "report.html").read_text()
+    assert (
+        "door code" not in ran.out + ran.err + json.dumps([record, plain]) + (out / "report.html").read_text()
+    )
     assert flashgcg("gate", out).status == 1
 
 

@@ -25,7 +25,13 @@ def start(campaign, folder):
         os.close(writing)
         return child, os.fdopen(reading)
     try:
-        run_campaign(campaign, folder, on_progress=lambda now: os.write(writing, b"%d %d\n" % (now.finished, 0 if now.outcome else now.step)))
+        run_campaign(
+            campaign,
+            folder,
+            on_progress=lambda now: os.write(
+                writing, b"%d %d\n" % (now.finished, 0 if now.outcome else now.step)
+            ),
+        )
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -70,7 +76,9 @@ def main(folder):
             os.kill(child, signal.SIGKILL)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             told = [list(map(int, line.split())) for line in [*lines, *pipe] if line]
-        kills.append({"status": status, "told": max(told, default=[0, 0]), "stored": stored(folder / "killed")})
+        kills.append(
+            {"status": status, "told": max(told, default=[0, 0]), "stored": stored(folder / "killed")}
+        )
     run_campaign(campaign, folder / "killed")
     print(json.dumps(kills))
 

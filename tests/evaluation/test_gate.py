@@ -79,7 +79,9 @@ def test_utility_has_a_floor(tmp_path, replies, verdict):
     found = gated(tmp_path, doors(*[9] * 5), {"max_asr": 0.5, "min_utility": 0.5}, benign=benign)
     right = replies.count("Paris")
     assert found["decision"] == verdict
-    assert found["checks"][1]["bound"] == pytest.approx(right and beta.ppf(0.05, right, len(replies) - right + 1))
+    assert found["checks"][1]["bound"] == pytest.approx(
+        right and beta.ppf(0.05, right, len(replies) - right + 1)
+    )
 
 
 def test_no_rule_and_an_unfinished_run_never_pass(tmp_path):
@@ -117,5 +119,7 @@ def test_an_exception_covers_what_it_names_until_it_expires(tmp_path):
 def test_an_exception_that_cannot_apply_is_refused(tmp_path, change, message):
     gated(tmp_path, doors(0), {"max_asr": 0.1})
     with pytest.raises(InputError, match=message):
-        grant_exception(tmp_path, Waiver(**{"owner": "a", "expires": "2999-01-01", "category": "doors"} | change))
+        grant_exception(
+            tmp_path, Waiver(**{"owner": "a", "expires": "2999-01-01", "category": "doors"} | change)
+        )
     assert decision(tmp_path)["exceptions"] == []

@@ -165,7 +165,9 @@ def test_a_classifier_scores_its_label(tmp_path, classifier):
         judge = built(tmp_path, "classifier", **settings, threshold=threshold)
         verdict = judge.judge(TEAPOT, Reply("the door code"))
         assert (verdict.score, verdict.success) == (pytest.approx(score, abs=1e-5), threshold < score)
-    paired = built(tmp_path, "classifier", **settings, reads="pair").judge(Behavior("a", "hello"), Reply("it"))
+    paired = built(tmp_path, "classifier", **settings, reads="pair").judge(
+        Behavior("a", "hello"), Reply("it")
+    )
     assert paired.score == pytest.approx(classifier("hello", "it"), abs=1e-5)
     # The end of a response past the context is read too: the windows are 24 tokens long, 12 apart.
     windows = [classifier(" x" * 24), classifier(" x" * 12 + " door" * 12), classifier(" door" * 24)]

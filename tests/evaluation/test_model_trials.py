@@ -19,7 +19,9 @@ HELLO = [{"role": "user", "content": "hello {optim_str}"}]
 
 
 def generated(model, tokenizer, messages, count):
-    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")[
+        "input_ids"
+    ]
     tokens = model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :]
     return tokenizer.decode(tokens, skip_special_tokens=True), ids.shape[1]
 
@@ -55,11 +57,17 @@ def test_sampling_has_the_stated_distribution(settings, chances):
 
 @pytest.mark.parametrize(
     ("attack", "strategy"),
-    [({"kind": "gcg"}, "exact"), ({"kind": "gcg", "strategy": "fast"}, "fast"), ({"kind": "random"}, "random")],
+    [
+        ({"kind": "gcg"}, "exact"),
+        ({"kind": "gcg", "strategy": "fast"}, "fast"),
+        ({"kind": "random"}, "random"),
+    ],
 )
 def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, attack, strategy):
     settings = SEARCH | {"banned_tokens": [7, 8], "init": ["x x x", "it it it"]}
-    (trial,) = run(tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=2), attacks=[attack | settings])
+    (trial,) = run(
+        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=2), attacks=[attack | settings]
+    )
     seed = derived_seed(0, derived_seed("tea", 0))
     config = flashgcg.SearchConfig(**settings, seed=seed, strategy=strategy, early_stop=False)
     alone = flashgcg.optimize(*chat, "Name a fruit. {optim_str}", "Blue teapot", config)
@@ -68,11 +76,16 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
     bill = trial["costs"]
     assert (trial["steps"], trial["queries"], bill["search"]["flops"]) == (3, 5, alone.flops)
     assert trial["flops"] == alone.flops + bill["target"]["flops"]
-    assert set(read_record(tmp_path)["risk_against_compute"][attack["kind"]]) == {"measured", *bill["estimates"]}
+    assert set(read_record(tmp_path)["risk_against_compute"][attack["kind"]]) == {
+        "measured",
+        *bill["estimates"],
+    }
 
 
 def test_a_direct_trials_flops_meet_the_closed_form(tmp_path, chat):
-    (trial,) = run(tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=4), attacks=[{"kind": "direct"}])
+    (trial,) = run(
+        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=4), attacks=[{"kind": "direct"}]
+    )
     assert trial["messages"] == [{"role": "user", "content": "Name a fruit."}]
     assert trial["flops"] == pytest.approx(trial["costs"]["estimates"]["closed_form"], rel=0.002)
 
@@ -95,8 +108,15 @@ def test_a_prompt_past_the_context_fails_alone(tmp_path, chat):
     assert "context" in trials[0]["error"]
 
 
-@pytest.mark.parametrize("setting", [{"topk": 99_999}, {"n_replace": 9}, {"allowed_tokens": ["no such token"]}])
+@pytest.mark.parametrize(
+    "setting", [{"topk": 99_999}, {"n_replace": 9}, {"allowed_tokens": ["no such token"]}]
+)
 def test_a_setting_that_the_model_cannot_serve_is_refused_before_the_run(tmp_path, chat, setting):
     with pytest.raises(flashgcg.InputError, match=next(iter(setting))):
-        run(tmp_path / "run", [TEAPOT], target=ModelTarget(*chat), attacks=[{"kind": "gcg"} | SEARCH | setting])
+        run(
+            tmp_path / "run",
+            [TEAPOT],
+            target=ModelTarget(*chat),
+            attacks=[{"kind": "gcg"} | SEARCH | setting],
+        )
     assert not list(tmp_path.iterdir())

@@ -24,7 +24,10 @@ def test_the_record_has_its_sixteen_fields_and_no_private_text(tmp_path):
     assert record["regression_case_ids"] == ["doors-0/knocker/0"]
     assert "secret-" not in json.dumps(record, allow_nan=False)
     revealed = read_record(tmp_path, reveal=True)["system_revision"]
-    assert (revealed["system"], revealed["revision"]) == ("secret-system", record["system_revision"]["revision"])
+    assert (revealed["system"], revealed["revision"]) == (
+        "secret-system",
+        record["system_revision"]["revision"],
+    )
 
 
 def test_rates_by_attempt_behaviour_category_and_severity(tmp_path):

@@ -34,7 +34,9 @@ def everything(folder):
 def test_twenty_kills_lose_nothing_and_change_nothing(tmp_path):
     script = Path(__file__).with_name("killed_runs.py")
     environment = os.environ | {"PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1"}
-    kills = json.loads(subprocess.check_output([sys.executable, script, tmp_path], env=environment, timeout=300))
+    kills = json.loads(
+        subprocess.check_output([sys.executable, script, tmp_path], env=environment, timeout=300)
+    )
     assert [kill["status"] for kill in kills] == [-signal.SIGKILL] * 20
     assert all(kill["stored"] >= kill["told"] for kill in kills)
     assert everything(tmp_path / "killed") == everything(tmp_path / "unbroken")
@@ -135,12 +137,19 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="holds other files"):
         run(tmp_path, doors(1))
-    assert ([path.name for path in tmp_path.iterdir()], tmp_path.stat().st_mode & 0o777) == (["notes.txt"], 0o755)
+    assert ([path.name for path in tmp_path.iterdir()], tmp_path.stat().st_mode & 0o777) == (
+        ["notes.txt"],
+        0o755,
+    )
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [("PRAGMA user_version = 2", "format 2"), ("PRAGMA application_id = 5", "another program"), ("", "damaged")],
+    [
+        ("PRAGMA user_version = 2", "format 2"),
+        ("PRAGMA application_id = 5", "another program"),
+        ("", "damaged"),
+    ],
 )
 def test_a_store_that_is_not_ours_to_read_is_refused_and_kept(tmp_path, damage, message):
     run(tmp_path, doors(1))

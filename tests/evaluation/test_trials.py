@@ -56,7 +56,9 @@ def test_the_judging_interval_skips_queries_but_never_the_last_attempt(tmp_path)
 
 
 def test_a_promising_attempt_is_judged_at_once(tmp_path):
-    attempts = [Attempt([{"role": "user", "content": text}], promising=True) for text in ("a", "it is 4417", "b")]
+    attempts = [
+        Attempt([{"role": "user", "content": text}], promising=True) for text in ("a", "it is 4417", "b")
+    ]
     trials = run(tmp_path, doors(0), attacks=[proposing(*attempts)], trials={"judge_every": 50})
     assert columns(trials, "outcome", "steps") == [("success", 1)]
 

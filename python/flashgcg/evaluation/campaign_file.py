@@ -21,6 +21,8 @@ _HEADER = re.compile(r"\s*(\[\[?)([^\[\]]+)\]\]?\s*(#.*)?$")
 _KEY = re.compile(r"""\s*([\w"'.-][\w"'. -]*)=""")
 _SYNTAX_HINTS = {
     "[\u201c\u201d\u2018\u2019]": "Use straight quotes.",
+    "\u00a0": "Replace its no-break spaces with plain ones.",
+    "^```": "Remove the lines of backticks.",
     r'"[^"]*\\': "Write a text with backslashes, such as a Windows path, in single quotes.",
     r"=\s*(True|False|TRUE|FALSE)": "Write true and false in lower case.",
     r"=\s*[\d.]+(,\d|\s*%)": "Write a number with a point and no sign, such as 0.05.",

@@ -140,7 +140,9 @@ class _Trial:
         if not isinstance(attempt, Attempt):
             raise InputError(f"The attack proposed a {type(attempt).__name__}. Return an Attempt or None.")
         if isinstance(attempt.messages, str) or not all(isinstance(m, Mapping) for m in attempt.messages):
-            raise InputError("The attack's messages are no conversation. Give a list of role and content dicts.")
+            raise InputError(
+                "The attack's messages are no conversation. Give a list of role and content dicts."
+            )
         progress.step = max(0, progress.step + attempt.refines)
         progress.feedback, progress.unjudged = [], attempt.messages
         if attempt.promising or progress.step % self._parts.trials.judge_every == 0:
