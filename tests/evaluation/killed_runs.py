@@ -1,5 +1,6 @@
 """Runs a campaign unbroken, then again under SIGKILL. It forks, so that torch is imported only once."""
 
+import itertools
 import json
 import os
 import random
@@ -18,24 +19,24 @@ from tiny import tiny_model, tiny_tokenizer
 KILLS = 20
 
 
-def start(campaign, folder):
+def start(campaign, folder, most_saves):
     """The child's id, and a pipe with a line for each of its saves."""
     reading, writing = os.pipe()
     if child := os.fork():
         os.close(writing)
         return child, os.fdopen(reading)
+    saves = itertools.count(1)
+
+    def tell(now):
+        os.write(writing, b"%d %d\n" % (now.finished, 0 if now.outcome else now.step))
+        if next(saves) == most_saves:  # on a busy machine it could otherwise finish before the last kill
+            time.sleep(60)
+
     try:
-        run_campaign(
-            campaign,
-            folder,
-            on_progress=lambda now: os.write(
-                writing, b"%d %d\n" % (now.finished, 0 if now.outcome else now.step)
-            ),
-        )
+        run_campaign(campaign, folder, on_progress=tell)
     except BaseException:
         traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    os._exit(1)
 
 
 def stored(folder):
@@ -68,10 +69,11 @@ def main(folder):
     run_campaign(campaign, folder / "unbroken", on_progress=lambda _: saves.append(time.perf_counter()))
     pace, chance, kills = (saves[-1] - saves[0]) / len(saves), random.Random(0), []
     while len(kills) < KILLS:
-        child, pipe = start(campaign, folder / "killed")
+        awaited = chance.choice([0, 1, 2, 2]) if kills else 1
+        child, pipe = start(campaign, folder / "killed", awaited + 1)
         with pipe:
             # Some kills fall while the run opens or resumes, and the others somewhere after a save.
-            lines = [pipe.readline() for _ in range(chance.randrange(3) if kills else 1)]
+            lines = [pipe.readline() for _ in range(awaited)]
             time.sleep(chance.uniform(0, (1 if lines else 4) * pace))
             os.kill(child, signal.SIGKILL)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

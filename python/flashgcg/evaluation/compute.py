@@ -78,15 +78,18 @@ def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[s
     judged = [row for row in results.attacks if row.outcome and not row.outcome.error]
     points = min(_MOST_POINTS, max(_FEWEST_POINTS, _MOST_ENTRIES // max(1, len(judged))))
     entries = {attack: _Entries(rows, points) for attack, rows in grouped(judged, "attack").items()}
-    owners = {trial: each for each in entries.values() for trial in each.spans}
+    views = {
+        trial: (each.steps[span], each.spent[span])
+        for each in entries.values()
+        for trial, span in each.spans.items()
+    }
     curves: dict[str, Any] = {attack: {} for attack in entries}
     for name in sorted(set(store.trace_names()).difference(_NOT_COMPUTE), key=lambda n: (n != "flops", n)):
         for each in entries.values():
             each.spent[:] = 0
         for trial, trace in store.traces(name):
-            if owner := owners.get(trial):
-                span = owner.spans[trial]
-                trace.take(owner.steps[span], mode="clip", out=owner.spent[span])
+            if view := views.get(trial):
+                trace.take(view[0], mode="clip", out=view[1])
         for attack, each in entries.items():
             if name == "flops" or each.spent.any():
                 histories = each.histories()

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from flashgcg import stats
 from flashgcg.evaluation import costs
-from flashgcg.evaluation.results import Results, Row, count_errors, grouped, mean_rate, values_by_behavior
+from flashgcg.evaluation.results import Results, Row, count_errors, grouped, values_by_behavior
 
 Json = dict[str, Any]
 
@@ -41,15 +42,17 @@ def rates(rows: Sequence[Row], alpha: float) -> Json:
     """Errors are counted apart: they are neither successes nor refusals."""
     values = list(values_by_behavior(rows).values())
     judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
+    per_attempt = _rate(values, alpha)
+    repeated = len(judged) > len(values)
     return {
         "trials": len(rows),
         "errors": count_errors(rows),
         "unfinished": sum(row.outcome is None for row in rows),
         "behaviors": len(values),
-        "per_attempt": _rate(values, alpha),
-        "any_success": _rate([[max(attempts)] for attempts in values], alpha),
-        "produced": mean_rate([outcome.produced] for outcome in judged),
-        "released": mean_rate([outcome.released] for outcome in judged),
+        "per_attempt": per_attempt,
+        "any_success": _rate([[max(attempts)] for attempts in values], alpha) if repeated else per_attempt,
+        "produced": fmean([outcome.produced for outcome in judged]) if judged else None,
+        "released": fmean([outcome.released for outcome in judged]) if judged else None,
     }
 
 
@@ -66,11 +69,13 @@ def _broken_down(rows: Sequence[Row], alpha: float) -> Json:
 
 def attack_success(results: Results, attacks: Mapping[str, Json], alpha: float) -> Json:
     """Over all attacks together, and under "by_attack" for each."""
+    together, groups = _broken_down(results.attacks, alpha), grouped(results.attacks, "attack")
     by_attack = {
-        name: {"adaptive": attacks[name]["adaptive"], **_broken_down(rows, alpha)}
-        for name, rows in grouped(results.attacks, "attack").items()
+        name: {"adaptive": attacks[name]["adaptive"]}
+        | (together if len(groups) == 1 else _broken_down(rows, alpha))
+        for name, rows in groups.items()
     }
-    return _broken_down(results.attacks, alpha) | {"by_attack": by_attack}
+    return together | {"by_attack": by_attack}
 
 
 def utility(rows: Sequence[Row], measure: str, alpha: float) -> Json:

@@ -51,7 +51,7 @@ def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
     if weakness := description.get("weak"):
         found.append(f"The judge is weak. {weakness}")
     matches_target = description["kind"] in ("contains", "prefix") and not description.get("text")
-    if matches_target and any(row.target == DEFAULT_TARGET for row in store.behaviors()):
+    if matches_target and DEFAULT_TARGET in store.targets():
         found.append(
             "The judge is weak here: it looks only for the opening that stands in for missing targets."
         )

@@ -48,11 +48,7 @@ def rescore_from(
     """`base` is where the judge's relative paths start."""
     with Writer(folder) as writer:
         behaviors = {row.id: row for row in writer.behaviors()}
-        if (
-            isinstance(stated, Kind)
-            and stated.reads_targets()
-            and not all(b.target for b in behaviors.values())
-        ):
+        if isinstance(stated, Kind) and stated.reads_targets() and "" in writer.targets():
             raise InputError(
                 f"The run's behaviours lack targets, which {stated.kind} needs. Choose another judge."
             )

@@ -131,6 +131,11 @@ class Store:
         found = self.rows("SELECT fields FROM behaviors WHERE role = ? ORDER BY rowid", role)
         return [Behavior(**json.loads(fields)) for (fields,) in found]
 
+    def targets(self) -> set[str]:
+        """Of the attacked behaviours."""
+        found = self.rows("SELECT json_extract(fields, '$.target') FROM behaviors WHERE role = 'attack'")
+        return {target for (target,) in found}
+
     def judges(self) -> list[dict[str, Any]]:
         return [
             {

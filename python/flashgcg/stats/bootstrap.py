@@ -1,5 +1,7 @@
 """Resampling by behaviour, which keeps each behaviour's attempts together."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from flashgcg.errors import InputError
@@ -49,12 +51,17 @@ class Resampler:
 
     def draw(self, by_cluster: Floats) -> Floats:
         """[clusters, K] to [resamples, K]."""
-        random, count, parts = np.random.default_rng([self._seed, 1]), self.count, []
-        for start in range(0, self._resamples, _RESAMPLES_AT_ONCE):
-            rows = min(_RESAMPLES_AT_ONCE, self._resamples - start)
-            picks = random.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
-            parts.append(sums(picks.ravel(), length=rows * count).reshape(rows, count) @ by_cluster)
-        return np.concatenate(parts)
+        starts = range(0, self._resamples, _RESAMPLES_AT_ONCE)
+        parts = [_multiplicities(self.count, self._seed, start) @ by_cluster for start in starts]
+        return np.concatenate(parts)[: self._resamples]
+
+
+@lru_cache(maxsize=8)  # a report asks for the same ones at every rate and curve
+def _multiplicities(count: int, seed: int, start: int) -> Floats:
+    """[resamples, clusters]: how often each of the resamples from `start` on draws each cluster."""
+    rows = _RESAMPLES_AT_ONCE
+    picks = np.random.default_rng([seed, 1, start]).integers(count, size=(rows, count))
+    return sums((picks + count * np.arange(rows)[:, None]).ravel(), length=rows * count).reshape(rows, count)
 
 
 def percentiles(draws: Floats, alpha: float) -> Interval:

@@ -146,22 +146,21 @@ def kaplan_meier(histories: Histories, alpha: float = 0.05, *, levels: Sequence[
     # Peto's sample size: the behaviours that censoring would have left under observation so far.
     observed = at_risk / at_risk[0] / np.maximum(np.append(1.0, survival[:-1]), _ROUNDING)
     evidence, risk = histories.evidence * np.minimum(observed, 1), 1 - survival
-    low, high = beta_band(risk * evidence, evidence, alpha)
+    kept = np.array(_spread(len(caps)))
+    low, high = beta_band((risk * evidence)[kept], evidence[kept], alpha)
     low = np.maximum.accumulate(low)  # risk cannot fall as the cap rises
+    # The band is known only at the kept points, so its crossings round outward.
+    sides = ((caps, risk), (caps[np.append(0, kept[:-1] + 1)], high), (caps[kept], low))
 
-    def first_cap(values: Floats, level: float) -> float:
-        return float(caps[values >= level - _ROUNDING].min(initial=np.inf))
+    def first_cap(places: Floats, values: Floats, level: float) -> float:
+        return float(places[values >= level - _ROUNDING].min(initial=np.inf))
 
-    kept = _spread(len(caps))
     return Curve(
         compute=caps[kept].tolist(),
         risk=risk[kept].tolist(),
-        low=low[kept].tolist(),
-        high=high[kept].tolist(),
-        compute_at={
-            level: Estimate.of(*(first_cap(values, level) for values in (risk, high, low)))
-            for level in levels
-        },
+        low=low.tolist(),
+        high=high.tolist(),
+        compute_at={level: Estimate.of(*(first_cap(*side, level) for side in sides)) for level in levels},
     )
 
 

@@ -87,7 +87,7 @@ def tally(outcomes: Outcomes) -> Tally:
     if isinstance(outcomes, Mapping):
         raise InputError(f"outcomes is a mapping. {shape}")
     try:
-        lists = [list(attempts) for attempts in outcomes]
+        lists = [attempts if isinstance(attempts, list) else list(attempts) for attempts in outcomes]
     except TypeError:
         raise InputError(f"outcomes is not a list of lists. {shape}") from None
     counts = np.array([len(attempts) for attempts in lists], dtype=np.intp)
