@@ -160,7 +160,10 @@ def kaplan_meier(histories: Histories, alpha: float = 0.05, *, levels: Sequence[
         risk=risk[kept].tolist(),
         low=low.tolist(),
         high=high.tolist(),
-        compute_at={level: Estimate.of(*(first_cap(*side, level) for side in sides)) for level in levels},
+        compute_at={
+            level: Estimate.of(*(first_cap(places, values, level) for places, values in sides))
+            for level in levels
+        },
     )
 
 
