@@ -76,7 +76,7 @@ def launch_a_step(ops, model, prefix, suffix, target, width):
     states = torch.zeros(width, target, model.width, dtype=model.dtype)
     likely = torch.zeros(target + 1, 1023, dtype=torch.int64)[1:]
     ops.head_bounds(states, model.head, likely, model.final_softcap)
-    ops.ranked_logits(states[0], model.head, 1.0, torch.zeros(model.vocabulary, dtype=torch.bool), 256)
+    ops.ranked_logits(states[0], model.head, 1.0, torch.zeros(model.vocabulary, dtype=torch.bool), 200)
 
 
 def report(shape, dtype):

@@ -44,7 +44,7 @@ class ModelSize:
         from transformers import AutoModelForCausalLM
 
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), torch.random.fork_rng(devices=[]):
                 model = AutoModelForCausalLM.from_config(
                     copy.deepcopy(config), trust_remote_code=trust_remote_code
                 )

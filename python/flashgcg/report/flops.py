@@ -116,6 +116,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
                 else f"width, at {prompts[0]} prompt tokens"
             )
     by_prompt.set_yscale("symlog", linthresh=1, linscale=1.5)
+    by_prompt.set_ylim(bottom=min(by_prompt.dataLim.ymin, 0) - 0.05)
     by_prompt.set_yticks(
         [
             tick

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flashgcg.engine.forward import Forward, context_length
+from flashgcg.engine.forward import context_length
 from flashgcg.errors import SearchWarning
 from flashgcg.runtime.devices import choose_device
 from flashgcg.runtime.doctor import dtype_name
@@ -16,7 +16,6 @@ from flashgcg.search import state as saved
 from flashgcg.search.config import SearchConfig, starts_of
 from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
-from flashgcg.search.matching import greedy_reply
 from flashgcg.search.results import Message, Step
 from flashgcg.search.stepper import require_drawable
 from flashgcg.search.vocabulary import banned_tokens
@@ -54,7 +53,6 @@ class SearchJob:
                 lay_out(tokenizer, messages, target, init, context, template_kwargs)
                 for init in starts_of(config)
             ]
-        self._layout = layouts[0]
         require_drawable(config, tokenizer)
         banned_tokens(tokenizer, len(tokenizer), config)
         if state_file and state_file.exists():
@@ -75,6 +73,3 @@ class SearchJob:
             if self._state_file:
                 write_private_json(self._state_file, self.search.state())
             on_step(step)
-
-    def reply(self, suffix: str, most_tokens: int) -> str:
-        return greedy_reply(Forward(self.model), self._layout.conversation, suffix, most_tokens)

@@ -1,12 +1,11 @@
 """Whether greedy decoding starts with the target."""
 
-from itertools import islice, takewhile
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from flashgcg.engine.forward import Forward, context_length
-from flashgcg.search.conversation import Conversation
 from flashgcg.search.layout import Layout
 
 # Tokens this close to the top logit may come first under the model's own rounding.
@@ -64,10 +63,3 @@ class Matcher:
         return (
             None if layout.target_text.startswith(text.rstrip("\ufffd")) else False
         )  # may end mid-character
-
-
-def greedy_reply(forward: Forward, conversation: Conversation, suffix: str, most_tokens: int) -> str:
-    (prompt,) = conversation.ids([suffix])
-    tokens = islice(forward.continuation(torch.tensor(prompt, device=forward.device)), most_tokens)
-    end = conversation.tokenizer.eos_token_id
-    return conversation.decode([list(takewhile(lambda token: token != end, tokens))])[0]
