@@ -51,4 +51,5 @@ class ResNet20(nn.Module):
 def load_members(path):
     state = load_file(path)
     names = sorted({key.split(".")[0] for key in state})
-    return [ResNet20(state, name).to(memory_format=torch.channels_last).eval() for name in names]
+    members = [ResNet20(state, name).to(memory_format=torch.channels_last) for name in names]
+    return [member.eval().requires_grad_(False) for member in members]

@@ -22,6 +22,10 @@ def members():
 def weighted():
     return Mixture(members(), [3, 1])
 
+def half_stuck():
+    first, second = (member.train() for member in members())
+    return [first, lambda x: second(x)]
+
 def broken():
     raise KeyError("checkpoint")
 """
@@ -91,6 +95,24 @@ def test_exported_members_give_the_factorys_result(flashgcg, outcome, job):
     assert "dynamic_shapes" in flashgcg("mixture", "evaluate", "fixed.pt2", "--data", "data.npz", *QUICK).err
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_members_give_the_factorys_result(flashgcg, outcome, job):
+    members, _, x, _ = job
+    torch.jit.save(torch.jit.trace(members[0], x), "traced.pt")
+    torch.jit.save(torch.jit.script(members[1].train()), "scripted.pth")
+    assert outcome("traced.pt", "scripted.pth") == outcome("my_models.py:members")
+    torch.save(members[0].state_dict(), "checkpoint.pt")
+    run = flashgcg("mixture", "evaluate", "checkpoint.pt", "--data", "data.npz", *QUICK)
+    assert run.status == 2
+    assert "FILE.py:FUNCTION" in run.err
+
+
+def test_a_member_stuck_in_training_mode_is_pointed_out(flashgcg, job):
+    run = flashgcg("mixture", "evaluate", "my_models.py:half_stuck", "--data", "data.npz", *QUICK)
+    assert "Member 1 gives the same example different logits" in run.err
+    assert "Member 0" not in run.err
+
+
 def test_data_reads_alike_however_it_was_saved(outcome, job):
     _, pixels, x, y = job
     np.savez("positional.npz", x.double().numpy(), y.astype(float))
@@ -126,7 +148,8 @@ class Marker:
         ("my_models.py:weighted my_models.py:members", "weights of its own"),
         ("my_models.py:broken", "KeyError"),
         ("my_models.py:absent", "no attribute 'absent'"),
-        ("model.pth", "FILE.py:FUNCTION"),
+        ("model.onnx", "FILE.py:FUNCTION"),
+        ("model.pt", "Cannot read"),
         ("model.pt2", "torch.export.save"),
     ],
 )

@@ -116,7 +116,9 @@ def test_progress_rises_to_one_and_the_count_is_whole(kind):
 
 def test_the_worst_case_is_taken_for_each_example():
     mixture, x, y = related_networks(examples=100)
-    results = [kind(mixture, 0.02, steps=1, random_start=True).run(x, y) for kind in ATTACKS]
+    results = [
+        kind(mixture, 0.1, steps=0, random_start=True, seed=k).run(x, y) for k, kind in enumerate(ATTACKS)
+    ]
     worst = worst_case(results)
     assert torch.equal(worst.error, torch.stack([result.error for result in results]).amax(0))
     assert torch.equal(worst.error, mixture.error(worst.adversarial, y))
@@ -138,6 +140,28 @@ def test_the_worst_case_is_taken_for_each_example():
 def test_a_member_with_no_gradient_is_named(kind, member):
     with pytest.raises(InputError, match=r"Member 1 .*gradient"):
         kind(Mixture([nn.Identity(), member]), 0.1)(torch.tensor([[0.9, 0.1]]), [0])
+
+
+def test_a_missing_gradient_is_reported_even_where_the_attack_would_not_ask_for_it(kind):
+    x = torch.tensor([[0.55, 0.45]])
+    assert kind(Mixture([nn.Identity(), torch.detach], [1, 0]), 0.2).run(x, [0]).error == 1
+    with pytest.raises(InputError, match="Member 1 has no gradient"):
+        kind(Mixture([nn.Identity(), torch.detach]), 0.2)(x, [0])
+
+
+def test_a_backward_pass_that_fails_is_named(kind):
+    with pytest.raises(InputError, match="Member 0 has no gradient"):
+        kind(Mixture([lambda z: z.exp().add_(1)]), 0.1)(torch.tensor([[0.9, 0.1]]), [0])
+
+
+def test_many_examples_are_taken_a_part_at_a_time(kind, monkeypatch):
+    mixture, x, y = related_networks(dtype=torch.float64)
+    attack, shares = kind(mixture, 0.15, "l2", steps=2, batch_size=4), []
+    whole = attack(x, y)
+    monkeypatch.setattr("flashgcg.mixtures.attack.MOST_VALUES_IN_HAND", 10 * 60)
+    torch.testing.assert_close(attack.run(x, y, shares.append).adversarial, whole)
+    assert shares == sorted(shares)
+    assert 10 / 24 in shares
 
 
 def test_a_zero_gradient_warns_and_leaves_no_nan(kind):

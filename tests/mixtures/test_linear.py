@@ -58,6 +58,13 @@ def test_constant_repeated_and_opposite_members(norm):
     assert [node.members for node in AdversarialLattice(mixture, x[0], 0, 0, norm).nodes()] == [(), (0,)]
 
 
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_members_whose_squares_overflow_or_vanish(norm):
+    scales = np.array([1e250, 1e-250, 1])
+    mixture = Mixture.linear(np.diag(scales), -0.5 * scales)
+    assert LatticeClimber(mixture, 1, norm, bounds=None).run(torch.zeros(1, 3), [0]).error == 1
+
+
 def test_random_starts_keep_both_guarantees():
     for case in (random_case(seed, most_members=6) for seed in range(12)):
         result = LatticeClimber(case.mixture, **case.budget, random_start=True).run(case.x[None], [case.y])

@@ -15,6 +15,7 @@ X, PAIR = torch.tensor([[0.9, 0.1], [0.2, 0.7]]), [nn.Identity(), torch.neg]
 def test_the_error_is_the_weight_of_the_wrong_members():
     assert Mixture(PAIR, np.array([3, 1])).error(X, [0, 0]).tolist() == [0.25, 0.75]
     assert Mixture(PAIR).error(X, torch.tensor([0, 0], dtype=torch.uint8)).tolist() == [0.5, 0.5]
+    assert Mixture(PAIR, [1e308, 1e308]).error(X, [0, 0]).tolist() == [0.5, 0.5]
     assert Mixture([torch.neg] * 10).half().error(X.double(), [0, 0]).tolist() == [1, 0]
 
 

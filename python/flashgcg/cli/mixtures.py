@@ -66,7 +66,7 @@ def evaluate(
     models: Annotated[
         list[str],
         Argument(
-            help="FILE.py:FUNCTION, MODULE:FUNCTION or .pt2 files, which all run code; or a linear .npz."
+            help="FILE.py:FUNCTION, MODULE:FUNCTION, .pt2 or .pt files, which all run code; or a linear .npz."
         ),
     ],
     data: Data,
@@ -120,6 +120,7 @@ def evaluate(
         }
         examples = runtime.load_examples(data, mixture, slice(limit), budget["bounds"], as_stored, place)
         clean = mixture.error(examples.x, examples.y, batch_size=batch_size)
+        runtime.warn_of_unsteady_members(mixture, examples.x)
         try:
             for name, attack in chosen.items():
                 with mixtures_report.share_progress(name) as on_progress:

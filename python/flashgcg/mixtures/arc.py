@@ -70,9 +70,7 @@ class ARC(OrderedAttack):
                     found = arena.judge(
                         rows[part], ball.project(rows[part], delta[part] + turned), fooled[part]
                     )
-                    taken = arena.no_worse(
-                        found, fooled[part]
-                    )  # ties too: the error is flat nearly everywhere
+                    taken = arena.no_worse(found, fooled[part])  # ties too: the error is mostly flat
                     move[part[taken]], fooled[part[taken]] = turned[taken], found[taken]
                 arena.advance((done + (visit + 1) / len(order)) / self.steps)
             delta = ball.project(rows, delta + move)

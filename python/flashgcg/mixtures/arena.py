@@ -9,7 +9,14 @@ from torch import Tensor
 from flashgcg.errors import InputError, first_line
 from flashgcg.mixtures.ball import Ball
 from flashgcg.mixtures.climbing import TIE, weight_of
-from flashgcg.mixtures.mixture import Mixture, all_logits, hyperplanes, linear_logits, member_logits
+from flashgcg.mixtures.mixture import (
+    Mixture,
+    all_logits,
+    hyperplanes,
+    linear_logits,
+    member_logits,
+    no_gradient,
+)
 
 
 class Trace(NamedTuple):
@@ -29,7 +36,7 @@ class Arena:
         self.in_play = (self.weights > 0) | (self.planes is not None)
         self.members: list[int] = self.in_play.nonzero()[:, 0].tolist()
         clean = ball.inputs(torch.arange(len(labels)), torch.zeros_like(ball.centre))
-        logits = all_logits(mixture, clean, labels, batch_size)
+        logits = all_logits(mixture, clean, labels, batch_size, self.members if self.planes is None else ())
         self.clean_fooled = (logits.argmax(2) != labels[:, None]) & self.in_play
         finite = logits.float().nan_to_num(posinf=0, neginf=0)
         self.logit_spread = (finite.amax(2) - finite.amin(2)).to(ball.centre.device)
@@ -89,10 +96,7 @@ class Arena:
             except torch.OutOfMemoryError as error:
                 raise InputError(f"Member {member} ran out of memory. Lower batch_size.") from error
             except RuntimeError as error:
-                raise InputError(
-                    f"Member {member} has no gradient to its input ({first_line(error)}). "
-                    "Remove detach() and no_grad() from it, or give it a differentiable backward pass."
-                ) from error
+                raise no_gradient(member, first_line(error)) from error
             gradient = gradient.nan_to_num(0).flatten(1).to(self.ball.centre.dtype)
             self.has_slope[member] = self.has_slope.get(member) or bool(gradient.any())
             return gradient

@@ -30,6 +30,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 ORDERS = ("weight", "random", "all")
 MOST_MEMBERS_IN_ALL_ORDERS = 7  # 5,040 runs
+# An attack holds about ten float64 copies of the examples in hand: 0.7 GB for so many input values.
+MOST_VALUES_IN_HAND = 2**23
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -139,15 +141,26 @@ class Attack(ABC):
 
     def _perturb(self, x: Tensor, y: Any, on_progress: Callable[[float], None] | None) -> Tensor:
         report = on_progress or (lambda share: None)
+        labels = checked_labels(x, y)
+        require_within(x, self.bounds)
+        generator, has_slope = torch.Generator().manual_seed(int(self.seed)), dict[int, bool]()
+        in_hand = max(int(self.batch_size), MOST_VALUES_IN_HAND // x.shape[1:].numel())
         with torch.inference_mode(False), torch.no_grad(), in_mode(self.mixture, training=False):
-            labels = checked_labels(x, y)
-            require_within(x, self.bounds)
-            ball = Ball(x, self.eps, self.norm, self.bounds)
-            arena = Arena(self.mixture, ball, labels, int(self.batch_size))
-            delta = self._best_of_runs(arena, report)
-            adversarial = torch.empty_like(x).copy_(ball.inputs(torch.arange(len(x)), delta))
+            adversarial = torch.empty_like(x)
+            for first in range(0, len(x), in_hand):
+                rows = torch.arange(first, min(first + in_hand, len(x)))
+
+                def report_rows(share: float, first: int = first, count: int = len(rows)) -> None:
+                    report((first + share * count) / len(x))
+
+                ball = Ball(x[rows], self.eps, self.norm, self.bounds)
+                arena = Arena(self.mixture, ball, labels[rows], int(self.batch_size))
+                arena.has_slope = has_slope
+                adversarial[rows] = ball.inputs(
+                    rows - first, self._best_of_runs(arena, generator, report_rows)
+                )
         report(1)
-        flat = [member for member, has_slope in arena.has_slope.items() if not has_slope]
+        flat = [member for member, sloped in has_slope.items() if not sloped]
         if flat:
             warnings.warn(
                 f"Member {flat[0]} gave only zero or NaN gradients, so it may look more robust than it is. "
@@ -157,9 +170,10 @@ class Attack(ABC):
             )
         return adversarial
 
-    def _best_of_runs(self, arena: Arena, report: Callable[[float], None]) -> Tensor:
+    def _best_of_runs(
+        self, arena: Arena, generator: torch.Generator, report: Callable[[float], None]
+    ) -> Tensor:
         best, best_fooled = torch.zeros_like(arena.ball.centre), arena.clean_fooled.clone()
-        generator = torch.Generator().manual_seed(int(self.seed))
         runs, over = self._runs(arena, generator), 0
         arena.advance = lambda share: report((over + share) / len(runs))
         for run in runs:

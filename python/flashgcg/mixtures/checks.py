@@ -41,12 +41,14 @@ def checked_weights(weights: Any, members: int) -> Tensor:
         raise InputError(f"The weight {numbers.min():g} is negative. Use weights of 0 or more.")
     if numbers.max() == 0:
         raise InputError("Every weight is 0. Give at least one member a weight above 0.")
+    if not numbers.sum().isfinite():
+        numbers /= numbers.max()
     return numbers / numbers.sum()
 
 
 def checked_labels(x: Any, y: Any) -> Tensor:
     """Checks the inputs too. The labels come back as int64 on the CPU."""
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2:
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2 or 0 in x.shape[1:]:
         found = f"{x.dtype} of shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise InputError(f"x is {found}. Give a floating-point tensor with one row for each example.")
     if not x.isfinite().all():

@@ -46,6 +46,12 @@ class Halfspaces:
     def around(cls, arena: Arena, row: int) -> "Halfspaces":
         assert arena.planes is not None
         ball, (w, b) = arena.ball, arena.planes
+        # A power of two rounds nothing, and keeps the squares in a norm within float64's range.
+        powers = torch.frexp(w.abs().amax(1)).exponent.numpy()
+        w, b = (
+            torch.from_numpy(np.ldexp(w.numpy(), -powers[:, None])),
+            torch.from_numpy(np.ldexp(b.numpy(), -powers)),
+        )
         radius = float(ball.radius[row])
         scale = radius or 1.0
         toward_error = 1 - 2 * int(arena.labels[row])

@@ -1,5 +1,6 @@
 """The adversarial lattice of linear members at one example: the sets that one point can fool together."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -125,7 +126,7 @@ class AdversarialLattice:
         return None if found is None else found[1]
 
     def _error(self, members: Iterable[int]) -> float:
-        return sum((self._weights[member] for member in members), 0.0)
+        return math.fsum(self._weights[member] for member in members)  # the same in any order
 
     def _node(self, members: Members, maximal: bool) -> LatticeNode:
         return LatticeNode(

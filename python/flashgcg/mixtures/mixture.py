@@ -1,6 +1,6 @@
 """A classifier that draws one of its members at random for each input."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -80,7 +80,7 @@ class Mixture(nn.Module):
     def linear(cls, w: Any, b: Any, weights: Any = None) -> "Mixture":
         """Member i says class 1 where `w[i]·x + b[i] > 0`, and class 0 elsewhere."""
         w, b = finite_numbers("w", w), finite_numbers("b", b)
-        if w.ndim != 2 or b.shape != w.shape[:1]:
+        if w.ndim != 2 or not w.shape[1] or b.shape != w.shape[:1]:
             raise InputError(
                 f"w has shape {list(w.shape)} and b {list(b.shape)}. Use [members, features] and [members]."
             )
@@ -88,6 +88,8 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """For each example, the logits of a member drawn for it."""
+        if not len(x):
+            return member_logits(self, 0, x)
         drawn = torch.multinomial(self.weights, len(x), replacement=True)
         logits = [member_logits(self, index, x[drawn == index]) for index in drawn.unique().tolist()]
         return torch.cat(logits)[drawn.argsort(stable=True).argsort()]
@@ -123,7 +125,7 @@ def member_logits(mixture: Mixture, index: int, x: Tensor) -> Tensor:
     except torch.OutOfMemoryError as error:
         raise InputError(f"Member {index} ran out of memory. Lower batch_size.") from error
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-        need = "let a gradient through" if x.requires_grad else "take such a batch"
+        need = "take such a batch" + (" and let a gradient through" if x.requires_grad else "")
         raise InputError(
             f"Member {index} fails on {x.dtype} inputs of shape {list(x.shape)} on {x.device} "
             f"({first_line(error)}). It must {need}."
@@ -142,14 +144,41 @@ def member_logits(mixture: Mixture, index: int, x: Tensor) -> Tensor:
     return logits
 
 
+def no_gradient(index: int, reason: str) -> InputError:
+    return InputError(
+        f"Member {index} has no gradient to its input ({reason}). "
+        "Remove detach() and no_grad() from it, or give it a differentiable backward pass."
+    )
+
+
+def _differentiable_logits(mixture: Mixture, index: int, x: Tensor) -> Tensor:
+    """Follows autograd's graph back to `x`, which costs no pass."""
+    x = x.detach().requires_grad_()
+    with torch.enable_grad():
+        logits = member_logits(mixture, index, x)
+    waiting, seen = [logits.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if getattr(node, "variable", None) is x:
+            return logits.detach()
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    raise no_gradient(index, "autograd finds no path from it to the logits")
+
+
 @torch.no_grad()
-def all_logits(mixture: Mixture, x: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+def all_logits(
+    mixture: Mixture, x: Tensor, labels: Tensor, batch_size: int, need_gradient: Container[int] = ()
+) -> Tensor:
     """[examples, members, classes] on the CPU, once the members and the labels agree on the classes."""
     if not len(x):
         return torch.zeros(0, len(mixture.members), 2)
     logits: list[Tensor] = []
+    first, *others = x.split(batch_size)
     for index in range(len(mixture.members)):
-        logits.append(torch.cat([member_logits(mixture, index, part).cpu() for part in x.split(batch_size)]))
+        parts = [(_differentiable_logits if index in need_gradient else member_logits)(mixture, index, first)]
+        logits.append(torch.cat(parts + [member_logits(mixture, index, part) for part in others]).cpu())
         classes = logits[0].shape[1]
         if logits[-1].shape[1] != classes:
             raise InputError(

@@ -21,6 +21,8 @@ def train_adversarially(
     Each batch is attacked in eval mode. Every member then learns from that same batch in training mode, and
     the loss is the sum of their cross-entropies. The attack's seeds come from torch's global generator.
     """
+    if not isinstance(attack, Attack):
+        raise InputError(f"attack is a {type(attack).__name__}. Give one such as EOLPGD(mixture, eps).")
     mixture, losses = attack.mixture, []
     if not any(parameter.requires_grad for parameter in mixture.parameters()):
         raise InputError("The mixture has no parameters to train. Give members that have some.")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -14,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
 
-from flashgcg.errors import InputError, first_line
+from flashgcg.errors import InputError, SearchWarning, first_line
 from flashgcg.mixtures import ARC, EOLPGD, LOEPGD, AttackResult, LatticeClimber, Mixture
 from flashgcg.mixtures.attack import Attack
 from flashgcg.mixtures.ball import widest
 from flashgcg.mixtures.checks import Bounds, require_within
-from flashgcg.mixtures.mixture import hyperplanes
+from flashgcg.mixtures.mixture import hyperplanes, in_mode, member_logits
 from flashgcg.runtime.arrays import has_channels_last, read_arrays, read_examples, write_arrays
 from flashgcg.stats import lower_bound, upper_bound
 
@@ -29,6 +30,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "arc": ARC,
     "lattice-climber": LatticeClimber,
 }
+_ROUNDING = 0.03  # of the largest logit: a few of bfloat16's last places
 
 
 def _import(place: str) -> Any:
@@ -52,7 +54,7 @@ def _from_factory(source: str) -> Any:
     if not place or not function.isidentifier():
         raise InputError(
             f"{source} is not a kind of model that can be loaded. Give FILE.py:FUNCTION, MODULE:FUNCTION, "
-            "a .pt2 file from torch.export.save, or an .npz file of linear members."
+            "a .pt2 from torch.export.save, a .pt from torch.jit.save, or an .npz of linear members."
         )
     try:
         return getattr(_import(place), function)()
@@ -87,6 +89,23 @@ def _from_export(path: Path, device: torch.device) -> torch.nn.Module:
     return program.module()
 
 
+def _from_script(path: Path, device: torch.device) -> torch.nn.Module:
+    try:
+        with path.open("rb") as file:
+            module: torch.nn.Module = torch.jit.load(file, map_location=device)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole TorchScript model. If it is a checkpoint from torch.save, "
+            "load it in a function that returns the models, and give FILE.py:FUNCTION."
+        ) from error
+    return module
+
+
+_MODEL_FILES = {".pt2": _from_export, ".pt": _from_script, ".pth": _from_script}
+
+
 def _from_planes(path: Path) -> Mixture:
     w, b = (array.astype(np.float64) for array in read_arrays(path, ("w", "b")))
     weights = read_arrays(path, ("weights",), ())
@@ -94,12 +113,12 @@ def _from_planes(path: Path) -> Mixture:
 
 
 def load_mixture(sources: Sequence[str], weights: Sequence[float] | None, device: torch.device) -> Mixture:
-    """Factories and exported programs run code, so only what `sources` names is loaded."""
+    """Factories and exported models run code, so only what `sources` names is loaded."""
     members: list[Any] = []
     for source in sources:
         suffix = Path(source).suffix.lower()
-        if suffix == ".pt2":
-            members.append(_from_export(Path(source), device))
+        if suffix in _MODEL_FILES:
+            members.append(_MODEL_FILES[suffix](Path(source), device))
             continue
         made = _from_planes(Path(source)) if suffix == ".npz" else _from_factory(source)
         if isinstance(made, Mixture):
@@ -140,6 +159,21 @@ def load_examples(
     inputs = inputs.to(device, dtype)
     require_within(inputs, bounds)
     return Examples(inputs, torch.from_numpy(y), conversions)
+
+
+@torch.no_grad()
+def warn_of_unsteady_members(mixture: Mixture, x: Tensor) -> None:
+    """No call can put a model in eval mode once it was exported or traced in training mode."""
+    with in_mode(mixture, training=False):
+        for index in range(len(mixture.members)):
+            few, more = (member_logits(mixture, index, x[:count])[:2].float() for count in (2, 8))
+            if (few - more).abs().max() > _ROUNDING * few.abs().max():
+                warnings.warn(
+                    f"Member {index} gives the same example different logits from batch to batch, so the "
+                    "figures are unreliable. Call eval() on the model before you export or wrap it.",
+                    SearchWarning,
+                    stacklevel=2,
+                )
 
 
 def make_attack(name: str, mixture: Mixture, **settings: Any) -> Attack:
