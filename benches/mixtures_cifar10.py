@@ -52,7 +52,7 @@ ATTACKS = {
     "arc": partial(attacked, ARC, steps=10),
     "lattice-climber": partial(attacked, LatticeClimber),
 }
-CONTROLS = {"dense-climber": dense}
+CONTROLS = {"arc-constant": partial(attacked, ARC, steps=10, schedule="constant"), "dense-climber": dense}
 
 
 def keep_freed_memory():

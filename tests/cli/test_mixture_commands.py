@@ -83,6 +83,11 @@ def test_one_members_interval_is_clopper_pearson(outcome, job):
     assert (clean["low"], clean["high"]) == pytest.approx(tuple(interval))
 
 
+def test_a_factory_may_be_saved_as_windows_saves_it(outcome, job):
+    Path("My Models (2).PY").write_text(FACTORY, encoding="utf-8-sig", newline="\r\n")
+    assert outcome("My Models (2).PY:members") == outcome("my_models.py:members")
+
+
 def test_exported_members_give_the_factorys_result(flashgcg, outcome, job):
     members, _, x, _ = job
     for index, member in enumerate(members):
@@ -151,18 +156,22 @@ class Marker:
         ("model.onnx", "FILE.py:FUNCTION"),
         ("model.pt", "Cannot read"),
         ("model.pt2", "torch.export.save"),
+        ("arrays.pt2", "not an exported program"),
+        ("my_models.py:members --average votes", "probabilities"),
     ],
 )
-def test_bad_input_exits_2(flashgcg, job, arguments, message):
+def test_bad_input_exits_2(flashgcg, job, caplog, arguments, message):
     _, pixels, _, y = job
     labels = {"pickled": np.array([Marker()]), "words": y.astype(str), "short": y[:3], "labels": y + 4}
     for name, values in labels.items():
         np.savez(name, x=pixels, y=values)
     np.savez("names", pictures=pixels, y=y)
+    Path("arrays.pt2").write_bytes(Path("data.npz").read_bytes())
     Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:500])
     run = flashgcg("mixture", "evaluate", "--data", "data.npz", *QUICK, *arguments.split())
     assert (run.status, run.out) == (2, "")
     assert message in run.err
+    assert "Traceback" not in run.err + caplog.text
     assert not Path("unpickled").exists()
 
 

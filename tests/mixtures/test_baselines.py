@@ -54,7 +54,7 @@ def test_linear_arc_on_two_perpendicular_members(distance, point, error):
     assert result.error.item() == pytest.approx(error)
 
 
-def plain_arc(mixture, x, y, eps, power, radius, rivals, rounds):
+def plain_arc(mixture, x, y, eps, power, radii, rivals):
     """One example, with whole Jacobians. It stops once every member is fooled."""
 
     def project(delta):
@@ -66,7 +66,7 @@ def plain_arc(mixture, x, y, eps, power, radius, rivals, rounds):
 
     dual, delta = 2 if power == 2 else 1, torch.zeros_like(x)
     score = error(delta)
-    for _ in range(rounds):
+    for radius in radii:
         move = torch.zeros_like(x)
         for index in (1, 2, 0):
             if score == 1:
@@ -91,9 +91,13 @@ def plain_arc(mixture, x, y, eps, power, radius, rivals, rounds):
 @pytest.mark.parametrize(
     ("norm", "eps", "power", "radius"), [("linf", 0.02, math.inf, 0.02), ("l2", 0.2, 2, 0.1)]
 )
-@pytest.mark.parametrize("rivals", [1, 9])
-def test_multiclass_arc_is_the_published_algorithm(norm, eps, power, radius, rivals):
+@pytest.mark.parametrize(
+    ("rivals", "schedule", "shares"),
+    [(1, "constant", [1, 1, 1]), (9, "constant", [1, 1, 1]), (9, "halving", [1, 1, 0.5])],
+)
+def test_multiclass_arc_is_the_published_algorithm(norm, eps, power, radius, rivals, schedule, shares):
     mixture, x, y = related_networks(examples=12, weights=WEIGHTS, dtype=torch.float64)
-    expected = [plain_arc(mixture, x[k, None], y[k], eps, power, radius, rivals, 3) for k in range(12)]
-    found = ARC(mixture, eps, norm, 3, step_size=radius, rivals=rivals)(x, y)
+    radii = [radius * share for share in shares]
+    expected = [plain_arc(mixture, x[k, None], y[k], eps, power, radii, rivals) for k in range(12)]
+    found = ARC(mixture, eps, norm, 3, step_size=radius, schedule=schedule, rivals=rivals)(x, y)
     torch.testing.assert_close(found, torch.cat(expected))

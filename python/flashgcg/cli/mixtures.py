@@ -103,12 +103,16 @@ def evaluate(
             raise InputError(f"{save} exists already. Remove it, or choose another path.")
     budget = _budget(eps, norm, bounds)
     from flashgcg.mixtures import worst_case
+    from flashgcg.mixtures.attack import ORDERS
+    from flashgcg.mixtures.pgd import AVERAGES
     from flashgcg.runtime import mixtures as runtime
     from flashgcg.runtime.devices import choose_device
 
     names = [name.strip().lower() for name in attacks.split(",")]
     for name in names:
         require_choice("An attack", name, tuple(runtime.ATTACKS))
+    require_choice("--order", order, ORDERS)
+    require_choice("--average", average, AVERAGES)
     settings = {"steps": steps, "step_size": step_size, "schedule": schedule, "order": order}
     settings |= {"restarts": restarts, "random_start": random_start, "rivals": rivals, "average": average}
     place, results = choose_device(device), {}

@@ -19,6 +19,8 @@ class ARC(OrderedAttack):
 
     steps: int = 20
     _: KW_ONLY
+    schedule: str = "halving"
+    """The authors keep the radius constant, which stalls for good at the first round that takes nothing."""
     rivals: int = 9
     """How many of the next-ranked classes are searched for the nearest boundary."""
 

@@ -11,6 +11,8 @@ from flashgcg.mixtures.arena import Arena
 from flashgcg.mixtures.attack import Attack
 from flashgcg.settings import require_choice
 
+AVERAGES = ("logits", "probabilities")
+
 
 class _PGD(Attack):
     """Each example keeps the iterate with the highest expected error, and the latest among equals."""
@@ -70,7 +72,7 @@ class LOEPGD(_PGD):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("average", self.average, ("logits", "probabilities"))
+        require_choice("average", self.average, AVERAGES)
 
     def _loss(self, logits: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
         if self.average == "logits":

@@ -2,11 +2,13 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +43,11 @@ def _import(place: str) -> Any:
         sys.path.insert(0, folder)
     if not is_file:
         return importlib.import_module(place)
-    spec = importlib.util.spec_from_file_location("_flashgcg_factory", place)
-    if spec is None or spec.loader is None:
-        raise ImportError("not a Python file")
+    loader = SourceFileLoader("_flashgcg_factory", str(Path(place).resolve()))
+    spec = importlib.util.spec_from_file_location(loader.name, loader.path, loader=loader)
+    assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 
@@ -70,13 +72,18 @@ def _from_factory(source: str) -> Any:
 def _from_export(path: Path, device: torch.device) -> torch.nn.Module:
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is missing or not an exported program. Write it with torch.export.save.")
+    log = logging.getLogger("torch.export")
+    was_disabled, log.disabled = log.disabled, True  # it logs a traceback, and its error only points to that
     try:
         with path.open("rb") as file:
             program = move_to_device_pass(torch.export.load(file), device)
     except Exception as error:
         raise InputError(
-            f"Cannot load {path} ({first_line(error)}). Write it again with this release's torch.export.save."
+            f"{path} is damaged, or not an exported program that torch {torch.__version__} can load. "
+            "Write it again with torch.export.save."
         ) from error
+    finally:
+        log.disabled = was_disabled
     names = program.graph_signature.user_inputs
     shapes = [
         getattr(node.meta.get("val"), "shape", ()) for node in program.graph.nodes if node.name in names
