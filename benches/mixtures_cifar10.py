@@ -48,11 +48,14 @@ def dense(mixture, x, y, eps):
 ATTACKS = {
     "clean": lambda mixture, x, y, eps: mixture.fooled(x, y, batch_size=BATCH),
     "eol-pgd": partial(attacked, EOLPGD),
-    "loe-pgd": partial(attacked, LOEPGD),
     "arc": partial(attacked, ARC, steps=10),
     "lattice-climber": partial(attacked, LatticeClimber),
 }
-CONTROLS = {"arc-constant": partial(attacked, ARC, steps=10, schedule="constant"), "dense-climber": dense}
+EXTRAS = {
+    "loe-pgd": partial(attacked, LOEPGD),
+    "arc-constant": partial(attacked, ARC, steps=10, schedule="constant"),
+    "dense-climber": dense,
+}
 
 
 def keep_freed_memory():
@@ -80,7 +83,7 @@ class Shards:
                 torch.zeros(1)  # the first counted operator imports much of torch, which is no attack's time
             began = time.process_time()
             with flashgcg.count_flops(strict=True) as ledger:
-                fooled = (ATTACKS | CONTROLS)[attack](mixture, self.x[rows], self.y[rows], eps)
+                fooled = (ATTACKS | EXTRAS)[attack](mixture, self.x[rows], self.y[rows], eps)
             cost = {"seconds": time.process_time() - began, "flops": ledger.total}
             self.saved[key] = {"key": key, "fooled": fooled.sum(1).tolist(), **cost}
             with self.results.open("a") as file:
@@ -95,7 +98,7 @@ def main():
     parser.add_argument("--images", type=int, default=500, choices=range(SHARD, 1001, SHARD))
     parser.add_argument("--mixtures", nargs="+", default=list(MIXTURES), choices=MIXTURES)
     parser.add_argument("--eps", nargs="+", type=float, default=[0.01, 0.03])
-    parser.add_argument("--attacks", nargs="+", default=list(ATTACKS), choices=ATTACKS | CONTROLS)
+    parser.add_argument("--attacks", nargs="+", default=list(ATTACKS), choices=ATTACKS | EXTRAS)
     options = parser.parse_args()
     for file in (IMAGES, *(MIXTURES[name] for name in options.mixtures)):
         if not (options.data / file).is_file():
