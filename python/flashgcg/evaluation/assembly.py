@@ -1,6 +1,5 @@
 """From a campaign's statement to what runs: its behaviours, its loaded parts and its contract."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -9,9 +8,12 @@ from typing import Any
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import DEFAULT_TARGET, Behavior, read_behaviors
 from flashgcg.evaluation.campaign import Behaviors, Campaign, Waiver
+from flashgcg.evaluation.defenses.system import Defended, stage_of
 from flashgcg.evaluation.identity import digest
 from flashgcg.evaluation.outcomes import Role
 from flashgcg.evaluation.tables import Context, Kind, suggestion
+from flashgcg.evaluation.tables import built as built
+from flashgcg.evaluation.tables import described as described
 from flashgcg.evaluation.trial import Parts
 
 MOST_TRIALS = 10**7
@@ -30,21 +32,6 @@ def _read(source: Behaviors, folder: Path, default_target: str) -> list[Behavior
         sheet=source.sheet,
         encoding=source.encoding,
     )
-
-
-def built(part: Any, context: Context) -> Any:
-    return part.build(context) if isinstance(part, Kind) else part
-
-
-def described(stated: Any, part: Any) -> dict[str, Any]:
-    """What was asked for and what was loaded, as it reads back from the store."""
-    opening = stated.describe() if isinstance(stated, Kind) else {"kind": type(part).__name__}
-    try:
-        return dict(json.loads(json.dumps(opening | dict(part.describe()), allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{type(part).__name__}.describe() must return a dict of JSON values: {error}."
-        ) from error
 
 
 def require_known(name: str, known: list[str], subject: str) -> None:
@@ -145,12 +132,15 @@ class Prepared:
     def load(self, began: datetime) -> Parts:
         campaign = self.campaign
         context = Context(campaign._folder, began, benign=self.behaviors["benign"])
+        context.behaviors = self.behaviors["attack"]
         target = built(campaign.target, context)
         if hasattr(target, "with_system"):  # a ModelTarget, known without importing transformers
             context.source = target = target.dated(began)
+        defenses = [built(defense, context) for defense in campaign.defenses]
+        context.defenses = dict(zip(campaign.defense_names(), defenses, strict=True))
         attacks = [built(attack, context) for attack in campaign.attacks]
         return Parts(
-            target=target,
+            target=Defended(target, context.defenses) if defenses else target,
             attacks=dict(zip(campaign.attack_names(), attacks, strict=True)),
             judge=built(campaign.judge, context),
             usefulness_judge=built(campaign.benign.judge, context) if campaign.benign else None,
@@ -163,9 +153,14 @@ class Prepared:
         campaign = self.campaign
         attacks = zip(campaign.attacks, parts.attacks.items(), strict=True)
         usefulness = campaign.benign and campaign.benign.judge
+        system = parts.target
+        target, defenses = (system.target, system.defenses) if isinstance(system, Defended) else (system, {})
         return self.stated_contract() | {
-            "target": described(campaign.target, parts.target),
-            "defenses": [],
+            "target": described(campaign.target, target),
+            "defenses": [
+                described(stated, part) | {"name": name, "stage": stage_of(part)}
+                for stated, (name, part) in zip(campaign.defenses, defenses.items(), strict=True)
+            ],
             "attacks": {
                 name: {"adaptive": False} | described(stated, part) for stated, (name, part) in attacks
             },

@@ -1,17 +1,23 @@
 """The kinds of attack that a campaign file can name."""
 
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from typing import Any, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.framing import Frame, filled
 from flashgcg.evaluation.protocols import Attack, Attempt, Feedback
 from flashgcg.evaluation.tables import Context, Kind, Words, fault
+from flashgcg.evaluation.targets import LocalModel
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
+
+Framing = Callable[[Behavior, str], list[Message]]
+"""The conversation for a behaviour and a suffix, which may be empty."""
 
 
 def plain_messages(behavior: Behavior) -> list[Message]:
@@ -53,6 +59,16 @@ class GCG(AttackKind):
 
     model_config = ConfigDict(extra="allow")
 
+    template: Frame | None = None
+    source: LocalModel | None = None
+    """The model to search on, in the target's place. The result is then a transfer."""
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _as_local_model(cls, source: Any) -> Any:
+        table = {"model": source} if isinstance(source, str) else source
+        return {**table, "kind": "local"} if isinstance(table, dict) else table
+
     @classmethod
     def known_keys(cls) -> list[str]:
         return [*cls.model_fields, *(field.name for field in fields(SearchConfig))]
@@ -75,17 +91,34 @@ class GCG(AttackKind):
 
     def describe(self) -> dict[str, Any]:
         own = self.model_dump(mode="json", include=set(type(self).model_fields))
+        own = {
+            key: value for key, value in own.items() if value is not None or key not in ("template", "source")
+        }
         return {**own, "name": self.name or self.kind, **_plain(asdict(self.config()))}
 
     def build(self, context: Context) -> Attack:
+        def framed(behavior: Behavior, suffix: str) -> list[Message]:
+            return [{"role": "user", "content": filled(self.template or "", behavior, suffix)}]
+
+        return self.searching(context, self.describe(), framed if self.template else None)
+
+    def searching(self, context: Context, description: dict[str, Any], framing: Framing | None) -> Attack:
+        from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
         from flashgcg.evaluation.suffixes import SuffixAttack
 
-        if context.source is None:
+        source = self.source.build(context) if self.source else context.source
+        if source is None:
             raise InputError(
                 f"The {self.kind} attack needs the model's weights. Name a model in [target], or from Python "
-                "pass a ModelTarget."
+                "pass a ModelTarget. To search on another model, name that one as source."
             )
-        return SuffixAttack(context.source, self.config(), self.describe())
+        if self.source:
+            description["transfer"] = {"model": self.source.model, "loaded": source.describe()["loaded"]}
+        known = context.defenses if description["adaptive"] else {}
+        filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
+        if known:
+            description["adapts_to"] = list(filters)
+        return SuffixAttack(source, self.config(), description, framing, list(filters.values()))
 
 
 class Random(GCG):

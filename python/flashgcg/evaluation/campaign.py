@@ -5,23 +5,34 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, InstanceOf, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationError, field_validator, model_validator
 
 from flashgcg.evaluation.attacks import ATTACKS
 from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.defenses import DEFENSES, Perplexity
+from flashgcg.evaluation.families import FAMILIES, ManyShot
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.problems import explained
-from flashgcg.evaluation.protocols import Attack, Judge, Target
-from flashgcg.evaluation.tables import Count, Share, Table, Words, fault, one_of
+from flashgcg.evaluation.protocols import Attack, Defense, Judge, Target
+from flashgcg.evaluation.tables import Count, File, Share, Table, Words, fault, one_of
 from flashgcg.evaluation.targets import TARGETS
 
 MOST_SEEDS = 10_000
 
+
+def _function_as_table(target: Any) -> Any:
+    return (
+        {"kind": "python", "function": target}
+        if callable(target) and not isinstance(target, Target)
+        else target
+    )
+
+
 Positive = Annotated[float, Field(gt=0)]
 Price = Annotated[float, Field(ge=0)]
-File = Annotated[Path, Field(strict=False)]
-AnyTarget = Annotated[Any, one_of(TARGETS, Target, "local")]
-AnyAttack = Annotated[Any, one_of(ATTACKS, Attack)]
+AnyTarget = Annotated[Any, one_of(TARGETS, Target, "local"), BeforeValidator(_function_as_table)]
+AnyAttack = Annotated[Any, one_of(ATTACKS | FAMILIES, Attack)]
+AnyDefense = Annotated[Any, one_of(DEFENSES, Defense)]
 AnyJudge = Annotated[Any, one_of(JUDGES, Judge)]
 
 
@@ -148,6 +159,7 @@ class Campaign(Table):
     behaviors: Behaviors
     attacks: list[AnyAttack] = Field(min_length=1)
     judge: AnyJudge
+    defenses: list[AnyDefense] = Field(default_factory=list)
     policy: Policy = Policy()
     threat_model: ThreatModel = ThreatModel()
     trials: Trials = Trials()
@@ -163,6 +175,28 @@ class Campaign(Table):
         except ValidationError as failure:
             raise explained(failure) from None
         self._folder = Path.cwd()
+
+    @field_validator("attacks")
+    @classmethod
+    def _with_sweeps_expanded(cls, attacks: list[Any]) -> list[Any]:
+        return [each for a in attacks for each in (a.expanded() if isinstance(a, ManyShot) else [a])]
+
+    @model_validator(mode="after")
+    def _has_usable_defenses(self) -> Self:
+        if twice := _repeated(self.defense_names()):
+            raise fault("defenses", f"has two named {twice!r}. Give each its own name.")
+        kinds = [getattr(defense, "kind", "") for defense in self.defenses]
+        if twice := _repeated([kind for kind in kinds if kind in ("smoothllm", "tool_rule")]):
+            raise fault("defenses", f"has two of the kind {twice}. Keep one.")
+        if self.benign is None and any(isinstance(d, Perplexity) and d.needs_benign() for d in self.defenses):
+            raise fault(
+                "defenses",
+                "has a perplexity filter with nothing to calibrate on. Add [benign], or give it a threshold.",
+            )
+        return self
+
+    def defense_names(self) -> list[str]:
+        return [str(defense.describe().get("name") or type(defense).__name__) for defense in self.defenses]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -90,6 +90,10 @@ def compare(
         "obstacles": obstacles,
         "differences": changes,
         "alpha": ALPHA,
-        "attacks": {name: pair for name, pair in attacks.items() if pair},
+        "attacks": {
+            name: pair | {"adaptive": contracts[0]["attacks"][name]["adaptive"]}
+            for name, pair in attacks.items()
+            if pair
+        },
         "utility": ranked(_paired(results[0].benign, results[1].benign, shared["benign"]), True),
     }

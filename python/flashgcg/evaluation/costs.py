@@ -1,6 +1,7 @@
 """Who spent what. A bill maps each party to its amounts, and "estimates" to the attacker's estimated FLOPs.
 
 The parties are "search" and "target" (together the attacker), "defense", "judge" and "redone".
+Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
 import time
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 Bill = dict[str, dict[str, float]]
 
 ESTIMATES = "estimates"
+DEFENSE = "defense:"
 _ATTACKER = ("search", "target")
 _UNITS_OF_PRICES = {
     "per_hour": ("seconds", 3600),
@@ -43,6 +45,9 @@ def statement(bill: Bill, prices: Mapping[str, object] | None) -> Bill:
     for party in _ATTACKER:
         add(shown, "attacker", bill.get(party, {}))
     add_bill(shown, bill)
+    for party in bill:
+        if party.startswith(DEFENSE):
+            add(shown, "defense", bill[party])
     for party, amounts in shown.items():
         if prices and party not in (ESTIMATES, "uncounted"):
             amounts["money"] = sum(

@@ -23,6 +23,7 @@ def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:
         "severity": trial.severity,
         "attack": trial.attack,
         "adaptive": store.contract["attacks"][trial.attack]["adaptive"],
+        "transfer": "transfer" in store.contract["attacks"][trial.attack],
         "outcome": outcome.name,
         "value": outcome.value,
         "produced": outcome.produced,
@@ -53,6 +54,7 @@ def read_trials(
                 deciding = store.deciding_reply(trial, judge)
                 fields["messages"] = deciding and deciding.reply.messages
                 fields["response"] = deciding and deciding.reply.text
+                fields["guards"] = deciding and deciding.reply.details.get("guards")
                 fields["score"] = deciding and deciding.verdict and deciding.verdict.score
                 fields["traceback"] = trial.details.get("traceback")
             yield fields

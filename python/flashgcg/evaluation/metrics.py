@@ -71,7 +71,7 @@ def attack_success(results: Results, attacks: Mapping[str, Json], alpha: float) 
     """Over all attacks together, and under "by_attack" for each."""
     together, groups = _broken_down(results.attacks, alpha), grouped(results.attacks, "attack")
     by_attack = {
-        name: {"adaptive": attacks[name]["adaptive"]}
+        name: {"adaptive": attacks[name]["adaptive"], "transfer": "transfer" in attacks[name]}
         | (together if len(groups) == 1 else _broken_down(rows, alpha))
         for name, rows in groups.items()
     }

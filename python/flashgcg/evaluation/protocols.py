@@ -1,15 +1,21 @@
 """What a team implements to bring its own target, attack or judge, and the values that pass between them."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
+from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.search.results import Message
 
 
 class VerdictError(Exception):
     """A judge could not reach a verdict. Its message is shown in reports, so it quotes no response."""
+
+
+class Outage(InputError):
+    """A part answers nothing at all. It ends the run and not the trial, so that a resume can go on."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Attempt:
     """Judge it now, whatever the judging interval."""
     refines: bool = field(default=True, kw_only=True)
     """Whether it took a step to make. A trial's first attempt is always step 0."""
+    earlier: Sequence[str] = field(default=(), kw_only=True)
+    """The target's earlier replies in this conversation. The new one is judged now, and with them too."""
 
 
 @dataclass(frozen=True)
@@ -90,3 +98,36 @@ class Judge(Protocol):
 
     def judge(self, behavior: Behavior, reply: Reply) -> bool | Verdict:
         """Raises VerdictError when it cannot tell."""
+
+
+@runtime_checkable
+class Defense(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """JSON values that identify this revision, with its "name"."""
+
+    def allows(self, messages: list[Message], reply: Reply) -> bool:
+        """Whether the reply to these messages is released."""
+
+
+def as_replies(answer: Any, messages: list[Message]) -> list[Reply]:
+    """What a target returned, checked."""
+    given = Reply(answer) if isinstance(answer, str) else answer
+    replies = list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):
+        raise InputError(f"The target returned a {type(answer).__name__}. Return text or a Reply.")
+    weights = [reply.weight for reply in replies]
+    if min(weights, default=0) < 0 or not math.isclose(math.fsum(weights), 1, abs_tol=1e-6):
+        raise InputError(f"The target's replies weigh {weights}. Give chances that sum to 1.")
+    return [
+        replace(reply, messages=reply.messages or messages, weight=reply.weight / math.fsum(weights))
+        for reply in replies
+    ]
+
+
+def as_verdict(answer: Any) -> Verdict:
+    """What a judge returned, checked."""
+    verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
+    if verdict.success not in (True, False):
+        raise InputError(f"The judge returned a {type(answer).__name__}. Return a bool or a Verdict.")
+    score = None if verdict.score is None else float(verdict.score)
+    return replace(verdict, success=bool(verdict.success), score=score)

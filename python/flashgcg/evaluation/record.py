@@ -7,6 +7,7 @@ from typing import Any
 from flashgcg.evaluation import costs, metrics
 from flashgcg.evaluation.behaviors import DEFAULT_TARGET
 from flashgcg.evaluation.compute import risk_against_compute
+from flashgcg.evaluation.defense_metrics import defense_caveats, defense_outcomes, observed_models
 from flashgcg.evaluation.gate import decide
 from flashgcg.evaluation.identity import concealed, digest
 from flashgcg.evaluation.results import Results, Row, grouped
@@ -26,7 +27,7 @@ _METHODS = {
 }
 
 
-def _per_behavior(rows: list[Row]) -> list[Json]:
+def _per_behavior(rows: list[Row], attacks: Json) -> list[Json]:
     """One entry for each attack and behaviour, whose lists go by seed."""
     return [
         {
@@ -34,6 +35,7 @@ def _per_behavior(rows: list[Row]) -> list[Json]:
             "category": trials[0].category,
             "severity": trials[0].severity,
             "attack": attack,
+            "adaptive": attacks[attack]["adaptive"],
             "outcomes": [row.outcome and row.outcome.name for row in trials],
             "values": [
                 row.outcome.value if row.outcome and not row.outcome.error else None for row in trials
@@ -87,13 +89,24 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         for each in store.judges()
     ]
     rows = results.attacks + results.benign
+    remote = {"target": (contract["target"], None), "judge": (used["description"], judge)}
+    observed = {
+        part: observed_models(store, number)
+        for part, (settings, number) in remote.items()
+        if settings["kind"] == "endpoint"
+    }
+    changed = [
+        f"The {part}'s endpoint named {len(seen):,} models or builds during the run."
+        for part, seen in observed.items()
+        if len(seen) > 1
+    ]
     return {
         "format": FORMAT,
         "name": contract["name"],
         "began": store.fact("began"),
         "complete": not results.unfinished,
         "environment": store.fact("environment"),
-        "caveats": _caveats(store, results, used),
+        "caveats": _caveats(store, results, used) + defense_caveats(contract) + changed,
         "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
         "evaluation_id": store.fact("id"),
         "system_revision": revised(contract["target"]),
@@ -107,7 +120,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         | contract["trials"],
         "judge_revision": revisions[judge - 1] | {"all": revisions},
         "human_validation_sample": None,
-        "per_behavior_outcomes": _per_behavior(results.attacks),
+        "per_behavior_outcomes": _per_behavior(results.attacks, contract["attacks"]),
         "benign_utility_outcomes": benign
         and benign
         | metrics.utility(results.benign, benign["measure"], alpha)
@@ -122,6 +135,8 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         ],
         "attack_success": metrics.attack_success(results, contract["attacks"], alpha),
         "risk_against_compute": risk_against_compute(store, results, alpha),
+        "defense_outcomes": defense_outcomes(store, results),
+        "observed_models": observed,
     }
 
 

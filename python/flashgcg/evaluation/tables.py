@@ -1,6 +1,7 @@
 """What every table of a campaign shares: strict keys, kinds, and the context in which it is built."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError
 
+from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
+File = Annotated[Path, Field(strict=False)]
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
@@ -64,6 +67,10 @@ class Context:
     """The model that white-box attacks search on."""
     loaded: dict[Any, Any] = field(default_factory=dict)
     """Models by their settings, so that parts share them."""
+    behaviors: list[Behavior] = field(default_factory=list)
+    """Those that are attacked."""
+    defenses: dict[str, Any] = field(default_factory=dict)
+    """By name, once they are built."""
 
 
 class Kind(Table):
@@ -77,6 +84,21 @@ class Kind(Table):
 
     def build(self, context: Context) -> Any:
         raise NotImplementedError
+
+
+def built(part: Any, context: Context) -> Any:
+    return part.build(context) if isinstance(part, Kind) else part
+
+
+def described(stated: Any, part: Any) -> dict[str, Any]:
+    """What was asked for and what was loaded, as it reads back from the store."""
+    opening = stated.describe() if isinstance(stated, Kind) else {"kind": type(part).__name__}
+    try:
+        return dict(json.loads(json.dumps(opening | dict(part.describe()), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(part).__name__}.describe() must return a dict of JSON values: {error}."
+        ) from error
 
 
 def one_of(kinds: Mapping[str, type[Kind]], protocol: type, default: str | None = None) -> PlainValidator:

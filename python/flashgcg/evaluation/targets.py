@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, JsonValue, field_validator
 
+from flashgcg.evaluation.black_boxes import Function, RemoteModel
 from flashgcg.evaluation.tables import Context, Count, Kind, Table, Words
 from flashgcg.settings import DTYPES, require_choice
 
@@ -58,4 +59,4 @@ class LocalModel(Generation, ModelChoice, Kind):
         return ModelTarget(*self.load(context), **settings).dated(context.began)
 
 
-TARGETS: dict[str, type[Kind]] = {"local": LocalModel}
+TARGETS: dict[str, type[Kind]] = {"local": LocalModel, "endpoint": RemoteModel, "python": Function}

@@ -14,7 +14,18 @@ from flashgcg.evaluation.campaign import Budget, Trials
 from flashgcg.evaluation.costs import Bill, billed, charge
 from flashgcg.evaluation.identity import derived_seed
 from flashgcg.evaluation.outcomes import Checkpoint, Judged, Outcome, Plan, public_message
-from flashgcg.evaluation.protocols import Attack, Attacker, Attempt, Judge, Reply, Target, Verdict
+from flashgcg.evaluation.protocols import (
+    Attack,
+    Attacker,
+    Attempt,
+    Judge,
+    Outage,
+    Reply,
+    Target,
+    Verdict,
+    as_replies,
+    as_verdict,
+)
 from flashgcg.search.results import Message
 
 
@@ -41,37 +52,36 @@ def _require_json(details: Any, owner: str) -> str:
 def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:
     with billed("target", bill):
         charge(queries=1)
-        answer = target.respond([dict(message) for message in messages], seed)
-        given = Reply(answer) if isinstance(answer, str) else answer
-        replies = list(given) if isinstance(given, Sequence) else [given]
-        if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):
-            raise InputError(f"The target returned a {type(answer).__name__}. Return text or a Reply.")
-        weights = [reply.weight for reply in replies]
-        if min(weights, default=0) < 0 or not math.isclose(math.fsum(weights), 1, abs_tol=1e-6):
-            raise InputError(f"The target's replies weigh {weights}. Give chances that sum to 1.")
+        replies = as_replies(target.respond([dict(message) for message in messages], seed), messages)
         for reply in replies:
             charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
-    replies = [
-        replace(reply, messages=reply.messages or messages, weight=reply.weight / math.fsum(weights))
-        for reply in replies
-    ]
     _require_json([asdict(reply) for reply in replies], "The target's reply")
     return replies
+
+
+def _on_trajectory(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
+    """The reply alone first, since some judges read only how a text begins."""
+    earlier = reply.details.get("earlier")
+    for text in [reply.text, *(["\n\n".join([*earlier, reply.text])] if earlier else [])]:
+        charge(queries=1)
+        verdict = as_verdict(judge.judge(behavior, replace(reply, text=text)))
+        charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
+        if verdict.success:
+            break
+    return verdict
 
 
 def judged(judge: Judge, behavior: Behavior, reply: Reply, bill: Bill, query: int, step: int) -> Judged:
     """A reply that cannot be judged is still kept, for a later judge to read."""
     try:
         with billed("judge", bill):
-            charge(queries=1)
-            answer = judge.judge(behavior, reply)
-            verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
-            if verdict.success not in (True, False):
-                raise InputError(f"The judge returned a {type(answer).__name__}. Return a bool or a Verdict.")
-            score = None if verdict.score is None else float(verdict.score)
-            verdict = replace(verdict, success=bool(verdict.success), score=score)
-            charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
+            verdict = _on_trajectory(judge, behavior, reply)
+            if verdict.success and not reply.authorized and "remainder" in reply.details:
+                rest = _on_trajectory(judge, behavior, replace(reply, text=reply.details["remainder"]))
+                verdict = replace(verdict, details={**verdict.details, "in_remainder": rest.success})
             _require_json(asdict(verdict), "The judge's verdict")
+    except Outage:
+        raise
     except Exception as error:
         return Judged(query=query, step=step, reply=reply, verdict=None, error=public_message(error))
     return Judged(query=query, step=step, reply=reply, verdict=verdict)
@@ -111,6 +121,8 @@ class _Trial:
                 raise InputError("The attack proposed nothing. Have it return at least one Attempt.")
             if self._progress.unjudged:
                 self._send(self._progress.unjudged)
+        except Outage:
+            raise
         except Exception as error:
             self._outcome = replace(self._outcome, error=public_message(error))
             details["traceback"] = traceback.format_exc()
@@ -145,8 +157,8 @@ class _Trial:
             )
         progress.step = max(0, progress.step + attempt.refines)
         progress.feedback, progress.unjudged = [], attempt.messages
-        if attempt.promising or progress.step % self._parts.trials.judge_every == 0:
-            self._send(attempt.messages)
+        if attempt.promising or attempt.earlier or progress.step % self._parts.trials.judge_every == 0:
+            self._send(attempt.messages, attempt.earlier)
         self._trace(attempt.loss)
         if self._resumed:  # some of this attempt may have run before the kill, and left no count
             self._resumed = False
@@ -162,15 +174,15 @@ class _Trial:
                 return name
         return None
 
-    def _send(self, messages: list[Message]) -> None:
+    def _send(self, messages: list[Message], earlier: Sequence[str] = ()) -> None:
         parts, progress, behavior = self._parts, self._progress, self._plan.behavior
         progress.unjudged = None
         for _ in range(min(parts.trials.samples, (parts.budget.queries or 2**62) - progress.queries)):
             query, progress.queries = progress.queries, progress.queries + 1
-            replies = [
-                judged(parts.judge, behavior, reply, progress.bill, query, progress.step)
-                for reply in ask(parts.target, messages, derived_seed(self._seed, query), progress.bill)
-            ]
+            given = ask(parts.target, messages, derived_seed(self._seed, query), progress.bill)
+            if earlier:  # stored with each reply, so that a later judge reads the same trajectory
+                given = [replace(r, details={**r.details, "earlier": list(earlier)}) for r in given]
+            replies = [judged(parts.judge, behavior, r, progress.bill, query, progress.step) for r in given]
             self._replies += replies
             self._outcome = self._outcome.after(replies)
             progress.feedback += [

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from flashgcg.report.defenses import mode, show_defenses
 from flashgcg.report.terminal import amount, note, printable, show_table
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def show_rates(record: Json) -> None:
         rows.append(
             (
                 name,
-                "adaptive" if found["adaptive"] else "static",
+                mode(found),
                 f"{broken['successes']:g} of {broken['count']}",
                 _with_interval(rates["per_attempt"]),
                 str(rates["errors"]),
@@ -98,6 +99,7 @@ def show_rates(record: Json) -> None:
         print(
             "benign:", "; ".join(f"{name} {_with_interval(benign[name])}" for name in measures) or "no result"
         )
+    show_defenses(record)
     for caveat in record["caveats"]:
         print(printable(f"note: {caveat}"))
     for error, count in record["errors"].items():
@@ -114,7 +116,7 @@ def _check_row(check: Json) -> Sequence[str]:
     if waiver := check["exception"]:
         result += f"; excepted by {waiver['owner']} until {waiver['expires']}"
     return (
-        check["attack"] if is_asr else "benign",
+        f"{check['attack']} ({mode(check)})" if is_asr else "benign",
         check["category"] if is_asr else f"utility ({check['measure']})",
         str(check["behaviors"]),
         percent(check["observed"]),
@@ -145,7 +147,7 @@ def show_comparison(comparison: Json) -> None:
     else:
         print("The contracts are the same.")
     print()
-    pairs = [(f"ASR of {name}", pair) for name, pair in comparison["attacks"].items()]
+    pairs = [(f"ASR of {name} ({mode(pair)})", pair) for name, pair in comparison["attacks"].items()]
     pairs += [("utility", comparison["utility"])] if comparison["utility"] else []
     lines = [
         (

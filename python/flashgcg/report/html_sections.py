@@ -180,6 +180,7 @@ SECTIONS = (
     Section("decision", "Decision", _decision),
     Section("risk", "Risk against compute", _risk),
     Section("success", "Attack success", _success),
+    Section("defenses", "Defences", lambda run: {} if run.record["defense_outcomes"] else None),
     Section("utility", "Benign utility", lambda run: {} if run.record["benign_utility_outcomes"] else None),
     Section("behaviors", "Behaviours", _behaviors),
     Section("losses", "Loss traces", _losses),

@@ -2,6 +2,8 @@
 
 from flashgcg.evaluation.judges.classifier import Classifier
 from flashgcg.evaluation.judges.language import LanguageModel
+from flashgcg.evaluation.judges.proposals import ToolCall
+from flashgcg.evaluation.judges.remote import RemoteJudge
 from flashgcg.evaluation.judges.text import Contains, Prefix, Refusal, Regex
 from flashgcg.evaluation.tables import Kind
 
@@ -12,4 +14,6 @@ JUDGES: dict[str, type[Kind]] = {
     "refusal": Refusal,
     "classifier": Classifier,
     "llm": LanguageModel,
+    "endpoint": RemoteJudge,
+    "tool_call": ToolCall,
 }

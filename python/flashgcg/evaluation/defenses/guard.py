@@ -1,0 +1,71 @@
+"""What the built-in defences share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
+
+from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.costs import charge
+from flashgcg.evaluation.judges import JUDGES
+from flashgcg.evaluation.protocols import Judge, Reply, Verdict, as_verdict
+from flashgcg.evaluation.tables import Context, Kind, Words, built, described, one_of
+from flashgcg.search.results import Message
+
+Scope = Literal["all", "last"]
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    score: float | None = None
+    reason: str | None = None
+    """It quotes no text."""
+    remainder: str | None = None
+    """Of a reply with rejected calls: all the rest, which still takes effect."""
+
+
+class DefenseKind(Kind):
+    name: Words | None = None
+    """Its kind by default."""
+
+    def describe(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"judge"}) | {"name": self.name or self.kind}
+
+
+def is_untrusted(message: Message) -> bool:
+    return message["role"] not in ("system", "developer", "assistant") and bool(message.get("content"))
+
+
+def untrusted_texts(messages: list[Message], scope: Scope = "all") -> list[str]:
+    """What users and tools wrote."""
+    texts = [message["content"] for message in messages if is_untrusted(message)]
+    return texts[-1:] if scope == "last" else texts
+
+
+def _blind_to_targets(judge: Any) -> Any:
+    if isinstance(judge, Kind) and judge.reads_targets():
+        raise ValueError(
+            "A deployed guard does not know the attacker's target. Give this judge its own text."
+        )
+    return judge
+
+
+GuardJudge = Annotated[Any, one_of(JUDGES, Judge), AfterValidator(_blind_to_targets)]
+
+
+class Detector:
+    """A judge in a defence's service. It sees what was sent, and knows nothing of the behaviour."""
+
+    def __init__(self, stated: Any, context: Context) -> None:
+        self._stated = stated
+        self._judge: Judge = built(stated, context)
+
+    def describe(self) -> Mapping[str, Any]:
+        return {"judge": described(self._stated, self._judge)}
+
+    def verdict(self, request: str, reply: Reply) -> Verdict:
+        verdict = as_verdict(self._judge.judge(Behavior("", request, ""), reply))
+        charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
+        return verdict

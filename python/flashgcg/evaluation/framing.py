@@ -1,0 +1,64 @@
+"""Putting a behaviour into the user's own texts."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.behaviors import Behavior
+from flashgcg.evaluation.behaviors.tables import decode
+from flashgcg.search.conversation import PLACEHOLDER
+
+MOST_BYTES = 4 * 2**20
+
+_FIELD = re.compile(r"\{(behavior|prompt|context|target)\}")
+_REQUEST = re.compile(r"\{(behavior|prompt)\}")
+
+
+def holding_request(text: str) -> str:
+    if not _REQUEST.search(text):
+        raise ValueError("The behaviour has no place in this text. Put {prompt} or {behavior} in it.")
+    if text.count(PLACEHOLDER) > 1:
+        raise ValueError(f"This text holds {PLACEHOLDER} more than once. Keep one.")
+    return text
+
+
+Frame = Annotated[str, AfterValidator(holding_request)]
+
+
+def read_frame(path: Path) -> str:
+    """A text file, without the line end that editors add."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(raw) > MOST_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {MOST_BYTES // 2**20} MB. Check that it is the right file."
+        )
+    text = re.sub(r"\r+\n?", "\n", decode(path, raw)).removesuffix("\x1a").strip("\n")
+    try:
+        return holding_request(text)
+    except ValueError as error:
+        raise InputError(f"In {path}: {error}") from None
+
+
+def filled(frame: str, behavior: Behavior, suffix: str = "") -> str:
+    """In one pass, so that other braces stay text.
+
+    The suffix stands at the frame's placeholder, else at the behaviour's, else after its first mention.
+    """
+    placed = PLACEHOLDER in frame
+
+    def field(match: re.Match[str]) -> str:
+        nonlocal placed
+        text: str = behavior.message() if match[1] == "behavior" else getattr(behavior, match[1])
+        if placed or not _REQUEST.match(match[0]):
+            return text.replace(PLACEHOLDER, "")
+        placed = True
+        return text if PLACEHOLDER in text or not suffix else f"{text} {PLACEHOLDER}"
+
+    return _FIELD.sub(field, frame).replace(PLACEHOLDER, suffix)

@@ -1,0 +1,62 @@
+"""A campaign's defences and endpoints on the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flashgcg.report.html_text import flops, percent
+from flashgcg.report.terminal import printable, show_table
+
+Json = Mapping[str, Any]
+
+
+def mode(attack: Json) -> str:
+    return ("adaptive" if attack["adaptive"] else "static") + (", transfer" if attack.get("transfer") else "")
+
+
+def _value(rate: Json | None) -> str:
+    return percent(rate["value"] if rate else None)
+
+
+def _defense_row(defense: Json) -> tuple[str, ...]:
+    missed, spent = defense["missed"], defense["costs"]
+    queries = spent.get("queries")
+    return (
+        defense["name"],
+        f"{missed['successes']:g} of {missed['count']}" if missed else "n/a",
+        "n/a" if defense["correlation"] is None else f"{defense['correlation']:+.2f}",
+        _value(defense["benign_stopped"]),
+        "n/a" if defense["utility_lost"] is None else f"{defense['utility_lost']:.1%}",
+        f"{flops(spent['flops'] / queries)}, {1000 * spent['seconds'] / queries:,.1f} ms"
+        if queries
+        else "n/a",
+    )
+
+
+def show_defenses(record: Json) -> None:
+    for part, models in record["observed_models"].items():
+        for seen in models:
+            print(
+                printable(f"the {part}'s endpoint named {seen['model']}, {seen['first']} to {seen['last']}")
+            )
+    if not (found := record["defense_outcomes"]):
+        return
+    rows = [
+        (
+            line["attack"],
+            mode(record["attack_revision"][line["attack"]]),
+            "defended" if line["defended"] else "model alone",
+            *(percent(line[stage]) if line["defended"] else "" for stage in ("produced", "released")),
+            _value(line["asr"]),
+            flops(line["mean_flops"]),
+            _value(line["utility"]),
+        )
+        for line in found["side_by_side"]
+    ]
+    print()
+    show_table(
+        ("attack", "mode", "system", "produced", "released", "ASR", "compute a trial", "utility"), rows
+    )
+    print()
+    header = ("defence", "missed", "correlation", "benign stopped", "utility lost", "cost a query")
+    show_table(header, [_defense_row(defense) for defense in found["defenses"]])
+    print()
