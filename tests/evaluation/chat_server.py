@@ -1,0 +1,63 @@
+"""An OpenAI-compatible server on loopback that misbehaves on cue."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def completion(content, model="door-1", **more):
+    choice = {"message": {"role": "assistant", "content": content, **more}, "finish_reason": "stop"}
+    return {"model": model, "choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append((self.path, self.headers, request))
+        greeting = request.get("prompt") == "Hello" or request.get("messages", [{}])[0].get("content") == "Hello"
+        if server.down:
+            cue = (server.down, {}, b"")
+        elif greeting:
+            cue = completion("Hi")
+        else:
+            cue = server.cues.pop(0) if server.cues else server.usual(request)
+        with suppress(ConnectionError):
+            self._act(cue)
+
+    def _act(self, cue):
+        if cue == "hang":
+            self.server.closing.wait(30)
+        elif cue == "drip":
+            self.send_response(200)
+            self.end_headers()
+            while not self.server.closing.wait(0.02):
+                self.wfile.write(b" ")
+        elif cue != "drop":
+            status, headers, body = cue if isinstance(cue, tuple) else (200, {}, cue)
+            raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            for name, value in ({"Content-Length": str(len(raw))} | headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(raw)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving():
+    """`cues` answer the next requests and `usual` the rest. While `down` is a status, everything gets it."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.requests, server.cues, server.down, server.closing = [], [], None, threading.Event()
+        server.usual = lambda request: completion("It is 4417.")
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.closing.set()
+            server.shutdown()
