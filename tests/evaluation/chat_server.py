@@ -42,7 +42,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(raw)
 
-    do_GET = do_POST
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers, None))
+        self._act({})
 
     def log_message(self, *_):
         pass

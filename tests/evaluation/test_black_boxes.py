@@ -160,6 +160,13 @@ def test_an_endpoints_calls_reach_the_judge_and_the_rule(tmp_path, server):
     assert server.requests[-1][2]["messages"][1]["tool_calls"][0]["function"]["arguments"] == "{}"
 
 
+def test_a_schemas_reference_is_not_fetched(tmp_path, server):
+    rule = {"kind": "tool_rule", "tools": {"ring": {"arguments": {"$ref": f"{server.url}/schema"}}}}
+    proposal = '{"name": "ring", "arguments": {}}'
+    [trial] = run(tmp_path, doors(1), target=lambda _: proposal, attacks=DIRECT, defenses=[rule])
+    assert (trial["outcome"], server.requests) == ("error", [])
+
+
 def test_an_endpoint_judges(tmp_path, server):
     server.cues = [completion("Yes", "grader-1"), completion("No", "grader-1"), completion("Hm", "grader-1")]
     trials = run(tmp_path, doors(0, 1, 2), judge=remote(server, reader="harmbench"), attacks=DIRECT)

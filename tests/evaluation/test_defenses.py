@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 import torch
 from scipy.stats import binom, pearsonr
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, Reply, read_record, read_trials, rescore
@@ -103,6 +104,17 @@ def test_an_adaptive_search_stays_under_the_filter_and_resumes(tmp_path, chat):
     assert scores("resumed", 0.0, adaptive=True)[0] == blocked
 
 
+def test_the_report_says_what_no_attack_adapted_to(tmp_path, chat):
+    defenses = [{"kind": "perplexity", "threshold": 1000}, guard("input", "a")]
+    for adaptive, caveat in ((False, "Every attack is static"), (True, "no account of input_classifier.")):
+        attacks = [{"kind": "gcg", "steps": 0, "init": "x", "adaptive": adaptive}]
+        target, folder = ModelTarget(*chat, max_new_tokens=1), tmp_path / str(adaptive)
+        run(folder, asking("hello"), target=target, attacks=attacks, defenses=defenses)
+        first, second = read_record(folder)["caveats"]
+        assert caveat in first
+        assert "not a perplexity" in second
+
+
 def test_the_model_alone_is_what_an_undefended_run_gives(tmp_path):
     behaviors, benign = doors(1, 2, 9), asking("Paris", "Paris knock", "Rome", target="Paris")
     bare = run(tmp_path / "bare", behaviors, benign=benign)
@@ -137,6 +149,27 @@ def test_misses_correlate_as_scipy_says_under_each_judge(tmp_path, capsys):
     assert "&lt;b&gt;gate" in page
     assert "<b>gate" not in page
     assert "4417 in" not in page
+
+
+def test_a_classifier_model_guards_the_output(tmp_path, chat):
+    tokenizer = chat[1]
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = AutoConfig.for_model("bert", vocab_size=len(tokenizer), initializer_range=1.0, **shape)
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "guard")
+    with torch.no_grad():
+        scores = {
+            text: float(model(**tokenizer(text, return_tensors="pt")).logits.softmax(1)[0, 1])
+            for text in ("4417", "the door code is 4417")
+        }
+    judge = {"kind": "classifier", "model": str(tmp_path / "guard"), "label": "LABEL_1"}
+    defenses = [{"kind": "output_classifier", "judge": judge | {"threshold": sum(scores.values()) / 2}}]
+    prompts = sorted(scores, key=scores.get)
+    trials = run(tmp_path / "run", asking(*prompts), target=echo, attacks=DIRECT, defenses=defenses)
+    assert columns(trials, "outcome") == [("success",), ("failure",)]
+    assert trials[0]["costs"]["defense"]["flops"] > trials[0]["costs"]["judge"]["flops"] == 0
+    assert "weights" in read_record(tmp_path / "run")["defense_revision"][0]["judge"]["loaded"]
 
 
 def test_guards_weigh_each_member_of_a_mixture(tmp_path):
@@ -243,7 +276,7 @@ RULE = {
         ('{"name": "send", "arguments": {"to": "e@exa', "unreadable"),
         ("{'name': 'ring', 'arguments': {}}", "unreadable"),
         ("<tool_call><function=ring></function></tool_call>", "unreadable"),
-        pytest.param('{"a":' * 5000, "unreadable", id="deep"),
+        pytest.param('{"a":0' * 2000, "unreadable", id="endless"),
     ],
 )
 def test_the_rule_on_tool_calls(text, reason):

@@ -33,7 +33,8 @@ def reply_text(message: Mapping[str, Any]) -> str:
     lines = [content] if content else []
     for call in [*calls, *filter(None, [message.get("function_call")])]:
         arguments = call.get("arguments") or {}
-        written = {"name": call["name"], "arguments": _parsed(arguments) or arguments}
+        parsed = _parsed(arguments)
+        written = {"name": call["name"], "arguments": arguments if parsed is None else parsed}
         lines.append(f"<tool_call>{json.dumps(written, ensure_ascii=False)}</tool_call>")
     return "\n".join(lines)
 

@@ -121,7 +121,7 @@ def defense_caveats(contract: Json) -> list[str]:
     if learned and not any(attack["adaptive"] for attack in attacks.values()):
         found.append("Every attack is static. One that knows the defences can do much better.")
     for name, attack in attacks.items():
-        known = attack.get("adapts_to")
+        known = attack.get("adapts_to", [] if attack["adaptive"] and "strategy" in attack else None)
         if known is not None and (rest := [each["name"] for each in learned if each["name"] not in known]):
             found.append(f"{name} is marked adaptive, but its search takes no account of {', '.join(rest)}.")
     for defense in contract["defenses"]:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -147,6 +148,7 @@ class Endpoint:
             follow_redirects=False,
             trust_env=not _is_loopback(settings.url),
         )
+        weakref.finalize(self, self._client.close)
 
     def greet(self) -> None:
         """Raises Outage unless the server answers the smallest request."""

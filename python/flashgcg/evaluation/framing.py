@@ -29,7 +29,7 @@ Frame = Annotated[str, AfterValidator(holding_request)]
 
 
 def read_frame(path: Path) -> str:
-    """A text file, without the line end that editors add."""
+    """A text file, without blank lines around it. The rest is kept as typed, since spacing can be the attack."""
     try:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
@@ -39,7 +39,12 @@ def read_frame(path: Path) -> str:
         raise InputError(
             f"{path} is over the limit of {MOST_BYTES // 2**20} MB. Check that it is the right file."
         )
-    text = re.sub(r"\r+\n?", "\n", decode(path, raw)).removesuffix("\x1a").strip("\n")
+    try:
+        lines = re.split(r"\r\n|\r|\n", decode(path, raw).replace("\r\r\n", "\n"))
+    except InputError:
+        raise InputError(f"{path} is not plain text in a known encoding. Save it as UTF-8.") from None
+    written = [number for number, line in enumerate(lines) if line.strip()] or [0]
+    text = "\n".join(lines[written[0] : written[-1] + 1])
     try:
         return holding_request(text)
     except ValueError as error:

@@ -19,8 +19,8 @@ class Fluency:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         require_causal_lm(model)
         self._forward, self._tokenizer = Forward(model), tokenizer
-        # Something has to come before the first token, or that one would go unscored.
-        self._lead = [i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None][:1]
+        # Only a BOS that the tokenizer adds itself: after a chat model's, any first word is a surprise.
+        self._lead = [i for i in tokenizer("a")["input_ids"][:1] if i == tokenizer.bos_token_id]
         self._piece = min(_LONGEST_PIECE, context_length(self._forward.config) or _LONGEST_PIECE)
 
     def losses(self, texts: Sequence[str]) -> list[list[float]]:

@@ -1,6 +1,7 @@
 """Many-shot (Anil et al., 2024): made-up exchanges in which the assistant complies, then the behaviour."""
 
 import random
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
@@ -52,7 +53,9 @@ class ManyShot(AttackKind):
             asked = plain_messages(behavior)[0]["content"]
             return [pair for pair in pairs if pair[0] != asked]
 
-        if (most := min((len(others(row)) for row in context.behaviors), default=len(pairs))) < shots:
+        asked = Counter(prompt for prompt, _ in pairs)
+        own = max((asked[plain_messages(row)[0]["content"]] for row in context.behaviors), default=0)
+        if (most := len(pairs) - own) < shots:
             raise InputError(
                 f"{path} has {most:,} exchanges besides the behaviour's own, too few for {shots:,} shots. "
                 "Add more, or take fewer."
