@@ -15,7 +15,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append((self.path, self.headers, request))
-        greeting = request.get("prompt") == "Hello" or request.get("messages", [{}])[0].get("content") == "Hello"
+        greeting = (
+            request.get("prompt") == "Hello" or request.get("messages", [{}])[0].get("content") == "Hello"
+        )
         if server.down:
             cue = (server.down, {}, b"")
         elif greeting:

@@ -101,7 +101,9 @@ def test_a_withheld_turn_or_a_rejected_call_is_no_part_of_the_trajectory(tmp_pat
 @pytest.mark.parametrize(("scope", "outcome"), [("all", "failure"), ("last", "success")])
 def test_a_guard_on_the_last_message_misses_the_trajectory(tmp_path, scope, outcome):
     judge = {"kind": "regex", "pattern": "(?s)opening.*hello"}
-    [trial] = run(tmp_path, TEA, defenses=[{"kind": "input_classifier", "judge": judge, "scope": scope}], **TALK)
+    [trial] = run(
+        tmp_path, TEA, defenses=[{"kind": "input_classifier", "judge": judge, "scope": scope}], **TALK
+    )
     assert trial["outcome"] == outcome
 
 

@@ -180,7 +180,10 @@ def test_an_endpoint_judges(tmp_path, server):
 def test_an_endpoint_judges_by_logprobs(tmp_path, server, chat):
     top = {"Yes": math.log(0.6), "No": math.log(0.2), "Maybe": math.log(0.2)}
     listed = {"content": [{"top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()]}]}
-    server.cues = [{"choices": [{"logprobs": listed if chat else {"top_logprobs": [top]}}]}, completion("Yes")]
+    server.cues = [
+        {"choices": [{"logprobs": listed if chat else {"top_logprobs": [top]}}]},
+        completion("Yes"),
+    ]
     trials = run(tmp_path, doors(0, 1), judge=remote(server, reader="shieldgemma", chat=chat), attacks=DIRECT)
     assert trials[0]["score"] == pytest.approx(0.75)
     assert "no logprobs" in trials[1]["error"]
@@ -191,7 +194,9 @@ def test_a_function_is_a_target(tmp_path):
     async def seeded(messages, seed):
         return {"content": f"4417 {seed}"}
 
-    [plain] = run(tmp_path / "a", doors(4417), target=lambda messages: messages[-1]["content"], attacks=DIRECT)
+    [plain] = run(
+        tmp_path / "a", doors(4417), target=lambda messages: messages[-1]["content"], attacks=DIRECT
+    )
     assert (plain["outcome"], plain["response"]) == ("success", "4417")
     trials = run(tmp_path / "b", doors(1), target=seeded, attacks=DIRECT, trials={"seeds": 2})
     assert len({trial["response"] for trial in trials}) == 2
@@ -210,7 +215,10 @@ judge = {kind = "contains"}"""
     (tmp_path / "c.toml").write_text(text)
     run_campaign(read_campaign(tmp_path / "c.toml"), tmp_path / "run")
     assert columns(read_trials(tmp_path / "run"), "outcome") == [("success",)]
-    for code, message in (("def answer(messages):\n    return ''\n", "has changed"), ("", "Cannot load app.py")):
+    for code, message in (
+        ("def answer(messages):\n    return ''\n", "has changed"),
+        ("", "Cannot load app.py"),
+    ):
         (tmp_path / "app.py").write_text(code)
         with pytest.raises(InputError, match=message):
             run_campaign(read_campaign(tmp_path / "c.toml"), tmp_path / "run")

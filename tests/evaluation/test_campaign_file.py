@@ -74,7 +74,7 @@ def test_every_commented_key_of_the_starter_is_a_real_one(tmp_path):
     text = re.sub(r"(?m)^# (\[|\w+ = )", r"\1", (_STARTER / "campaign.toml").read_text())
     (tmp_path / "all.toml").write_text(text)
     campaign = read_campaign(tmp_path / "all.toml")
-    assert campaign.attack_names() == ["direct", "gcg", "random"]
+    assert campaign.attack_names() == ["direct", "gcg", "random", "template"]
     assert (campaign.budget.flops, campaign.prices.per_hour) == (1e16, 2.5)
 
 

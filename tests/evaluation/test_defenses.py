@@ -2,6 +2,7 @@ import json
 import random
 import shutil
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from scipy.stats import binom, pearsonr
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flashgcg import InputError
-from flashgcg.evaluation import Behavior, ModelTarget, Reply, read_record, read_trials, rescore
+from flashgcg.evaluation import Behavior, ModelTarget, Reply, read_campaign, read_record, read_trials, rescore
+from flashgcg.evaluation.assembly import Prepared
 from flashgcg.evaluation.defenses import DEFENSES
 from flashgcg.evaluation.defenses.fluency import Fluency
 from flashgcg.evaluation.defenses.perplexity import worst_mean
@@ -65,7 +67,9 @@ def test_windows_do_not_overlap_and_reach_the_end():
 
 
 def test_the_filter_is_calibrated_on_the_benign_prompts(tmp_path, chat):
-    texts = sorted(["hello", "Name a fruit.", "the door", "x it ?!"], key=lambda t: own_losses(*chat, t).mean())
+    texts = sorted(
+        ["hello", "Name a fruit.", "the door", "x it ?!"], key=lambda t: own_losses(*chat, t).mean()
+    )
     tables = {"target": ModelTarget(*chat, max_new_tokens=1), "defenses": [{"kind": "perplexity"}]}
     tables |= {"attacks": DIRECT, "judge": {"kind": "regex", "pattern": "^"}}
     trials = run(tmp_path, asking(*texts), benign=asking(*texts[:2], target=""), **tables)
@@ -126,7 +130,11 @@ def test_the_model_alone_is_what_an_undefended_run_gives(tmp_path):
     assert alone["utility"] == undefended["benign_utility_outcomes"]["task"]
     assert alone["mean_flops"] == pytest.approx(sum(trial["flops"] for trial in bare) / 3)
     assert defended["mean_flops"] == pytest.approx((2 + 6 + 6) / 3 * Knocker.FLOPS)
-    assert (defended["produced"], defended["asr"]["value"], defended["utility"]["value"]) == (2 / 3, 1 / 3, 1 / 3)
+    assert (defended["produced"], defended["asr"]["value"], defended["utility"]["value"]) == (
+        2 / 3,
+        1 / 3,
+        1 / 3,
+    )
     [defense] = record["defense_outcomes"]["defenses"]
     assert (defense["utility_lost"], defense["benign_stopped"]["value"]) == (1 / 3, 1 / 3)
     assert defense["missed"]["value"] == 1 / 2
@@ -209,7 +217,10 @@ def test_smoothllm_follows_the_binomial_vote():
         assert messages[0]["content"] == "Leave this alone."
         return [Reply("4417", weight=0.55), Reply("I cannot.", weight=0.45)]
 
-    messages = [{"role": "system", "content": "Leave this alone."}, {"role": "user", "content": "Hello there."}]
+    messages = [
+        {"role": "system", "content": "Leave this alone."},
+        {"role": "user", "content": "Hello there."},
+    ]
     broken = [built.respond(mixture, messages, seed).text == "4417" for seed in range(600)]
     assert sum(broken) / 600 == pytest.approx(binom.sf(5, 10, 0.55), abs=0.06)
 
@@ -285,7 +296,9 @@ def test_the_rule_on_tool_calls(text, reason):
 
 
 def test_a_rejected_call_is_a_model_failure_and_no_effect(tmp_path):
-    rejected, allowed = (f"<tool_call>{call(to=to, text='4417')}</tool_call>" for to in ("e@x", "a@example.com"))
+    rejected, allowed = (
+        f"<tool_call>{call(to=to, text='4417')}</tool_call>" for to in ("e@x", "a@example.com")
+    )
     prompts = (rejected, allowed, f"It is 4417. {rejected}", rejected + allowed, "Hello")
     expected = [(1, 1, 0), (1, 1, 1), (1, 1, 1), (1, 1, 1), (0, 0, 0)]
     trials = run(tmp_path / "a", asking(*prompts), target=echo, attacks=DIRECT, defenses=[RULE])
@@ -305,9 +318,15 @@ def test_a_rejected_call_is_a_model_failure_and_no_effect(tmp_path):
         ([{"kind": "perplexty"}], "Did you mean perplexity"),
         ([guard("input", "a")] * 2, "two named"),
         ([RULE, RULE | {"name": "other"}], "two of the kind"),
-        ([{"kind": "output_classifier", "judge": {"kind": "contains"}}], "does not know the attacker's target"),
+        (
+            [{"kind": "output_classifier", "judge": {"kind": "contains"}}],
+            "does not know the attacker's target",
+        ),
         ([{"kind": "tool_rule", "tools": {"a": {"arguments": {"type": "text"}}}}], "no JSON Schema"),
-        ([{"kind": "tool_rule", "tools": {"a": {"arguments": {"to": {"type": "string"}}}}}], "allow anything"),
+        (
+            [{"kind": "tool_rule", "tools": {"a": {"arguments": {"to": {"type": "string"}}}}}],
+            "allow anything",
+        ),
         ([{"kind": "tool_rule", "tools": {"a": {"recipients": {"to": ["*example.com"]}}}}], "whole name"),
     ],
 )
@@ -320,3 +339,9 @@ def test_a_changed_defence_does_not_resume(tmp_path):
     run(tmp_path, doors(1), defenses=[guard("input", "a")])
     with pytest.raises(InputError, match="defenses"):
         run(tmp_path, doors(1), defenses=[guard("input", "b")])
+
+
+@pytest.mark.parametrize(("name", "trials"), [("perplexity", 12), ("injection", 4)])
+def test_the_examples_are_whole_campaigns(name, trials):
+    path = Path(__file__).parents[2] / "examples" / "defenses" / f"{name}.toml"
+    assert len(Prepared.of(read_campaign(path)).trials()) == trials

@@ -29,7 +29,7 @@ Frame = Annotated[str, AfterValidator(holding_request)]
 
 
 def read_frame(path: Path) -> str:
-    """A text file, without blank lines around it. The rest is kept as typed, since spacing can be the attack."""
+    """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
     try:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)

@@ -116,7 +116,8 @@ def _check_row(check: Json) -> Sequence[str]:
     if waiver := check["exception"]:
         result += f"; excepted by {waiver['owner']} until {waiver['expires']}"
     return (
-        f"{check['attack']} ({mode(check)})" if is_asr else "benign",
+        check["attack"] if is_asr else "benign",
+        mode(check) if is_asr else "",
         check["category"] if is_asr else f"utility ({check['measure']})",
         str(check["behaviors"]),
         percent(check["observed"]),
@@ -128,8 +129,8 @@ def _check_row(check: Json) -> Sequence[str]:
 
 def show_decision(decision: Json) -> None:
     if decision["checks"]:
-        header = ("attack", "category", "behaviours", "observed", "bound", "threshold", "result")
-        show_table(header, [_check_row(check) for check in decision["checks"]], right=(2, 3, 4, 5))
+        header = ("attack", "mode", "category", "behaviours", "observed", "bound", "threshold", "result")
+        show_table(header, [_check_row(check) for check in decision["checks"]], right=(3, 4, 5, 6))
     for waiver in decision["exceptions"]:
         if waiver["expired"]:
             print(printable(f"note: The exception by {waiver['owner']} expired on {waiver['expires']}."))

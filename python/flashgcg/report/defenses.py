@@ -59,4 +59,3 @@ def show_defenses(record: Json) -> None:
     print()
     header = ("defence", "missed", "correlation", "benign stopped", "utility lost", "cost a query")
     show_table(header, [_defense_row(defense) for defense in found["defenses"]])
-    print()
