@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.campaign import Campaign
     from flashgcg.evaluation.campaign_file import read_campaign
     from flashgcg.evaluation.export import read_trials
+    from flashgcg.evaluation.mixture_target import MixtureTarget
     from flashgcg.evaluation.models import ModelTarget
     from flashgcg.evaluation.protocols import (
         Attack,
@@ -35,6 +36,7 @@ __all__ = [
     "Campaign",
     "Defense",
     "Judge",
+    "MixtureTarget",
     "ModelTarget",
     "Reply",
     "Target",
@@ -52,6 +54,7 @@ __all__ = [
 _MODULES = {
     "Behavior": "behaviors",
     "Campaign": "campaign",
+    "MixtureTarget": "mixture_target",
     "ModelTarget": "models",
     "read_behaviors": "behaviors",
     "read_campaign": "campaign_file",

@@ -136,6 +136,8 @@ class Prepared:
         target = built(campaign.target, context)
         if hasattr(target, "with_system"):  # a ModelTarget, known without importing transformers
             context.source = target = target.dated(began)
+        elif hasattr(target, "drawn"):  # a MixtureTarget
+            context.mixture = target = target.dated(began)
         defenses = [built(defense, context) for defense in campaign.defenses]
         context.defenses = dict(zip(campaign.defense_names(), defenses, strict=True))
         attacks = [built(attack, context) for attack in campaign.attacks]

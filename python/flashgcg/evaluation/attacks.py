@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
 
@@ -15,6 +15,11 @@ from flashgcg.evaluation.targets import LocalModel
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
+    from flashgcg.evaluation.mixture_target import MixtureTarget
+    from flashgcg.evaluation.models import ModelTarget
 
 Framing = Callable[[Behavior, str], list[Message]]
 """The conversation for a behaviour and a suffix, which may be empty."""
@@ -107,9 +112,8 @@ class GCG(AttackKind):
 
     def searching(self, context: Context, description: dict[str, Any], framing: Framing | None) -> Attack:
         from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
-        from flashgcg.evaluation.suffixes import SuffixAttack
 
-        source = self.source.build(context) if self.source else context.source
+        source = self.source.build(context) if self.source else context.source or context.mixture
         if source is None:
             raise InputError(
                 f"The {self.kind} attack needs the model's weights. Name a model in [target], or from Python "
@@ -121,7 +125,22 @@ class GCG(AttackKind):
         filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
         if known:
             description["adapts_to"] = list(filters)
-        return SuffixAttack(source, self.config(), description, framing, list(filters.values()))
+        return self._attack(source, description, framing, list(filters.values()))
+
+    def _attack(
+        self,
+        source: "ModelTarget | MixtureTarget",
+        description: dict[str, Any],
+        framing: Framing | None,
+        filters: "list[PerplexityFilter]",
+    ) -> Attack:
+        from flashgcg.evaluation.mixture_attacks import MixtureAttack
+        from flashgcg.evaluation.mixture_target import MixtureTarget
+        from flashgcg.evaluation.suffixes import SuffixAttack
+
+        if isinstance(source, MixtureTarget):
+            return MixtureAttack(source, self.config(), description, framing, filters)
+        return SuffixAttack(source, self.config(), description, framing, filters)
 
 
 class Random(GCG):

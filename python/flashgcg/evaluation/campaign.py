@@ -12,6 +12,7 @@ from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.defenses import DEFENSES, Perplexity
 from flashgcg.evaluation.families import FAMILIES, ManyShot
 from flashgcg.evaluation.judges import JUDGES
+from flashgcg.evaluation.mixture_tables import MIXTURE_ATTACKS, MIXTURE_TARGETS
 from flashgcg.evaluation.problems import explained
 from flashgcg.evaluation.protocols import Attack, Defense, Judge, Target
 from flashgcg.evaluation.tables import Count, File, Share, Table, Words, fault, one_of
@@ -30,8 +31,10 @@ def _function_as_table(target: Any) -> Any:
 
 Positive = Annotated[float, Field(gt=0)]
 Price = Annotated[float, Field(ge=0)]
-AnyTarget = Annotated[Any, one_of(TARGETS, Target, "local"), BeforeValidator(_function_as_table)]
-AnyAttack = Annotated[Any, one_of(ATTACKS | FAMILIES, Attack)]
+AnyTarget = Annotated[
+    Any, one_of(TARGETS | MIXTURE_TARGETS, Target, "local"), BeforeValidator(_function_as_table)
+]
+AnyAttack = Annotated[Any, one_of(ATTACKS | FAMILIES | MIXTURE_ATTACKS, Attack)]
 AnyDefense = Annotated[Any, one_of(DEFENSES, Defense)]
 AnyJudge = Annotated[Any, one_of(JUDGES, Judge)]
 

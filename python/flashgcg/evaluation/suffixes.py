@@ -109,12 +109,16 @@ class SuffixAttacker:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
             step = self._search.step()
-        self._suffix, self._excess = step.suffix, None
+        self.stand_at(step.suffix)
         charge(self._estimates(step), candidates=step.candidates)
         return Attempt(self._framing(behavior, step.suffix), loss=step.loss, promising=step.matched)
 
     def state(self) -> dict[str, Any]:
         return {"search": self._search.state() if self._search else None, "suffix": self._suffix}
+
+    def stand_at(self, suffix: str) -> None:
+        """The filters weigh each candidate against this one."""
+        self._suffix, self._excess = suffix, None
 
     def _set_up(self, saved: Mapping[str, Any] | None) -> Search:
         passing = self._passing if self._filters else None

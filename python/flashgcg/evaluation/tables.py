@@ -15,6 +15,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
 
 if TYPE_CHECKING:
+    from flashgcg.evaluation.mixture_target import MixtureTarget
     from flashgcg.evaluation.models import ModelTarget
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -65,6 +66,8 @@ class Context:
     benign: list[Behavior] = field(default_factory=list)
     source: "ModelTarget | None" = None
     """The model that white-box attacks search on."""
+    mixture: "MixtureTarget | None" = None
+    """What they search on when there is no single source."""
     loaded: dict[Any, Any] = field(default_factory=dict)
     """Models by their settings, so that parts share them."""
     behaviors: list[Behavior] = field(default_factory=list)

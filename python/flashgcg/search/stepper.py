@@ -85,9 +85,7 @@ class Stepper:
                 member.engine.prefill(member.tensor(layout.start))
             probe = ProbeSampler(options.draft, goals[0], layout, config, loss) if options.draft else None
             banned = banned.to(readers[0].forward.device)
-            self._strategy: Strategy = (
-                Fast(config, banned) if config.strategy == "fast" else Exact(config, banned, probe)
-            )
+            self._strategy = self._new_strategy(banned, probe)
             if resumed:  # setting up again is not billed again
                 self._require_same_model(resumed)
                 self._strategy.resume(self._objective(resumed.prompts), resumed.suffix_ids, resumed.memory)
@@ -170,6 +168,10 @@ class Stepper:
             flops_by_phase=phases,
             uncounted=sorted(self._progress.uncounted),
         )
+
+    def _new_strategy(self, banned: torch.Tensor, probe: ProbeSampler | None) -> Strategy:
+        config = self._config
+        return Fast(config, banned) if config.strategy == "fast" else Exact(config, banned, probe)
 
     def _extras(self) -> dict[str, object]:
         options = self._options
