@@ -55,6 +55,7 @@ def read_trials(
                 fields["messages"] = deciding and deciding.reply.messages
                 fields["response"] = deciding and deciding.reply.text
                 fields["guards"] = deciding and deciding.reply.details.get("guards")
+                fields["member"] = deciding and deciding.reply.details.get("member")
                 fields["score"] = deciding and deciding.verdict and deciding.verdict.score
                 fields["traceback"] = trial.details.get("traceback")
             yield fields

@@ -67,6 +67,11 @@ class Outcome:
         return "error" if self.error else "success" if self.value > 0 else "failure"
 
     @property
+    def first_step(self) -> int:
+        """Of the first gain, which for a mixture may come before the best."""
+        return int(self.details["gains"][0][0] if "gains" in self.details else self.step or 0)
+
+    @property
     def settled(self) -> bool:
         return self.value >= 1 or self.error is not None
 
