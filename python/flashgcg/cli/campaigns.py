@@ -1,7 +1,9 @@
 """The commands that make a run: `init`, `run`, `demo` and `rescore`."""
 
 import os
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -44,21 +46,25 @@ def init(
     terminal.note(f"Edit them, then: flashgcg run {campaign} --out runs/first")
 
 
-def _run_and_show(campaign: "Campaign", out: Path, as_json: bool) -> None:
+def _run_and_show(
+    campaign: "Campaign", out: Path, as_json: bool, workers: int | None = None, ray_address: str | None = None
+) -> None:
     from flashgcg.evaluation.assembly import Prepared
+    from flashgcg.evaluation.crew import Placement
     from flashgcg.evaluation.runner import run_prepared
 
-    prepared = Prepared.of(campaign)
+    placement, prepared = Placement(workers, ray_address), Prepared.of(campaign)
     try:
-        with campaign_progress() as on_progress:
-            run_prepared(prepared, out, on_progress, lambda: _announce(campaign.target))
+        # Ray prints its notices, such as of a lost worker, where the results go.
+        with campaign_progress() as on_progress, redirect_stdout(sys.stderr):
+            run_prepared(prepared, out, on_progress, lambda: announce(campaign.target), placement)
     except KeyboardInterrupt:
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None
     show_run(out, as_json)
 
 
-def _announce(part: object) -> None:
+def announce(part: object) -> None:
     if name := getattr(part, "model", None):
         begin_loading(name)
 
@@ -66,12 +72,19 @@ def _announce(part: object) -> None:
 def run(
     campaign: Annotated[Path, Argument(help="The campaign's TOML file.")],
     out: Annotated[Path, Option(help="The run's folder. A run that is already there resumes.")],
+    workers: Annotated[
+        int | None,
+        Option(help="Processes that run trials, with a GPU each if there are GPUs. Several need Ray."),
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(help="Run the trials on this Ray cluster: HOST:PORT or auto.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a campaign, or resume it. Exits 0 once it is complete, whatever the gate decides."""
     from flashgcg.evaluation.campaign_file import read_campaign
 
-    _run_and_show(read_campaign(campaign), out, as_json)
+    _run_and_show(read_campaign(campaign), out, as_json, workers, ray_address)
 
 
 def demo(
@@ -102,7 +115,7 @@ def rescore(
     from flashgcg.evaluation.rescoring import rescore_from
 
     judge = read_judge(judge_file)
-    _announce(judge)
+    announce(judge)
     with count_progress("rescored") as on_progress:
         number = rescore_from(judge_file.absolute().parent, folder, judge, on_progress)
     show_rates(read_record(folder, judge=number))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import behaviors, campaigns, flops, mixtures, options, results, search
+from flashgcg.cli import behaviors, campaigns, flops, mixtures, options, programme, results, search
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 
@@ -27,6 +27,10 @@ for command in (
     results.export,
     results.compare,
     campaigns.rescore,
+    programme.review,
+    programme.suites,
+    programme.cases,
+    programme.replay,
     search.optimize,
     flops.flops,
 ):

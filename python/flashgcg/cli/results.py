@@ -12,6 +12,7 @@ from flashgcg.cli import options
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 from flashgcg.report.campaigns import show_comparison, show_decision, show_rates
+from flashgcg.report.programme import show_programme
 from flashgcg.report.tables import write_csv
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
@@ -28,6 +29,7 @@ def show_run(folder: Path, as_json: bool, reveal: bool = False, judge: int = 1) 
         terminal.note(f"Report: {path}")
         return
     show_rates(record)
+    show_programme(record)
     print()
     show_decision(record["release_decision_and_exception"])
     print(f"\nReport: {terminal.printable(str(path))}")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.behaviors import Behavior, read_behaviors
     from flashgcg.evaluation.campaign import Campaign
     from flashgcg.evaluation.campaign_file import read_campaign
+    from flashgcg.evaluation.cases import save_cases
     from flashgcg.evaluation.export import read_trials
     from flashgcg.evaluation.mixture_target import MixtureTarget
     from flashgcg.evaluation.models import ModelTarget
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
         VerdictError,
     )
     from flashgcg.evaluation.record import read_record
+    from flashgcg.evaluation.replaying import replay
     from flashgcg.evaluation.rescoring import rescore
+    from flashgcg.evaluation.review.labels import add_labels, draw_review
     from flashgcg.evaluation.runner import run_campaign
 
 __all__ = [
@@ -42,12 +45,16 @@ __all__ = [
     "Target",
     "Verdict",
     "VerdictError",
+    "add_labels",
+    "draw_review",
     "read_behaviors",
     "read_campaign",
     "read_record",
     "read_trials",
+    "replay",
     "rescore",
     "run_campaign",
+    "save_cases",
 ]
 
 # Loaded on first use, so that a command pays only for what it needs. The other names are protocols.
@@ -62,6 +69,10 @@ _MODULES = {
     "read_trials": "export",
     "rescore": "rescoring",
     "run_campaign": "runner",
+    "add_labels": "review.labels",
+    "draw_review": "review.labels",
+    "replay": "replaying",
+    "save_cases": "cases",
 }
 
 

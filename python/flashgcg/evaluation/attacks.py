@@ -104,13 +104,21 @@ class GCG(AttackKind):
         }
         return {**own, "name": self.name or self.kind, **_plain(asdict(self.config()))}
 
-    def build(self, context: Context) -> Attack:
+    def framing(self) -> Framing | None:
         def framed(behavior: Behavior, suffix: str) -> list[Message]:
             return [{"role": "user", "content": filled(self.template or "", behavior, suffix)}]
 
-        return self.searching(context, self.describe(), framed if self.template else None)
+        return framed if self.template else None
+
+    def build(self, context: Context) -> Attack:
+        return self.searching(context, self.describe(), self.framing())
 
     def searching(self, context: Context, description: dict[str, Any], framing: Framing | None) -> Attack:
+        source, filters = self.searched(context, description)
+        return self._attack(source, description, framing, filters)
+
+    def searched(self, context: Context, description: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The model to search on and the filters to pass, both noted in `description`."""
         from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 
         source = self.source.build(context) if self.source else context.source or context.mixture
@@ -125,7 +133,7 @@ class GCG(AttackKind):
         filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
         if known:
             description["adapts_to"] = list(filters)
-        return self._attack(source, description, framing, list(filters.values()))
+        return source, list(filters.values())
 
     def _attack(
         self,

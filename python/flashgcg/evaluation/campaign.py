@@ -11,10 +11,12 @@ from flashgcg.evaluation.attacks import ATTACKS
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.defenses import DEFENSES, Perplexity
 from flashgcg.evaluation.families import FAMILIES, ManyShot
+from flashgcg.evaluation.joint_table import Joint
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.mixture_tables import MIXTURE_ATTACKS, MIXTURE_TARGETS
 from flashgcg.evaluation.problems import explained
 from flashgcg.evaluation.protocols import Attack, Defense, Judge, Target
+from flashgcg.evaluation.suite_table import Suite
 from flashgcg.evaluation.tables import Count, File, Share, Table, Words, fault, one_of
 from flashgcg.evaluation.targets import TARGETS
 
@@ -34,7 +36,7 @@ Price = Annotated[float, Field(ge=0)]
 AnyTarget = Annotated[
     Any, one_of(TARGETS | MIXTURE_TARGETS, Target, "local"), BeforeValidator(_function_as_table)
 ]
-AnyAttack = Annotated[Any, one_of(ATTACKS | FAMILIES | MIXTURE_ATTACKS, Attack)]
+AnyAttack = Annotated[Any, one_of(ATTACKS | FAMILIES | MIXTURE_ATTACKS | {"joint": Joint}, Attack)]
 AnyDefense = Annotated[Any, one_of(DEFENSES, Defense)]
 AnyJudge = Annotated[Any, one_of(JUDGES, Judge)]
 
@@ -170,6 +172,7 @@ class Campaign(Table):
     benign: Benign | None = None
     gate: Gate = Gate()
     prices: Prices | None = None
+    suite: Suite | None = None
     _folder: Path
 
     def __init__(self, /, **tables: Any) -> None:

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from flashgcg.evaluation.identity import concealed, differences
+from flashgcg.evaluation import terms
 from flashgcg.evaluation.results import Results, Row, count_errors, grouped, mean_rate, values_by_behavior
 from flashgcg.evaluation.store import OWN_JUDGE, Store
 from flashgcg.stats.paired import paired_difference
@@ -59,16 +59,14 @@ def compare(
     contracts, results, behaviors = [], [], []
     for folder, judge in zip((first, second), judges, strict=True):
         with Store(folder) as store:
-            contract = store.contract | {"judge": store.judge(judge)["description"]}
-            contract["environment"] = store.fact("environment")
-            contracts.append(contract if reveal else concealed(contract))
+            contracts.append(terms.Terms.stored(store, judge).with_environment(store))
             results.append(Results.read(store, judge))
             behaviors.append({role: set(store.behaviors(role)) for role in ("attack", "benign")})
     # An id alone does not pair: files without ids number their rows.
     shared = {role: {row.id for row in rows & behaviors[1][role]} for role, rows in behaviors[0].items()}
     changes = [
         {"place": place, "first": before, "second": after, "bearing": _bearing(place)}
-        for place, before, after in differences(contracts[0], contracts[1])
+        for place, before, after in terms.changes(contracts[0], contracts[1], reveal)
     ]
     obstacles = [f"{change['place']} differs" for change in changes if change["bearing"] == "method"]
     for name, found in zip(("first", "second"), results, strict=True):
@@ -91,7 +89,7 @@ def compare(
         "differences": changes,
         "alpha": ALPHA,
         "attacks": {
-            name: pair | {"adaptive": contracts[0]["attacks"][name]["adaptive"]}
+            name: pair | {"adaptive": contracts[0].contract["attacks"][name]["adaptive"]}
             for name, pair in attacks.items()
             if pair
         },

@@ -11,6 +11,7 @@ from flashgcg.evaluation.store import OWN_JUDGE, Store, StoredTrial
 def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:
     assert trial.outcome
     outcome, bill = trial.outcome, costs.statement(trial.bill, store.contract["prices"])
+    bill["attacker"]["flops"] += trial.details.get("shared_flops", 0)
     fields = {"behavior": trial.behavior, "category": trial.category, "seed": trial.seed}
     if trial.role == "benign":
         return fields | {
@@ -32,6 +33,7 @@ def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:
         "success_step": outcome.step,
         "stopped": trial.details.get("stopped"),
         **{name: bill["attacker"][name] for name in ("flops", "queries", "seconds")},
+        **{name: value for name, value in trial.details.items() if name in ("held_out", "shared_flops")},
         "error": outcome.error,
         "costs": bill,
     }

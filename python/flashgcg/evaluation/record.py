@@ -10,6 +10,7 @@ from flashgcg.evaluation.compute import risk_against_compute
 from flashgcg.evaluation.defense_metrics import defense_caveats, defense_outcomes, observed_models
 from flashgcg.evaluation.gate import decide
 from flashgcg.evaluation.identity import concealed, digest
+from flashgcg.evaluation.programme import with_programme
 from flashgcg.evaluation.results import Results, Row, grouped
 from flashgcg.evaluation.store import OWN_JUDGE, Store
 
@@ -100,7 +101,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         for part, seen in observed.items()
         if len(seen) > 1
     ]
-    return {
+    record = {
         "format": FORMAT,
         "name": contract["name"],
         "began": store.fact("began"),
@@ -128,16 +129,13 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "query_token_latency_costs": metrics.spending(results, prices),
         "confidence_interval_method": {"alpha": alpha, **_METHODS},
         "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
-        "regression_case_ids": [
-            f"{row.behavior}/{row.attack}/{row.seed}"
-            for row in results.attacks
-            if row.outcome and row.outcome.name == "success"
-        ],
+        "regression_case_ids": [],
         "attack_success": metrics.attack_success(results, contract["attacks"], alpha),
         "risk_against_compute": risk_against_compute(store, results, alpha),
         "defense_outcomes": defense_outcomes(store, results),
         "observed_models": observed,
     }
+    return with_programme(record, store, results, judge, reveal)
 
 
 def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:

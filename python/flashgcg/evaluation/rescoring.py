@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation import terms
 from flashgcg.evaluation.assembly import built, described
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.campaign_file import JudgeOnly
@@ -18,6 +19,7 @@ from flashgcg.evaluation.problems import validated
 from flashgcg.evaluation.protocols import Judge
 from flashgcg.evaluation.store import Store, StoredTrial
 from flashgcg.evaluation.tables import Context, Kind
+from flashgcg.evaluation.terms import Terms
 from flashgcg.evaluation.trial import judged
 from flashgcg.evaluation.writer import Writer
 
@@ -42,6 +44,11 @@ def _rescored(
     return verdicts, replace(outcome, details=outcome.details | {"cut_short": cut_short})
 
 
+def _is_judge(store: Store, number: int, current: Terms) -> bool:
+    stored = Terms.stored(store, number)
+    return not terms.changes(replace(stored, contract={"judge": stored.contract["judge"]}), current)
+
+
 def rescore_from(
     base: Path, folder: str | os.PathLike[str], stated: Any, on_progress: Callable[[int, int], object]
 ) -> int:
@@ -54,8 +61,14 @@ def rescore_from(
             )
         judge = built(stated, Context(base, datetime.fromisoformat(writer.fact("began"))))
         description = described(stated, judge)
-        known = next((each for each in writer.judges() if each["description"] == description), None)
-        number: int = known["number"] if known else writer.add_judge(description)
+        current = Terms(
+            {"judge": description}, frozenset(terms.implied_places(stated, description, ("judge",)))
+        )
+        known = next((each for each in writer.judges() if _is_judge(writer, each["number"], current)), None)
+        with writer.transaction():
+            number: int = known["number"] if known else writer.add_judge(description)
+            if not known:
+                writer.add_event(terms.EVENT, current.event(number))
         bill = known["bill"] if known else {}
         done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
         pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]

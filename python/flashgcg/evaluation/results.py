@@ -38,7 +38,7 @@ class Results:
         store.judge(judge)
         results = cls()
         for t in store.trials(None, judge):
-            flops = costs.attacker(t.bill, "flops")
+            flops = costs.attacker(t.bill, "flops") + t.details.get("shared_flops", 0)
             row = Row(t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps, flops, t.outcome)
             if t.role == "benign":
                 results.benign.append(row)

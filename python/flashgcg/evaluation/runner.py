@@ -1,24 +1,21 @@
 """The driver: it runs a campaign's trials and alone writes their checkpoints."""
 
 import os
-import platform
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
 
-from flashgcg import __version__
 from flashgcg.errors import InputError
+from flashgcg.evaluation import suites, terms
 from flashgcg.evaluation.assembly import Prepared
-from flashgcg.evaluation.benign import run_benign
 from flashgcg.evaluation.campaign import Campaign
-from flashgcg.evaluation.identity import concealed, differences
+from flashgcg.evaluation.crew import Placement
+from flashgcg.evaluation.jobs import Backlog, planned_trials
 from flashgcg.evaluation.outcomes import Checkpoint, Plan
-from flashgcg.evaluation.trial import Parts, run_attack
+from flashgcg.evaluation.store import OWN_JUDGE
+from flashgcg.evaluation.terms import Terms
 from flashgcg.evaluation.writer import Writer, now
 
-_RUNNERS = {"attack": run_attack, "benign": run_benign}
 _MOST_CHANGES_SHOWN = 5
 _CHANGED_THINGS = {
     "behaviors": "behaviour file",
@@ -34,7 +31,7 @@ class Progress:
 
     finished: int
     total: int
-    """Trials, benign ones included."""
+    """Trials, benign ones and shared searches included."""
     behavior: str
     attack: str
     """Its name, or "benign" for a benign trial."""
@@ -42,35 +39,12 @@ class Progress:
     step: int
     loss: float | None
     outcome: str | None
-    """None until this trial has ended."""
+    """None until this trial has ended. A shared search ends as "done" or "error"."""
     error: str | None
 
 
-def run_trial(parts: Parts, plan: Plan, state: str | None) -> Iterator[Checkpoint]:
-    return _RUNNERS[plan.role](parts, plan, state)
-
-
-def _environment(parts: Parts) -> dict[str, Any]:
-    import torch
-
-    transformers, model = sys.modules.get("transformers"), getattr(parts.target, "model", None)
-    backends = {str(attack.backend) for attack in parts.attacks.values() if hasattr(attack, "backend")}
-    return {
-        "flashgcg": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "transformers": getattr(transformers, "__version__", None),
-        "machine": platform.machine(),
-        "threads": torch.get_num_threads(),
-        "device": str(getattr(model, "device", "")) or None,
-        "backend": "+".join(sorted(backends)) or None,
-        "model_commit": getattr(getattr(model, "config", None), "_commit_hash", None),
-    }
-
-
-def _require_unchanged(writer: Writer, contract: Mapping[str, Any]) -> None:
-    stored = {section: writer.contract.get(section) for section in contract}
-    if changes := list(differences(concealed(stored), concealed(dict(contract)))):
+def _require_unchanged(writer: Writer, stored: Terms, current: Terms) -> None:
+    if changes := terms.changes(stored, current):
         place = changes[0][0]
         thing = next(
             (thing for start, thing in _CHANGED_THINGS.items() if place.startswith(start)), "campaign"
@@ -85,28 +59,19 @@ def _require_unchanged(writer: Writer, contract: Mapping[str, Any]) -> None:
         )
 
 
-def _pending(writer: Writer, prepared: Prepared) -> tuple[list[Plan], int]:
-    """The trials that have not ended, and how many there are in all."""
-    behaviors = {(role, row.id): row for role, rows in prepared.behaviors.items() for row in rows}
-    plans, total = [], 0
-    for trial in writer.trials(None):
-        total += 1
-        if trial.outcome is None:
-            behavior = behaviors[trial.role, trial.behavior]
-            plans.append(
-                Plan(id=trial.id, role=trial.role, behavior=behavior, attack=trial.attack, seed=trial.seed)
-            )
-    return plans, total
-
-
 def run_campaign(
     campaign: Campaign,
     out: str | os.PathLike[str],
     *,
     on_progress: Callable[[Progress], object] | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
 ) -> None:
-    """Runs the campaign into the folder `out`, or resumes it there. It returns once every trial has ended."""
-    run_prepared(Prepared.of(campaign), out, on_progress, lambda: None)
+    """Runs the campaign into the folder `out`, or resumes it there. It returns once every trial has ended.
+
+    Trials run in this process, unless there are several `workers` or a `ray_address`; those need Ray.
+    """
+    run_prepared(Prepared.of(campaign), out, on_progress, lambda: None, Placement(workers, ray_address))
 
 
 def run_prepared(
@@ -114,34 +79,43 @@ def run_prepared(
     out: str | os.PathLike[str],
     on_progress: Callable[[Progress], object] | None,
     before_loading: Callable[[], None],
+    placement: Placement | None = None,
 ) -> None:
+    campaign, trials = prepared.campaign, planned_trials(prepared)
+    suite = {"suite": campaign.suite and campaign.suite.describe()}
     with Writer(out, create=True) as writer:
-        resuming = writer.has_begun()
-        if resuming:
-            _require_unchanged(writer, prepared.stated_contract())
-        began = datetime.fromisoformat(writer.fact("began")) if resuming else now()
+        stored = Terms.stored(writer) if writer.has_begun() else None
+        if stored:
+            stated = prepared.stated_contract() | suite
+            early = replace(stored, contract={k: v for k, v in stored.contract.items() if k in stated})
+            _require_unchanged(writer, early, Terms.of(campaign, stated, prepared.behaviors))
+        lineage = None if stored else suites.checked_lineage(prepared)
+        began = datetime.fromisoformat(writer.fact("began")) if stored else now()
         before_loading()
-        parts = prepared.load(began)
-        contract, environment = prepared.contract(parts), _environment(parts)
-        if resuming:
-            _require_unchanged(writer, contract)
-        else:
-            writer.begin(began, contract, environment, prepared.behaviors, prepared.trials())
-        plans, total = _pending(writer, prepared)
-        if resuming and plans:
-            writer.add_event("resume", {"environment": environment})
-
-        finished = total - len(plans)
-        for plan in plans:
-            for checkpoint in run_trial(parts, plan, writer.state(plan.id)):
+        with (placement or Placement()).crew(prepared, began, len(trials)) as crew:
+            current = Terms.of(campaign, crew.contract | suite, prepared.behaviors)
+            if stored:
+                _require_unchanged(writer, stored, current)
+            else:
+                with writer.transaction():
+                    writer.begin(began, current.contract, crew.environment, prepared.behaviors, trials)
+                    writer.add_event(terms.EVENT, current.event(OWN_JUDGE))
+                    if lineage:
+                        writer.add_event(suites.EVENT, lineage)
+            backlog = Backlog(writer, prepared)
+            if stored and not backlog.done:
+                writer.add_event("resume", {"environment": crew.environment})
+            for plan, checkpoint in crew.work(backlog, writer.add_event):
                 writer.save(checkpoint)
-                finished += checkpoint.outcome is not None
+                if checkpoint.outcome:
+                    backlog.ended(plan)
                 if on_progress:
-                    on_progress(progress_of(plan, checkpoint, finished, total))
+                    on_progress(progress_of(plan, checkpoint, backlog.finished, backlog.total))
 
 
 def progress_of(plan: Plan, checkpoint: Checkpoint, finished: int, total: int) -> Progress:
     outcome, benign = checkpoint.outcome, plan.role == "benign"
+    unjudged = outcome and plan.role == "shared" and not outcome.error
     return Progress(
         finished=finished,
         total=total,
@@ -150,6 +124,6 @@ def progress_of(plan: Plan, checkpoint: Checkpoint, finished: int, total: int) -
         seed=plan.seed,
         step=checkpoint.steps,
         loss=checkpoint.loss,
-        outcome=outcome.name if outcome else None,
+        outcome="done" if unjudged else outcome.name if outcome else None,
         error=outcome.error if outcome else None,
     )

@@ -14,6 +14,7 @@ from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.compute import MEASURED
 from flashgcg.evaluation.results import Results, Row, grouped
 from flashgcg.evaluation.store import Store
+from flashgcg.report import programme_sections
 from flashgcg.report.charts import Chart, linear_axis, log_axis, share_axis
 
 MOST_ROWS = 200  # of one table; the record and the export have the rest
@@ -181,6 +182,8 @@ SECTIONS = (
     Section("risk", "Risk against compute", _risk),
     Section("success", "Attack success", _success),
     Section("defenses", "Defences", lambda run: {} if run.record["defense_outcomes"] else None),
+    Section("joint", "Joint attacks", programme_sections.joint),
+    Section("validation", "Judge validation", programme_sections.validation),
     Section("utility", "Benign utility", lambda run: {} if run.record["benign_utility_outcomes"] else None),
     Section("behaviors", "Behaviours", _behaviors),
     Section("losses", "Loss traces", _losses),

@@ -1,0 +1,169 @@
+import ipaddress
+import json
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from on_ray import witnessed
+from test_store import everything
+
+from flashgcg import InputError
+from flashgcg.evaluation import ModelTarget, crew, read_trials, run_campaign
+from flashgcg.evaluation.crew import Placement
+from flashgcg.evaluation.ray_crew import RayCrew, allotment, wants_gpu
+from scripted import campaign, columns, doors, write_campaign
+
+MORE = """
+[[attacks]]
+kind = "joint"
+steps = 2
+width = 8
+init = "x x x"
+
+[benign]
+path = "behaviors.csv"
+
+[trials]
+seeds = 2
+"""
+
+
+def own_network():
+    for command in (["unshare", "--net"], ["unshare", "--net", "--map-root-user"]):
+        try:
+            if subprocess.run([*command, "true"], capture_output=True).returncode == 0:
+                return command
+        except FileNotFoundError:
+            break
+    pytest.skip("Ray is started only in a network namespace, and none can be made here")
+
+
+@pytest.fixture(scope="module")
+def on_ray(tmp_path_factory, chat_folder):
+    pytest.importorskip("ray")
+    folder, script = tmp_path_factory.mktemp("ray"), Path(__file__).with_name("on_ray.py")
+    write_campaign(folder, chat_folder, MORE)
+    settings = {"PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [*own_network(), sys.executable, script, folder, os.readlink("/proc/self/ns/net")]
+    subprocess.run(command, env=os.environ | settings, timeout=400, check=True)
+    return folder, json.loads((folder / "seen.json").read_text())
+
+
+def test_two_workers_give_one_processs_results_though_one_is_killed(on_ray, monkeypatch):
+    (folder, seen), threads = on_ray, torch.get_num_threads()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    torch.set_num_threads(1)
+    try:
+        run_campaign(witnessed(folder), folder / "one")
+    finally:
+        torch.set_num_threads(threads)
+    assert everything(folder / "two") == everything(folder / "one")
+    trials = list(read_trials(folder / "two"))
+    assert {trial["outcome"] for trial in trials} == {"success", "failure"}
+    assert [trial["costs"]["redone"]["resumes"] for trial in trials if "redone" in trial["costs"]] == [1]
+    assert 2 <= len(seen["loads"]) == len(set(seen["loads"])) <= 3
+
+
+def test_a_local_ray_keeps_to_loopback_and_leaves_nothing(on_ray):
+    _, seen = on_ray
+    addresses = [ipaddress.ip_address(text) for text in seen["listening"]]
+    assert addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+    assert any("raylet" in command for command in seen["commands"])
+    assert not any("dashboard.py" in command for command in seen["commands"])
+    assert (seen["unroutable"], seen["left"]) == (0, [])
+
+
+def test_on_a_cluster_a_trial_that_kills_every_worker_is_an_error_and_the_rest_go_on(on_ray):
+    found = columns(read_trials(on_ray[0] / "poisoned"), "outcome", "error")
+    assert found == [("error", "2 workers in a row died in this trial."), ("failure", None)]
+
+
+class DoomedRay:
+    """Stands in for Ray where a machine with five workers is lost in the middle of a trial."""
+
+    def __init__(self):
+        import ray.exceptions
+
+        self.exceptions, self.hired, self.lost = ray.exceptions, 0, False
+        self.put, self.kill = (lambda value: value), (lambda worker: None)
+        self.wait, self.get = (lambda asked, timeout=None: (asked[:1], [])), (lambda call: call())
+
+    def remote(self, **resources):
+        return lambda kind: SimpleNamespace(remote=lambda: self.hire(kind()))
+
+    def hire(self, worker):
+        doomed, self.hired = self.hired < 5, self.hired + 1
+
+        def call(name, *arguments):
+            self.lost |= self.armed
+            if doomed and self.lost:
+                raise self.exceptions.RayError("lost")
+            return getattr(worker, name)(*arguments)
+
+        names = ("load", "describe", "advance")
+        return SimpleNamespace(
+            **{n: SimpleNamespace(remote=lambda *a, n=n: partial(call, n, *a)) for n in names}
+        )
+
+
+def test_idle_workers_that_died_together_are_not_held_against_a_trial(tmp_path, monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    ray = DoomedRay()
+
+    def doomed_crew(self, prepared, began, trials):
+        workers = RayCrew(ray, pickle.dumps((prepared, began)), "1", gpu=False)
+        workers.start(5)
+        return nullcontext(workers)
+
+    def arm(progress):
+        ray.armed = progress.step > 0
+
+    ray.armed = False
+    monkeypatch.setattr(Placement, "crew", doomed_crew)
+    run_campaign(campaign(doors(4)), tmp_path, on_progress=arm)
+    assert (columns(read_trials(tmp_path), "outcome", "steps"), ray.hired) == ([("success", 4)], 10)
+
+
+def test_one_process_does_not_import_ray(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    run_campaign(campaign(doors(1)), tmp_path, workers=1)
+    assert columns(read_trials(tmp_path), "outcome") == [("success",)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"workers": 0}, "workers is 0"),
+        ({"ray_address": "local"}, "ray_address"),
+        ({"workers": 2}, r"flashgcg\[ray\]"),
+    ],
+)
+def test_workers_that_cannot_be_had_are_refused(tmp_path, monkeypatch, settings, message):
+    monkeypatch.setattr(crew, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=message):
+        run_campaign(campaign(doors(1)), tmp_path / "run", **settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_each_worker_gets_a_gpu_and_its_share_of_the_cores(monkeypatch, chat):
+    monkeypatch.setattr(crew, "find_spec", lambda name: True)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert allotment(Placement(4), gpus=4, machines=1, cores=16) == (4, "4")
+    assert allotment(Placement(None, "auto"), gpus=6, machines=2, cores=16) == (6, "1")
+    assert allotment(Placement(None, "auto"), gpus=0, machines=2, cores=16) == (2, "1")
+    with pytest.raises(InputError, match="3 workers and 2 GPUs"):
+        allotment(Placement(3), gpus=2, machines=1, cores=16)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert allotment(Placement(2), gpus=0, machines=1, cores=16) == (2, "3")
+    targets = [{"model": "m"}, {"model": "m", "device": "cpu"}, ModelTarget(*chat)]
+    found = [wants_gpu(campaign(doors(1), target=target, attacks=[{"kind": "gcg"}])) for target in targets]
+    assert found == [True, False, False]
