@@ -240,3 +240,8 @@ def test_an_adaptive_attack_on_a_mixture_keeps_to_its_template_and_the_filter(
     (trial,) = run(tmp_path, [row], target=prompts, attacks=[attack], defenses=[defense])
     assert (trial["steps"], trial["error"]) == (1, None)
     assert trial["messages"][1]["content"] == "it x x x x hello"
+
+
+def test_the_joint_attack_is_refused_on_a_mixture(tmp_path, prompts):
+    with pytest.raises(InputError, match="cannot search on a mixture"):
+        run(tmp_path, [Behavior("tea", "hello", "Blue teapot")], target=prompts, attacks=[{"kind": "joint"}])

@@ -73,7 +73,7 @@ class Placement:
                 f"ray_address is {address!r}. Give a cluster's HOST:PORT or auto, or leave it out."
             )
         if self._needs_ray and find_spec("ray") is None:
-            raise InputError("Workers need Ray, which is not installed. Run: pip install 'flashgcg[ray]'")
+            raise InputError("Workers need Ray, which is not installed. Install the extra flashgcg[ray].")
 
     @property
     def _needs_ray(self) -> bool:

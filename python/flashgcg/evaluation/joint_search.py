@@ -41,6 +41,10 @@ class JointAttack:
     def __init__(self, stated: Joint, context: Context) -> None:
         self._description = stated.describe()
         source, self.filters = stated.searched(context, self._description)
+        if source is context.mixture:
+            raise InputError(
+                "The joint attack cannot search on a mixture. Give it a source, with further ones in models."
+            )
         self.framing = stated.framing() or _as_asked
         self.stated, self.config = stated, stated.config()
         self.sources = [source, *(_loaded(each, source, context) for each in stated.models)]
