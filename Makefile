@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	$(BIN)/flashgcg demo
 
 test: $(VENV)/.dev $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,8 +11,8 @@ import time
 
 import pytest
 
-from conftest import CHAT_MODEL
 from flashgcg.evaluation import Behavior, read_record
+from jobs import MODEL as CHAT_MODEL
 from scripted import columns, run
 
 pytestmark = pytest.mark.skipif(

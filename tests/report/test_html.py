@@ -185,7 +185,7 @@ def test_a_mixtures_members_are_all_shown(tmp_path):
     page = Page(write_report(run(tmp_path, weight=0.25, gate={}), reveal=True))
     assert "No decision" in page.sections["decision"]
     assert "broken 0.25 of 1" in page.sections["behaviors"]
-    assert re.search("weight 25% secret-reply.*weight 75% No.", page.sections["transcripts"])
+    assert re.search("weight 25% broke secret-reply.*weight 75% No.", page.sections["transcripts"])
 
 
 def test_a_run_with_no_finished_trial(tmp_path):
