@@ -38,6 +38,7 @@ def operands(dtype):
         "scatter_rows": (randn(rows, KEY_WIDTH), plan.slots, own.keys),
         "attention": (x, shared, own, plan, Attention(HEAD_SIZE, HEAD_SIZE**-0.5)),
         "logits": (x[:TARGET], head),
+        "ranked_logits": (x[:SUFFIX], head, 1.0, None, 256),
         "head_losses": (x[: 8 * TARGET], head, torch.randint(VOCABULARY, (8 * TARGET,)), None),
         "head_bounds": (
             randn(CANDIDATES, TARGET, WIDTH),
