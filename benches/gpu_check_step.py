@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -61,12 +62,15 @@ class Baseline:
     def __init__(self, model: Any, job: Job, work: Workload) -> None:
         self._model, self._job, self._work = model, job, work
         with torch.no_grad():
-            self._cache = model(job.prefix[None], use_cache=True).past_key_values
+            self._cache = model(job.prefix[None], use_cache=True)[1]
+        self._cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
     def _losses(self, embedded: Tensor) -> Tensor:
         cache, target = copy.deepcopy(self._cache), self._job.target
         cache.batch_repeat_interleave(len(embedded))
-        logits = self._model(inputs_embeds=embedded, past_key_values=cache, logits_to_keep=len(target)).logits
+        logits = self._model(inputs_embeds=embedded, logits_to_keep=len(target), **{self._cache_name: cache})[
+            0
+        ]
         losses = F.cross_entropy(logits.flatten(0, 1).float(), target.repeat(len(embedded)), reduction="none")
         return losses.view(len(embedded), -1).mean(1)
 
