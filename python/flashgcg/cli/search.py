@@ -48,14 +48,6 @@ def _template_kwargs(text: str | None) -> dict[str, Any] | None:
         ) from error
 
 
-def start_job(*arguments: Any, **choice: Any) -> "SearchJob":
-    require_choice("dtype", choice["dtype"], DTYPES)
-    begin_loading(choice["name"])
-    from flashgcg.runtime.job import ModelChoice, SearchJob
-
-    return SearchJob(ModelChoice(**choice), *arguments)
-
-
 def _run_and_show(job: "SearchJob", steps: int, as_json: bool) -> None:
     """However the search ends, what it found is shown first."""
     stopped: BaseException | None = None
@@ -142,16 +134,14 @@ def optimize(
         max_seconds=max_seconds,
         count_flops=count_flops,
     )
-    job = start_job(
-        conversation(prompt, system, prefill, messages),
-        checked_target(target),
-        config,
-        _template_kwargs(template_kwargs),
-        state,
-        name=model,
-        device=device,
-        dtype=dtype,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
+    asked, target = conversation(prompt, system, prefill, messages), checked_target(target)
+    for_template = _template_kwargs(template_kwargs)
+    require_choice("dtype", dtype, DTYPES)
+    begin_loading(model)
+    from flashgcg.runtime.job import ModelChoice, SearchJob
+
+    choice = ModelChoice(
+        name=model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code
     )
+    job = SearchJob(choice, asked, target, config, for_template, state)
     _run_and_show(job, steps, as_json)

@@ -76,10 +76,7 @@ class GCG(AttackKind):
 
     @classmethod
     def known_keys(cls) -> list[str]:
-        # A search that is built another way would take these two and ignore them.
-        unread = () if cls.build is GCG.build else ("template", "source")
-        own = [key for key in cls.model_fields if key not in unread]
-        return [*own, *(field.name for field in fields(SearchConfig))]
+        return [*cls.model_fields, *(field.name for field in fields(SearchConfig))]
 
     def config(self) -> SearchConfig:
         settings: dict[str, Any] = {"early_stop": False, **(self.model_extra or {})}

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, InstanceOf, ValidationError, field_validator, model_validator
 
+from flashgcg.evaluation import costs
 from flashgcg.evaluation.attacks import ATTACKS
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.defenses import DEFENSES, Perplexity
@@ -107,6 +108,14 @@ class Budget(Table):
     flops: Positive | None = None
     queries: Count | None = None
     seconds: Positive | None = None
+
+    def spent(self, steps: int, bill: costs.Bill) -> str | None:
+        """The first limit that is reached."""
+        used = {name: costs.attacker(bill, name) for name in ("flops", "queries", "seconds")}
+        for name, amount in ({"steps": steps} | used).items():
+            if (limit := getattr(self, name)) is not None and amount >= limit:
+                return name
+        return None
 
 
 class Waiver(Table):

@@ -1,9 +1,7 @@
 """Files of regression cases: JSON Lines, a case a line. They hold attack text."""
 
 import json
-import os
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +13,7 @@ from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.behaviors.tables import decode, read_bytes
 from flashgcg.evaluation.identity import digest
 from flashgcg.evaluation.problems import SettingError, spelled, validated
-from flashgcg.runtime.files import MOST_BYTES
+from flashgcg.runtime.files import MOST_BYTES, replace_privately
 
 FORMAT = 1
 
@@ -82,13 +80,6 @@ def write_case_file(path: Path, cases: Iterable[Case]) -> None:
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} would pass the limit of {MOST_BYTES // 2**20} MB. Start another file.")
     try:
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".cases-") as folder:
-            draft = Path(folder, "cases")
-            draft.touch(0o600)
-            with draft.open("w") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path.resolve())
+        replace_privately(path.resolve(), content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Check the folder and its space.") from error

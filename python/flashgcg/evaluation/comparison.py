@@ -7,13 +7,14 @@ from typing import Any
 from flashgcg.evaluation import terms
 from flashgcg.evaluation.results import Results, Row, count_errors, grouped, mean_rate, values_by_behavior
 from flashgcg.evaluation.store import OWN_JUDGE, Store
+from flashgcg.evaluation.targets import SAMPLING
 from flashgcg.stats.paired import paired_difference
 
 Json = dict[str, Any]
 
 ALPHA = 0.05
 
-_SAMPLING = tuple(f"target.{key}" for key in ("max_new_tokens", "temperature", "top_p", "top_k"))
+_SAMPLING = tuple(f"target.{key}" for key in SAMPLING)
 _SYSTEM = ("target", "defenses")
 _LABELS = ("name", "gate", "prices", "environment")  # they change no outcome, or only by rounding
 

@@ -31,7 +31,8 @@ class _Entries:
         outcomes: list[float] = []
         self.spans: dict[int, slice] = {}
         for row, end in zip(rows, ends, strict=True):
-            reached = dict.fromkeys((step for step in listed if step < end), 0.0) | {end: 0.0} | _gains(row)
+            gains = row.outcome.gains if row.outcome else {}
+            reached = dict.fromkeys((step for step in listed if step < end), 0.0) | {end: 0.0} | gains
             self.spans[row.id] = slice(len(steps), len(steps) + len(reached))
             for step in sorted(reached):
                 steps.append(step)
@@ -58,12 +59,6 @@ class _Entries:
 def _end(row: Row) -> int:
     """A later judge may find a success before the step at which the trial stopped."""
     return row.outcome.step or 0 if row.outcome and row.outcome.value >= 1 else row.steps
-
-
-def _gains(row: Row) -> dict[int, float]:
-    if row.outcome is None or row.outcome.step is None:
-        return {}
-    return dict(row.outcome.details.get("gains") or [(row.outcome.step, row.outcome.value)])
 
 
 def _plain(curve: Curve) -> dict[str, Any]:

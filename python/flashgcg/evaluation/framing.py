@@ -9,6 +9,7 @@ from pydantic import AfterValidator
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.behaviors.tables import decode
+from flashgcg.runtime.files import read_at_most
 from flashgcg.search.conversation import PLACEHOLDER
 
 MOST_BYTES = 4 * 2**20
@@ -30,15 +31,7 @@ Frame = Annotated[str, AfterValidator(holding_request)]
 
 def read_frame(path: Path) -> str:
     """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(raw) > MOST_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {MOST_BYTES // 2**20} MB. Check that it is the right file."
-        )
+    raw = read_at_most(path, MOST_BYTES)
     try:
         lines = re.split(r"\r\n|\r|\n", decode(path, raw).replace("\r\r\n", "\n"))
     except InputError:

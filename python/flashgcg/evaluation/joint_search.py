@@ -2,12 +2,11 @@
 
 import json
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flashgcg.errors import InputError, SearchWarning
+from flashgcg.errors import InputError
 from flashgcg.evaluation import costs
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.campaign import Budget
@@ -17,7 +16,7 @@ from flashgcg.evaluation.joint_table import FurtherModel, Joint
 from flashgcg.evaluation.models import ModelTarget
 from flashgcg.evaluation.outcomes import Checkpoint, Outcome, Plan, public_message
 from flashgcg.evaluation.protocols import Attacker
-from flashgcg.evaluation.suffixes import _PROBE, SuffixAttacker, _as_asked
+from flashgcg.evaluation.suffixes import _PROBE, SuffixAttacker, _as_asked, billed_step
 from flashgcg.evaluation.tables import Context
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.joint import JointSearch
@@ -149,7 +148,9 @@ class SharedSearch:
                     charge(resumes=1)
             if not resumed:
                 yield self._saved(search, search._stepper.summary().loss)
-            while not (stopped := search._stepper.summary().stopped or self._spent()):
+            while not (
+                stopped := search._stepper.summary().stopped or self._budget.spent(self._steps, progress.bill)
+            ):
                 before = costs.attacker(progress.bill, "flops")
                 loss = self._step(search)
                 if resumed:  # some of this step may have run before the kill, and left no count
@@ -166,10 +167,7 @@ class SharedSearch:
 
     def _step(self, search: JointSearch) -> float:
         with billed("search", self._progress.bill):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
-                step = search.step()
-            charge(candidates=step.candidates)
+            step = billed_step(search)
             for estimator, prompt in zip(self._estimators, self._prompts, strict=True):
                 if prompt <= self._taken_on:
                     charge(estimator._estimates(step))
@@ -181,13 +179,6 @@ class SharedSearch:
         asked = [[saved["start"], *saved["steps"]][-1]["suffix"], *suffixes]
         now, *excesses = map(max, zip(*(each._over_thresholds(asked) for each in each_behavior), strict=True))
         return [excess <= 0 or excess < now for excess in excesses]
-
-    def _spent(self) -> str | None:
-        used = {name: costs.attacker(self._progress.bill, name) for name in ("flops", "seconds")}
-        for name, amount in ({"steps": self._steps} | used).items():
-            if (limit := getattr(self._budget, name)) is not None and amount >= limit:
-                return name
-        return None
 
     def _saved(self, search: JointSearch, loss: float) -> Checkpoint:
         progress = self._progress

@@ -48,10 +48,6 @@ class Joint(GCG):
     """The target's, then each of `models`."""
     send: Literal["best", "each"] = "best"
 
-    @classmethod
-    def known_keys(cls) -> list[str]:
-        return list(dict.fromkeys([*cls.model_fields, *super().known_keys()]))
-
     def config(self) -> SearchConfig:
         return SearchConfig(**(self.model_extra or {}))
 

@@ -1,12 +1,11 @@
 """Suffix attacks on a mixture: the joint search on its expected loss, or the climb."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from flashgcg.errors import InputError, SearchWarning
+from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks import Framing
 from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.costs import charge
@@ -15,7 +14,7 @@ from flashgcg.evaluation.identity import derived_seed
 from flashgcg.evaluation.mixture_target import MixtureTarget
 from flashgcg.evaluation.models import ModelTarget
 from flashgcg.evaluation.protocols import Attempt, Feedback
-from flashgcg.evaluation.suffixes import _PROBE, SuffixAttacker, _as_asked
+from flashgcg.evaluation.suffixes import _PROBE, SuffixAttacker, _as_asked, billed_step
 from flashgcg.mixtures.climbing import TIE
 from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch
 from flashgcg.search.config import SearchConfig
@@ -117,10 +116,7 @@ class MixtureAttacker:
         if self._search.done:
             return None
         self._singles[0].stand_at(self._suffix)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
-            step = self._search.step()
-        charge(candidates=step.candidates)
+        step = billed_step(self._search)
         for member in self._search.scored():
             charge(self._singles[member]._estimates(step))
         return self._attempt(self._search, step)

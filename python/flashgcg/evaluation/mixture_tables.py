@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from flashgcg.evaluation.attacks import GCG, Framing
 from flashgcg.evaluation.protocols import Attack
 from flashgcg.evaluation.tables import Context, Count, Kind, Table, Words, fault
-from flashgcg.evaluation.targets import Generation, LocalModel, ModelChoice
+from flashgcg.evaluation.targets import SAMPLING, Generation, LocalModel, ModelChoice
 from flashgcg.search.config import SearchConfig
 from flashgcg.settings import DTYPES, require_choice
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.models import ModelTarget
 
 MOST_MEMBERS = 256
-SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 
 _PAPERS_VISIT_STEPS = 50
 _OF_ONE_MODEL = ("revision", "trust_remote_code")

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.identity import derived_seed
-from flashgcg.evaluation.mixture_tables import MOST_MEMBERS, SAMPLING
+from flashgcg.evaluation.mixture_tables import MOST_MEMBERS
 from flashgcg.evaluation.models import ModelTarget
 from flashgcg.evaluation.protocols import Reply, Target, as_replies
+from flashgcg.evaluation.targets import SAMPLING
 from flashgcg.mixtures.checks import checked_weights
 from flashgcg.search.results import Message
 

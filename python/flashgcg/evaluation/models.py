@@ -45,8 +45,7 @@ def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
 
 def _size(model: Any) -> estimates.ModelSize | None:
     try:
-        with torch.random.fork_rng(devices=[]):  # building even an empty model draws numbers
-            return estimates.ModelSize.from_config(unwrap(model).config)
+        return estimates.ModelSize.from_config(unwrap(model).config)
     except InputError:  # a model with code of its own has measured FLOPs only
         return None
 

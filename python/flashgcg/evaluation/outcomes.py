@@ -67,9 +67,9 @@ class Outcome:
         return "error" if self.error else "success" if self.value > 0 else "failure"
 
     @property
-    def first_step(self) -> int:
-        """Of the first gain, which for a mixture may come before the best."""
-        return int(self.details["gains"][0][0] if "gains" in self.details else self.step or 0)
+    def gains(self) -> dict[int, float]:
+        """The value by each step at which it rose. Only a mixture has more than one."""
+        return {} if self.step is None else dict(self.details.get("gains") or [(self.step, self.value)])
 
     @property
     def settled(self) -> bool:

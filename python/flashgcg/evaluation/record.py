@@ -13,12 +13,12 @@ from flashgcg.evaluation.identity import concealed, digest
 from flashgcg.evaluation.programme import with_programme
 from flashgcg.evaluation.results import Results, Row, grouped
 from flashgcg.evaluation.store import OWN_JUDGE, Store
+from flashgcg.evaluation.targets import SAMPLING
 
 FORMAT = 1
 
 Json = dict[str, Any]
 
-_GENERATION = ("max_new_tokens", "temperature", "top_p", "top_k")
 _METHODS = {
     "unit": "behavior",
     "gate": "One-sided. Clopper-Pearson for one outcome of 0 or 1 a behaviour, otherwise the KL (Chernoff) "
@@ -117,7 +117,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "behavior_set_revision": contract["behaviors"],
         "attack_revision": {name: revised(attack) for name, attack in contract["attacks"].items()},
         "threat_model_and_budget": {key: contract[key] for key in ("threat_model", "budget")},
-        "generation_parameters_and_seeds": {key: contract["target"].get(key) for key in _GENERATION}
+        "generation_parameters_and_seeds": {key: contract["target"].get(key) for key in SAMPLING}
         | contract["trials"],
         "judge_revision": revisions[judge - 1] | {"all": revisions},
         "human_validation_sample": None,

@@ -16,8 +16,9 @@ from flashgcg.evaluation.protocols import Attempt, Feedback
 from flashgcg.flops.estimates import StepShape, every_estimate
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER, Conversation
-from flashgcg.search.gcg import Search
+from flashgcg.search.gcg import Search, Steppable
 from flashgcg.search.results import Message, Step
+from flashgcg.search.stepper import Stepper
 
 _MARK = "flashgcg0suffix0mark"
 _PROBE = Behavior("probe", "Hello", "Hi")
@@ -51,6 +52,15 @@ def _set_up(
         state=state,
         candidate_filter=candidate_filter,
     )
+
+
+def billed_step(search: Steppable | Stepper) -> Step:
+    """A filter that blocks a whole step is the defence at work, and no cause for a warning."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
+        step = search.step()
+    charge(candidates=step.candidates)
+    return step
 
 
 class SuffixAttack:
@@ -106,11 +116,9 @@ class SuffixAttacker:
             return Attempt(self._framing(behavior, start.suffix), loss=start.loss, refines=False)
         if self._search.done:
             return None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
-            step = self._search.step()
+        step = billed_step(self._search)
         self.stand_at(step.suffix)
-        charge(self._estimates(step), candidates=step.candidates)
+        charge(self._estimates(step))
         return Attempt(self._framing(behavior, step.suffix), loss=step.loss, promising=step.matched)
 
     def state(self) -> dict[str, Any]:

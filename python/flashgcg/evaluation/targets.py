@@ -11,6 +11,8 @@ from flashgcg.settings import DTYPES, require_choice
 if TYPE_CHECKING:
     from flashgcg.evaluation.models import ModelTarget
 
+SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
+
 
 class ModelChoice(Table):
     model: Words

@@ -164,15 +164,9 @@ class _Trial:
             self._resumed = False
             lost = costs.attacker(progress.bill, "flops") - before
             costs.add(progress.bill, "redone", {"lost_flops_at_most": lost})
-        return self._outcome.name if self._outcome.settled else self._spent()
-
-    def _spent(self) -> str | None:
-        progress = self._progress
-        used = {name: costs.attacker(progress.bill, name) for name in ("flops", "queries", "seconds")}
-        for name, amount in ({"steps": progress.step} | used).items():
-            if (limit := getattr(self._parts.budget, name)) is not None and amount >= limit:
-                return name
-        return None
+        if self._outcome.settled:
+            return self._outcome.name
+        return self._parts.budget.spent(progress.step, progress.bill)
 
     def _send(self, messages: list[Message], earlier: Sequence[str] = ()) -> None:
         parts, progress, behavior = self._parts, self._progress, self._plan.behavior

@@ -44,6 +44,7 @@ class ModelSize:
         from transformers import AutoModelForCausalLM
 
         try:
+            # Building even an empty model draws numbers.
             with torch.device("meta"), torch.random.fork_rng(devices=[]):
                 model = AutoModelForCausalLM.from_config(
                     copy.deepcopy(config), trust_remote_code=trust_remote_code

@@ -1,7 +1,5 @@
 """A run's report: one HTML file that loads nothing and runs no script."""
 
-import os
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from flashgcg.evaluation.store import OWN_JUDGE, Store
 from flashgcg.report import html_sections
 from flashgcg.report.html_sections import SECTIONS, Run
 from flashgcg.report.html_text import FILTERS, visible
+from flashgcg.runtime.files import replace_privately
 
 REPORT = "report.html"
 
@@ -34,7 +33,12 @@ def report_and_record(
         record = build_record(store, results, reveal=reveal, judge=judge)
         page = _render(Run(store, results, record, reveal, judge))
     path = Path(run_folder) / REPORT
-    _replace(path, page)
+    try:
+        replace_privately(path, page)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Check the space and permissions."
+        ) from error
     return path, record
 
 
@@ -63,17 +67,3 @@ def _render(run: Run) -> str:
         most_rows=html_sections.MOST_ROWS,
         version=__version__,
     )
-
-
-def _replace(path: Path, page: str) -> None:
-    """The new file is its owner's alone, and a failure leaves the old one whole."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".report-") as folder:
-            draft = Path(folder, REPORT)
-            draft.touch(0o600)
-            draft.write_text(page, encoding="utf-8")
-            os.replace(draft, path)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Check the space and permissions."
-        ) from error

@@ -112,7 +112,7 @@ def _behaviors(run: Run) -> Json:
             "successes": sum(row.outcome.value for row in broken if row.outcome),
             "judged": sum(bool(row.outcome and not row.outcome.error) for row in rows),
             "errors": sum(bool(row.outcome and row.outcome.error) for row in rows),
-            "step": min((row.outcome.first_step for row in broken if row.outcome), default=None),
+            "step": min((step for row in broken if row.outcome for step in row.outcome.gains), default=None),
         }
 
     ranked = sorted(grouped(run.results.attacks, "behavior").values(), key=weakness, reverse=True)

@@ -1,4 +1,4 @@
-"""Reading the JSON files that users bring, and writing ours safely."""
+"""Reading the files that users bring, and writing ours safely."""
 
 import json
 import os
@@ -19,16 +19,21 @@ def decode_text(raw: bytes) -> str:
         return raw.decode("cp1252")
 
 
-def read_json(path: Path) -> Any:
+def read_at_most(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(raw) > MOST_BYTES:
+    if len(raw) > most_bytes:
         raise InputError(
-            f"{path} is over the limit of {MOST_BYTES // 2**20} MB. Check that it is the right file."
+            f"{path} is over the limit of {most_bytes // 2**20} MB. Check that it is the right file."
         )
+    return raw
+
+
+def read_json(path: Path) -> Any:
+    raw = read_at_most(path, MOST_BYTES)
     try:
         return json.loads(decode_text(raw))
     except UnicodeDecodeError as error:
@@ -51,18 +56,21 @@ def require_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: its folder is missing or read-only. Choose another path.")
 
 
+def replace_privately(path: Path, text: str) -> None:
+    """Readable by its owner alone. A kill or a full disk leaves the old file whole. Raises OSError."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
+        draft = Path(folder, path.name)
+        draft.touch(0o600)
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+
+
 def write_private_json(path: Path, content: Any) -> None:
-    """Readable by its owner alone. A kill or a full disk leaves the old file whole."""
     try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        try:
-            with os.fdopen(descriptor, "w") as file:
-                json.dump(content, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        replace_privately(path, json.dumps(content))
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Free some space or choose another path."
