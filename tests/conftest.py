@@ -20,6 +20,11 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# torch lists its constructors at the first use of a default device, and keeps the list. If that came while
+# `seeded_and_poisoned` stands in for torch.empty, models "on the meta device" would take real memory.
+with torch.device("meta"):
+    torch.empty(0)
+
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
