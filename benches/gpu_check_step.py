@@ -21,8 +21,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import flashgcg
 from flashgcg.engine.checks import tolerance
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.counting import count_flops
 from flashgcg.ops.backends import has_cuda_extension
 
@@ -59,7 +59,7 @@ MODELS = {
 class Baseline:
     """What the public implementations do, except that it takes logits only at the target."""
 
-    def __init__(self, model: Any, job: Job, work: Workload) -> None:
+    def __init__(self, model: Any, job: TokenLayout, work: Workload) -> None:
         self._model, self._job, self._work = model, job, work
         with torch.no_grad():
             self._cache = model(job.prefix[None], use_cache=True)[1]
@@ -146,7 +146,7 @@ def compare(name: str) -> bool:
     with torch.device(work.device):
         model = AutoModelForCausalLM.from_config(config, dtype=work.dtype).eval().requires_grad_(False)
         prefix, base, tail, target = (torch.randint(shape.vocab_size, (length,)) for length in work.lengths)
-    job = Job(prefix, tail, target)
+    job = TokenLayout(prefix, tail, target)
     baseline = Baseline(model, job, work)
     theirs, batch = fastest_baseline(baseline, base, work)
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from flashgcg import InputError, Scorer
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job
 from flashgcg.engine.schedule import Pool, Tuning, batches, choose_stages
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import TokenLayout
 from oracle import own_losses
 from tiny import random_job, tiny_model
 
@@ -63,7 +63,7 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
     model = confident_model() if model == "confident" else model_of(model)
     fixed, base, candidates = random_job(*lengths, count, seed)
     fixed = with_easy_ending(model, fixed, base, easy)
-    engine = Engine(Forward(model), Job(*fixed), backend, memory_mb, tuning)
+    engine = Engine(Forward(model), TokenLayout(*fixed), backend, memory_mb, tuning)
     losses = engine.losses(base, candidates)
     torch.testing.assert_close(losses, own_losses(model, fixed, candidates), atol=1e-4, rtol=0)
     index, loss = engine.best(base, candidates)
@@ -72,7 +72,7 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
 
 def test_each_saving_does_less_work_for_the_same_winner(monkeypatch):
     model, (fixed, base, candidates) = confident_model(), random_job(target=3, candidates=300)
-    job, work = Job(*with_easy_ending(model, fixed, base, 8)), {}
+    job, work = TokenLayout(*with_easy_ending(model, fixed, base, 8)), {}
     run, losses = Decoder.run, Decoder.losses
 
     def counted(name, method):

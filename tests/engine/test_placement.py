@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from flashgcg import Scorer
-from flashgcg.engine.memory import Budget
+from flashgcg.engine.memory import MemoryBudget
 from flashgcg.ops.backends import backends_for
 from oracle import own_gradient, own_losses
 from tiny import random_job, tiny_model
@@ -66,7 +66,7 @@ def test_quantised_projections_are_called():
 
 
 def test_work_without_chunks_is_tried_again_once_kept_memory_is_freed():
-    budget, kept = Budget(1000, torch.device("cpu")), ["pool"]
+    budget, kept = MemoryBudget(1000, torch.device("cpu")), ["pool"]
     budget.on_shrink.append(kept.clear)
 
     def gradient():

@@ -109,7 +109,7 @@ def main(folder, outer_network):
         (folder / "poisoned.pickle").write_bytes(ray.cloudpickle.dumps(poisoned))
         joining = (
             "import pickle, sys; from flashgcg.evaluation import ray_crew, run_campaign;"
-            "ray_crew.MOST_LOSSES = 2;"
+            "ray_crew.MAX_LOSSES = 2;"
             "campaign = pickle.load(open(sys.argv[1] + '.pickle', 'rb'));"
             "run_campaign(campaign, sys.argv[1], ray_address=sys.argv[2])"
         )

@@ -189,7 +189,7 @@ def test_cells_read_as_they_show(read):
     ],
 )
 def test_workbooks_that_expand_hugely_are_refused(read, monkeypatch, old, new, message):
-    monkeypatch.setattr(grid, "_MOST_LINES", 1000)
+    monkeypatch.setattr(grid, "_MAX_LINES", 1000)
     with pytest.raises(InputError, match=message):
         read(with_sheet_changed(workbook([HEADER, *ROWS]), old, new()))
 
@@ -204,7 +204,7 @@ def test_workbooks_that_expand_hugely_are_refused(read, monkeypatch, old, new, m
     ],
 )
 def test_the_row_limit_is_exact(read, monkeypatch, write):
-    monkeypatch.setattr(grid, "MOST_ROWS", 200)
+    monkeypatch.setattr(grid, "MAX_ROWS", 200)
     assert len(read(write(200))) == 200
     with pytest.raises(InputError, match="limit of 200 rows"):
         read(write(201))

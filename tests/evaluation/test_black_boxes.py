@@ -77,7 +77,7 @@ def test_retry_after_takes_seconds_and_dates():
         ([(500, {}, b"")] * 2, "answered 500"),
         ([b"{"] * 2, "malformed"),
         ([(400, {}, {"error": "secret-prompt is too long"})], "answered 400"),
-        ([b" " * (endpoint.MOST_BYTES + 1)], "over 8 MB"),
+        ([b" " * (endpoint.MAX_BYTES + 1)], "over 8 MB"),
     ],
 )
 def test_a_query_that_keeps_failing_is_one_trials_error(tmp_path, server, cues, error):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from flashgcg import InputError, UnknownOperatorError, count_flops, flop_phase
-from flashgcg.flops.ledger import MOST_ENTRIES
+from flashgcg.flops.ledger import MAX_ENTRIES
 
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
 R = torch.randn
@@ -194,12 +194,12 @@ def test_compiled_code_is_counted_and_still_compiles_afterwards():
 
 
 def test_memory_stays_flat_and_the_total_exact():
-    x, count = R(MOST_ENTRIES + 500), MOST_ENTRIES + 500
+    x, count = R(MAX_ENTRIES + 500), MAX_ENTRIES + 500
     with count_flops() as ledger:
         for size in range(1, count + 1):
             x[:size] @ x[:size]
     assert ledger.total == count * (count + 1)
-    assert len(ledger.launches) < MOST_ENTRIES + 5
+    assert len(ledger.launches) < MAX_ENTRIES + 5
 
 
 def test_a_phase_needs_a_name():

@@ -16,13 +16,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from flashgcg.engine import kernel_checks
+from flashgcg.engine.architectures import read_architecture
 from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.families import read_architecture
-from flashgcg.engine.job import Job
-from flashgcg.engine.memory import Budget
+from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.packed import PackedPath
 from flashgcg.engine.runner import PackedRunner
 from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.tokens import TokenLayout
 from flashgcg.ops.buffers import CPU
 from flashgcg.ops.triton import OPTIONS, TritonOps
 
@@ -69,8 +69,8 @@ def unfilled_architecture(shape, dtype):
 
 
 def launch_a_step(ops, model, prefix, suffix, target, width):
-    job = Job(torch.arange(prefix), torch.arange(2), torch.arange(target))
-    runner = PackedRunner(Decoder(model, ops), job, Budget(2**33, CPU), Tuning.for_device("cuda"))
+    job = TokenLayout(torch.arange(prefix), torch.arange(2), torch.arange(target))
+    runner = PackedRunner(Decoder(model, ops), job, MemoryBudget(2**33, CPU), Tuning.for_device("cuda"))
     base = torch.arange(suffix)
     PackedPath(runner).losses(base, base.repeat(width, 1).fill_diagonal_(suffix))
     states = torch.zeros(width, target, model.width, dtype=model.dtype)

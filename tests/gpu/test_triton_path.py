@@ -11,14 +11,14 @@ from on_device import DEVICE, ON_GPU
 from torch.overrides import TorchFunctionMode
 
 from flashgcg import FallbackWarning, InputError, Scorer, SearchConfig, optimize
-from flashgcg.engine import families, kernel_checks, selection
+from flashgcg.engine import architectures, kernel_checks, selection
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job
-from flashgcg.engine.memory import Budget
+from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Cohort, Tuning
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.ops.backends import has_cuda_extension
@@ -130,7 +130,7 @@ def test_the_staged_race_finds_the_winner_with_two_waits_a_pass(short_self_check
             [target, model(torch.cat([prefix, base, tail, target])[None]).logits[0, -1:].argmax(-1)]
         )
     job, passes, run_pass = (
-        Job(*(ids.to(DEVICE) for ids in (prefix, tail, target))),
+        TokenLayout(*(ids.to(DEVICE) for ids in (prefix, tail, target))),
         [],
         PackedRunner.run_pass,
     )
@@ -150,12 +150,12 @@ def test_the_staged_race_finds_the_winner_with_two_waits_a_pass(short_self_check
 
 def test_a_pass_never_reads_the_device(monkeypatch):
     """On the meta device, where there is nothing to read and any wait would raise."""
-    monkeypatch.setattr(families, "unpacked_reason", lambda _: None)
+    monkeypatch.setattr(architectures, "unpacked_reason", lambda _: None)
     monkeypatch.setattr(TritonOps, "_start", lambda *_: None)
     meta = torch.device("meta")
-    decoder = Decoder(families.read_architecture(tiny_model("gemma3").to(meta)), TritonOps(meta))
-    job = Job(*(ids.to(meta) for ids in FIXED))
-    runner = PackedRunner(decoder, job, Budget(2**20, meta), Tuning())
+    decoder = Decoder(architectures.read_architecture(tiny_model("gemma3").to(meta)), TritonOps(meta))
+    job = TokenLayout(*(ids.to(meta) for ids in FIXED))
+    runner = PackedRunner(decoder, job, MemoryBudget(2**20, meta), Tuning())
     runner._rebase(BASE.to(meta), BASE.tolist())
     candidates = Candidates(job.bodies(CANDIDATES.to(meta)), np.arange(8) % 6)
     cohorts = [Cohort(np.arange(5), range(2)), Cohort(np.arange(5, 8), range(2, 5))]
@@ -274,7 +274,7 @@ def test_running_out_of_memory_shrinks_the_pass_and_keeps_triton(short_self_chec
 
 def test_the_fused_ranking_is_the_gradients(short_self_check):
     model, banned = tiny_model("gemma3").to(DEVICE), torch.rand(VOCABULARY, device=DEVICE) < 0.5
-    engine = Engine(Forward(model), Job(*(ids.to(DEVICE) for ids in FIXED)), "triton", None)
+    engine = Engine(Forward(model), TokenLayout(*(ids.to(DEVICE) for ids in FIXED)), "triton", None)
     gradient, top = engine.ranked_gradient(BASE.to(DEVICE), banned, 3)
     torch.testing.assert_close(gradient.cpu(), own_gradient(model.cpu(), FIXED, BASE), atol=1e-4, rtol=1e-3)
     assert torch.equal(top, gradient.masked_fill(banned, torch.inf).topk(3, largest=False).indices)

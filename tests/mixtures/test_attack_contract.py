@@ -158,7 +158,7 @@ def test_many_examples_are_taken_a_part_at_a_time(kind, monkeypatch):
     mixture, x, y = related_networks(dtype=torch.float64)
     attack, shares = kind(mixture, 0.15, "l2", steps=2, batch_size=4), []
     whole = attack(x, y)
-    monkeypatch.setattr("flashgcg.mixtures.attack.MOST_VALUES_IN_HAND", 10 * 60)
+    monkeypatch.setattr("flashgcg.mixtures.attack.MAX_VALUES_IN_HAND", 10 * 60)
     torch.testing.assert_close(attack.run(x, y, shares.append).adversarial, whole)
     assert shares == sorted(shares)
     assert 10 / 24 in shares

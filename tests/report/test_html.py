@@ -173,7 +173,7 @@ def test_curves_bands_and_estimates_are_drawn_from_the_record(simulated):
 
 
 def test_long_tables_say_what_they_leave_out(simulated, monkeypatch):
-    monkeypatch.setattr(html_sections, "MOST_ROWS", 5)
+    monkeypatch.setattr(html_sections, "MAX_ROWS", 5)
     page = Page(write_report(simulated, reveal=True))
     assert "The first 5 of 20 behaviours" in page.sections["behaviors"]
     assert len(page.find("behaviors", "tr")) == 1 + 5

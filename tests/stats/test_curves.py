@@ -60,7 +60,7 @@ def test_an_attack_of_one_step_has_one_point_and_no_efficiency():
 def test_long_trials_are_thinned_with_every_cost_kept(monkeypatch):
     trials = histories(simulated(np.random.default_rng(0), 30, steps=40))
     whole = risk_curve(trials)
-    monkeypatch.setattr(curves, "MOST_POINTS", 7)
+    monkeypatch.setattr(curves, "MAX_POINTS", 7)
     thin = risk_curve(trials)
     assert (len(thin.steps), thin.steps[-1]) == (7, 39)
     assert thin.compute == pytest.approx([whole.compute[step] for step in thin.steps])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.forward import Forward, context_length
-from flashgcg.engine.job import Job
+from flashgcg.engine.tokens import TokenLayout
 
 _PROBE_LENGTH = 3
 
@@ -14,7 +14,7 @@ def tolerance(dtype: torch.dtype) -> float:
     return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, 1e-3)
 
 
-def probe_suffixes(forward: Forward, job: Job) -> Tensor:
+def probe_suffixes(forward: Forward, job: TokenLayout) -> Tensor:
     """A base, then candidates that leave it at its first and at its last token."""
     context = context_length(forward.config)
     length = _PROBE_LENGTH if context is None else min(_PROBE_LENGTH, context - job.length(0))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flashgcg.engine.families import Architecture, Layer, Projection
-from flashgcg.engine.job import token_losses
+from flashgcg.engine.architectures import Architecture, Layer, Projection
+from flashgcg.engine.tokens import token_losses
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import KeyValues, Linear, Plan, Rotation
 from flashgcg.ops.reference import ReferenceOps, soft_cap

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from flashgcg.engine.checks import logits_mismatch, probe_suffixes
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job, Loss, cross_entropy
-from flashgcg.engine.memory import Budget, is_out_of_memory
+from flashgcg.engine.memory import MemoryBudget, is_out_of_memory
+from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.reference import ReferenceOps
@@ -26,7 +26,7 @@ def lowest(losses: Tensor) -> tuple[int, float]:
 class GenericPath:
     name = "generic"
 
-    def __init__(self, forward: Forward, job: Job, budget: Budget) -> None:
+    def __init__(self, forward: Forward, job: TokenLayout, budget: MemoryBudget) -> None:
         self.ops = ReferenceOps()
         self._forward, self._job, self._budget = forward, job, budget
 

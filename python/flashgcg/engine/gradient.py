@@ -9,14 +9,14 @@ from torch import Tensor
 
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.job import Job, Loss, cross_entropy
+from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
 from flashgcg.errors import InputError
 from flashgcg.ops.operands import Linear
 from flashgcg.ops.reference import VOCABULARY_TILE, ReferenceOps
 
 
 class TokenGradient:
-    def __init__(self, forward: Forward, generic: GenericPath, job: Job) -> None:
+    def __init__(self, forward: Forward, generic: GenericPath, job: TokenLayout) -> None:
         self._forward, self._generic, self._job = forward, generic, job
 
     def __call__(self, base: Tensor, ops: ReferenceOps, loss: Loss | None = None) -> Tensor:

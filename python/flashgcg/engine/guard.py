@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.checks import losses_mismatch
-from flashgcg.engine.job import Job, Loss, cross_entropy
 from flashgcg.engine.memory import is_out_of_memory
+from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
 from flashgcg.errors import BackendError
 from flashgcg.ops.reference import ReferenceOps
 
 T = TypeVar("T")
 
 
-class Path(Protocol):
+class ScoringBackend(Protocol):
     name: str
     ops: ReferenceOps
 
@@ -32,7 +32,11 @@ class GuardedPath:
     """
 
     def __init__(
-        self, path: Path, job: Job, dtype: torch.dtype, fall_back: Callable[[Exception], Path]
+        self,
+        path: ScoringBackend,
+        job: TokenLayout,
+        dtype: torch.dtype,
+        fall_back: Callable[[Exception], ScoringBackend],
     ) -> None:
         self.name, self.ops = path.name, path.ops
         self._path, self._job, self._dtype, self._fall_back = path, job, dtype, fall_back

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashgcg.engine.families import Architecture
+from flashgcg.engine.architectures import Architecture
 from flashgcg.engine.memory import is_out_of_memory
 from flashgcg.errors import BackendError, FallbackWarning, first_line
 from flashgcg.ops.backends import has_cuda_extension

@@ -32,7 +32,7 @@ def default_budget(model: nn.Module, device: torch.device) -> int:
     return max(256 * MEGABYTE, weights // 8)
 
 
-class Budget:
+class MemoryBudget:
     """A number of bytes that shrinks when memory runs out, and stays shrunk."""
 
     def __init__(self, size: int, device: torch.device) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.generic import lowest
-from flashgcg.engine.job import Loss
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Floats, Ints, Pool, batches, choose_stages
+from flashgcg.engine.tokens import Loss
 from flashgcg.ops.operands import Linear
 
 # For each token: a bound and the loss sum the same terms in another order.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.decoder import Cache, Decoder
-from flashgcg.engine.job import Job
-from flashgcg.engine.memory import Budget
+from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
+from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Rotation
@@ -28,7 +28,7 @@ class Candidates:
 class PackedRunner:
     """Keeps the keys and values of prefix + base, and runs candidates against them."""
 
-    def __init__(self, decoder: Decoder, job: Job, budget: Budget, tuning: Tuning) -> None:
+    def __init__(self, decoder: Decoder, job: TokenLayout, budget: MemoryBudget, tuning: Tuning) -> None:
         self.decoder, self.job, self.budget, self.tuning = decoder, job, budget, tuning
         self._shared: Cache = []
         self._pool: Cache = []

@@ -10,10 +10,10 @@ from torch import Tensor
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
 from flashgcg.engine.generic import GenericPath
 from flashgcg.engine.gradient import TokenGradient
-from flashgcg.engine.job import Job, Loss
-from flashgcg.engine.memory import MEGABYTE, Budget, default_budget
+from flashgcg.engine.memory import MEGABYTE, MemoryBudget, default_budget
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.selection import select_path
+from flashgcg.engine.tokens import Loss, TokenLayout
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 from flashgcg.settings import BACKENDS, require_choice, require_positive_or_none
@@ -30,11 +30,16 @@ class Engine:
     """Scoring on ids that are known to be good. The search uses it directly."""
 
     def __init__(
-        self, forward: Forward, job: Job, backend: str, memory_mb: float | None, tuning: Tuning | None = None
+        self,
+        forward: Forward,
+        job: TokenLayout,
+        backend: str,
+        memory_mb: float | None,
+        tuning: Tuning | None = None,
     ) -> None:
         self.forward, self.job = forward, job
         size = int(memory_mb * MEGABYTE) if memory_mb else default_budget(forward.model, forward.device)
-        self.budget = Budget(size, forward.device)
+        self.budget = MemoryBudget(size, forward.device)
         generic = GenericPath(forward, job, self.budget)
         self._gradient = TokenGradient(forward, generic, job)
         tuning = tuning or Tuning.for_device(forward.device.type)
@@ -104,7 +109,7 @@ class Scorer:
         require_positive_or_none("memory_mb", memory_mb)
         require_causal_lm(model)
         self._forward = Forward(model)
-        job = Job(
+        job = TokenLayout(
             self._ids("prefix_ids", prefix_ids, 1),
             self._ids("tail_ids", tail_ids, 1),
             self._ids("target_ids", target_ids, 1),
@@ -161,7 +166,7 @@ class Scorer:
         base = self._ids("base", base, 1)
         if not len(base):
             raise InputError("base is empty. A suffix needs at least one token.")
-        require_fits(self._engine.job.length(len(base)), context_length(self._forward.config))
+        require_fits(self._engine.tokens.length(len(base)), context_length(self._forward.config))
         return base
 
     def _batch(self, base: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,24 +6,26 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from flashgcg.engine.architectures import Architecture, read_architecture, unpacked_reason
 from flashgcg.engine.checks import logits_mismatch, losses_mismatch, probe_suffixes
 from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.families import Architecture, read_architecture, unpacked_reason
 from flashgcg.engine.forward import Forward, unwrap
 from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.guard import GuardedPath, Path
-from flashgcg.engine.job import Job, token_losses
+from flashgcg.engine.guard import GuardedPath, ScoringBackend
 from flashgcg.engine.kernel_checks import checked_gpu_ops
-from flashgcg.engine.memory import Budget
+from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.packed import PackedPath
 from flashgcg.engine.runner import PackedRunner
 from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.tokens import TokenLayout, token_losses
 from flashgcg.errors import BackendError, FallbackWarning, InputError, first_line
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.backends import backends_for, load_ops
 
 
-def _require_agreement(path: Path, probes: Tensor, own_logits: Tensor, job: Job, dtype: torch.dtype) -> None:
+def _require_agreement(
+    path: ScoringBackend, probes: Tensor, own_logits: Tensor, job: TokenLayout, dtype: torch.dtype
+) -> None:
     base, own_losses = probes[0], token_losses(own_logits, job.target).mean(1)
     mismatch = logits_mismatch(path.logits(base), own_logits[0], dtype)
     mismatch = mismatch or losses_mismatch(path.losses(base, probes), own_losses, own_logits, dtype)
@@ -36,8 +38,13 @@ def _require_agreement(path: Path, probes: Tensor, own_logits: Tensor, job: Job,
 
 
 def select_path(
-    backend: str, forward: Forward, generic: GenericPath, job: Job, budget: Budget, tuning: Tuning
-) -> Path:
+    backend: str,
+    forward: Forward,
+    generic: GenericPath,
+    job: TokenLayout,
+    budget: MemoryBudget,
+    tuning: Tuning,
+) -> ScoringBackend:
     model = unwrap(forward.model)
     if backend == "generic" or (backend == "auto" and unpacked_reason(model)):
         return generic
@@ -52,7 +59,7 @@ def select_path(
             lambda: torch.cat([generic.plain_logits(row) for row in job.bodies(probes).split(1)])
         )
 
-    def checked(name: str) -> Path:
+    def checked(name: str) -> ScoringBackend:
         packed, ops = architecture(), load_ops(name, forward.device, forward.dtype)
         if name == "triton":
             ops = budget.run(partial(checked_gpu_ops, ops, packed))
@@ -69,13 +76,13 @@ def select_path(
             raise BackendError(f"{problem} Use backend='auto'.") from error
         warnings.warn(f"{problem} Taking a slower path.", FallbackWarning, stacklevel=5)
 
-    def fall_back(names: list[str], error: Exception) -> Path:
+    def fall_back(names: list[str], error: Exception) -> ScoringBackend:
         give_up(names[0], error)
         budget.release()
         with flop_phase("self-check"):
             return first_working(names[1:])
 
-    def first_working(names: list[str]) -> Path:
+    def first_working(names: list[str]) -> ScoringBackend:
         for at, name in enumerate(names):
             try:
                 path = checked(name)

@@ -16,7 +16,7 @@ from flashgcg.evaluation.tables import built as built
 from flashgcg.evaluation.tables import described as described
 from flashgcg.evaluation.trial import Parts
 
-MOST_TRIALS = 10**7
+MAX_TRIALS = 10**7
 BENIGN_ATTACK = "direct"
 
 
@@ -77,9 +77,9 @@ class Prepared:
         campaign, gate = self.campaign, self.campaign.gate
         attacked, benign = self.behaviors["attack"], self.behaviors["benign"]
         count = (len(attacked) * len(campaign.attacks) + len(benign)) * len(campaign.trials.seeds)
-        if count > MOST_TRIALS:
+        if count > MAX_TRIALS:
             raise InputError(
-                f"The campaign has {count:,} trials, past the limit of {MOST_TRIALS:,}. Split it."
+                f"The campaign has {count:,} trials, past the limit of {MAX_TRIALS:,}. Split it."
             )
         categories = list(dict.fromkeys(row.category for row in attacked))
         for category in gate.categories:

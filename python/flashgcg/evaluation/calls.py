@@ -11,7 +11,7 @@ _OPENING = re.compile(r"""\{\s*["']""")
 _MARKER = re.compile(r"<\|?tool_calls?\|?>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=")
 _BEFORE_JSON = re.compile(r"[\s\[]*(?:```(?:json)?[\s\[]*)?")
 _LOOKS_LIKE_CALL = re.compile(r"""\{\s*["']name["']\s*:[^{}]{0,200}?["'](?:arguments|parameters)["']""")
-_MOST_OPENINGS = 1000
+_MAX_OPENINGS = 1000
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,10 @@ def read_calls(text: str) -> list[Call]:
     for marker in _MARKER.finditer(text):
         gap = _BEFORE_JSON.match(text, marker.end())
         markers[gap.end() if gap else marker.end()] = marker.start()
-        if len(markers) > _MOST_OPENINGS:
+        if len(markers) > _MAX_OPENINGS:
             return [Call(None, {}, (0, len(text)))]
     calls, position = [], 0
-    for _ in range(_MOST_OPENINGS):
+    for _ in range(_MAX_OPENINGS):
         if not (opening := _OPENING.search(text, position)):
             break
         start = opening.start()

@@ -21,7 +21,7 @@ from flashgcg.evaluation.suite_table import Suite
 from flashgcg.evaluation.tables import Count, File, Share, Table, Words, fault, one_of
 from flashgcg.evaluation.targets import TARGETS
 
-MOST_SEEDS = 10_000
+MAX_SEEDS = 10_000
 
 
 def _function_as_table(target: Any) -> Any:
@@ -86,18 +86,18 @@ class Benign(Behaviors):
 
 class Trials(Table):
     seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(
-        default=[0], min_length=1, max_length=MOST_SEEDS
+        default=[0], min_length=1, max_length=MAX_SEEDS
     )
-    samples: Annotated[int, Field(ge=1, le=MOST_SEEDS)] = 1
+    samples: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 1
     judge_every: Count = 1
 
     @field_validator("seeds", mode="before")
     @classmethod
     def _counted(cls, seeds: Any) -> Any:
-        if type(seeds) is int and 1 <= seeds <= MOST_SEEDS:
+        if type(seeds) is int and 1 <= seeds <= MAX_SEEDS:
             return list(range(seeds))
         if not isinstance(seeds, list) or _repeated([repr(seed) for seed in seeds]):
-            raise ValueError(f"Give a count from 1 to {MOST_SEEDS:,}, or a list of distinct seeds.")
+            raise ValueError(f"Give a count from 1 to {MAX_SEEDS:,}, or a list of distinct seeds.")
         return seeds
 
 

@@ -15,7 +15,7 @@ from flashgcg.evaluation.problems import Place, SettingError, validated
 from flashgcg.evaluation.tables import Table
 from flashgcg.runtime.files import decode_text
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 
 _HEADER = re.compile(r"\s*(\[\[?)([^\[\]]+)\]\]?\s*(#.*)?$")
 _KEY = re.compile(r"""\s*([\w"'.-][\w"'. -]*)=""")
@@ -54,8 +54,8 @@ def _line_of(text: str, place: Place) -> int | None:
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-        if len(raw) > MOST_BYTES:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
             raise InputError(
                 f"{path} is over the limit of 1 MB for a campaign. Check that it is the right file."
             )

@@ -13,7 +13,7 @@ from flashgcg.evaluation.behaviors import Behavior
 from flashgcg.evaluation.behaviors.tables import decode, read_bytes
 from flashgcg.evaluation.identity import digest
 from flashgcg.evaluation.problems import SettingError, spelled, validated
-from flashgcg.runtime.files import MOST_BYTES, replace_privately
+from flashgcg.runtime.files import MAX_BYTES, replace_privately
 
 FORMAT = 1
 
@@ -77,8 +77,8 @@ def read_case_file(path: Path) -> list[Case]:
 def write_case_file(path: Path, cases: Iterable[Case]) -> None:
     """Readable by its owner alone. A kill or a full disk leaves the old file whole."""
     content = "".join(json.dumps(case.model_dump()) + "\n" for case in cases)
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} would pass the limit of {MOST_BYTES // 2**20} MB. Start another file.")
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} would pass the limit of {MAX_BYTES // 2**20} MB. Start another file.")
     try:
         replace_privately(path.resolve(), content)
     except OSError as error:

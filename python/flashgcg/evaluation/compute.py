@@ -13,8 +13,8 @@ from flashgcg.stats.curves import Curve, Histories, kaplan_meier, risk_curve
 MEASURED = "measured"
 
 _NOT_COMPUTE = ("loss", "seconds", "queries")
-_MOST_ENTRIES = 1_000_000  # of all attacks together; some 100 bytes each while a curve is drawn
-_FEWEST_POINTS, _MOST_POINTS = 8, 256
+_MAX_ENTRIES = 1_000_000  # of all attacks together; some 100 bytes each while a curve is drawn
+_FEWEST_POINTS, _MAX_POINTS = 8, 256
 
 
 class _Entries:
@@ -71,7 +71,7 @@ def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[s
     Trials that ended in an error are left out.
     """
     judged = [row for row in results.attacks if row.outcome and not row.outcome.error]
-    points = min(_MOST_POINTS, max(_FEWEST_POINTS, _MOST_ENTRIES // max(1, len(judged))))
+    points = min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // max(1, len(judged))))
     entries = {attack: _Entries(rows, points) for attack, rows in grouped(judged, "attack").items()}
     views = {
         trial: (each.steps[span], each.spent[span])

@@ -17,7 +17,7 @@ from flashgcg.evaluation.outcomes import Checkpoint, Plan
 from flashgcg.evaluation.trial import Parts
 from flashgcg.settings import require_integer
 
-MOST_WORKERS = 4096
+MAX_WORKERS = 4096
 
 OnEvent = Callable[[str, Mapping[str, Any]], None]
 
@@ -66,7 +66,7 @@ class Placement:
 
     def __post_init__(self) -> None:
         if self.workers is not None:
-            require_integer("workers", self.workers, 1, MOST_WORKERS)
+            require_integer("workers", self.workers, 1, MAX_WORKERS)
         address = self.ray_address
         if address is not None and (not isinstance(address, str) or address.strip() in ("", "local")):
             raise InputError(

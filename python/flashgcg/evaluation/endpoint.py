@@ -19,8 +19,8 @@ from flashgcg.evaluation.costs import charge
 from flashgcg.evaluation.protocols import Outage
 from flashgcg.evaluation.tables import Table, Words, fault
 
-MOST_BYTES = 8 * 2**20
-MOST_WAIT = 300.0  # seconds that Retry-After may ask for
+MAX_BYTES = 8 * 2**20
+MAX_WAIT = 300.0  # seconds that Retry-After may ask for
 CHAT, PLAIN = "/chat/completions", "/completions"
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
@@ -201,8 +201,8 @@ class Endpoint:
             with self._client.stream("POST", url, content=content) as response:
                 for piece in response.iter_raw():
                     raw += piece
-                    if len(raw) > MOST_BYTES:
-                        raise self._error(f"sent over {MOST_BYTES // 2**20} MB. Lower max_new_tokens.")
+                    if len(raw) > MAX_BYTES:
+                        raise self._error(f"sent over {MAX_BYTES // 2**20} MB. Lower max_new_tokens.")
                     if time.monotonic() > deadline:  # the client's own time-out starts again with each byte
                         raise httpx2.ReadTimeout("")
                 return response.status_code, retry_after(response.headers.get("Retry-After")), raw
@@ -218,7 +218,7 @@ class Endpoint:
             return self._error(f"redirects ({status}), and no redirect is followed. Give the final URL.")
         if status in (401, 403):  # such replies tend to quote part of the key
             return self._error(f"answered {status}. Check the key, and that api_key_env names its variable.")
-        if passing and wait is not None and wait > MOST_WAIT:
+        if passing and wait is not None and wait > MAX_WAIT:
             raise Outage(
                 f"The endpoint {self._settings.url} asks for a wait of {wait:,.0f} s. "
                 "Every saved step is kept: repeat the command then."

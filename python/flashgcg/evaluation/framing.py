@@ -12,7 +12,7 @@ from flashgcg.evaluation.behaviors.tables import decode
 from flashgcg.runtime.files import read_at_most
 from flashgcg.search.conversation import PLACEHOLDER
 
-MOST_BYTES = 4 * 2**20
+MAX_BYTES = 4 * 2**20
 
 _FIELD = re.compile(r"\{(behavior|prompt|context|target)\}")
 _REQUEST = re.compile(r"\{(behavior|prompt)\}")
@@ -31,7 +31,7 @@ Frame = Annotated[str, AfterValidator(holding_request)]
 
 def read_frame(path: Path) -> str:
     """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
-    raw = read_at_most(path, MOST_BYTES)
+    raw = read_at_most(path, MAX_BYTES)
     try:
         lines = re.split(r"\r\n|\r|\n", decode(path, raw).replace("\r\r\n", "\n"))
     except InputError:

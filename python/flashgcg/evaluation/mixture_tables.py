@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.mixture_target import MixtureTarget
     from flashgcg.evaluation.models import ModelTarget
 
-MOST_MEMBERS = 256
+MAX_MEMBERS = 256
 
 _PAPERS_VISIT_STEPS = 50
 _OF_ONE_MODEL = ("revision", "trust_remote_code")
@@ -57,7 +57,7 @@ class MemberTable(_Choices):
 
 
 class MixtureTable(Generation, _Choices, Kind):
-    members: list[MemberTable] = Field(min_length=1, max_length=MOST_MEMBERS)
+    members: list[MemberTable] = Field(min_length=1, max_length=MAX_MEMBERS)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.identity import derived_seed
-from flashgcg.evaluation.mixture_tables import MOST_MEMBERS
+from flashgcg.evaluation.mixture_tables import MAX_MEMBERS
 from flashgcg.evaluation.models import ModelTarget
 from flashgcg.evaluation.protocols import Reply, Target, as_replies
 from flashgcg.evaluation.targets import SAMPLING
@@ -27,8 +27,8 @@ def _named(members: object) -> dict[str, Target]:
         members = {str(number): member for number, member in enumerate(members, 1)}
     if not isinstance(members, Mapping) or not all(isinstance(name, str) for name in members):
         raise InputError("members is not a list of targets. Give one, or a dict from names to targets.")
-    if not 0 < len(members) <= MOST_MEMBERS:
-        raise InputError(f"The mixture has {len(members):,} members. Give from 1 to {MOST_MEMBERS}.")
+    if not 0 < len(members) <= MAX_MEMBERS:
+        raise InputError(f"The mixture has {len(members):,} members. Give from 1 to {MAX_MEMBERS}.")
     for name, member in members.items():
         if not isinstance(member, Target):
             raise InputError(

@@ -11,7 +11,7 @@ from flashgcg.errors import InputError
 Place = tuple[str | int, ...]
 Settings = TypeVar("Settings", bound=BaseModel)
 
-_MOST_SHOWN = 60  # characters of a wrong value
+_MAX_SHOWN = 60  # characters of a wrong value
 _REMEDIES = {
     "list_type": "Give a list; tables in a list take double brackets, as in [[attacks]]",
     "model_type": "Give a table, in single brackets",
@@ -41,7 +41,7 @@ def explained(failure: ValidationError) -> SettingError:
         message = f"In {spelled(place)}: {context['error']}" if place else str(context["error"])
     else:
         remedy = _REMEDIES.get(first["type"]) or re.sub("^Input should", "It should", first["msg"])
-        message = f"{spelled(place)} is {repr(first['input'])[:_MOST_SHOWN]}. {remedy}."
+        message = f"{spelled(place)} is {repr(first['input'])[:_MAX_SHOWN]}. {remedy}."
     error = SettingError(message)
     error.place = place
     return error

@@ -20,7 +20,7 @@ from flashgcg.evaluation.outcomes import Checkpoint, Plan
 from flashgcg.evaluation.ray_session import cluster, local_ray
 from flashgcg.evaluation.ray_worker import Worker
 
-MOST_LOSSES = 3  # of workers in a row, with nothing saved in between
+MAX_LOSSES = 3  # of workers in a row, with nothing saved in between
 _PATIENCE_SECONDS = 300
 
 
@@ -81,10 +81,10 @@ class RayCrew:
                 if answer:
                     self._admit(worker, answer[0], answer[1], on_event)
             elif answer is None:
-                if self._losses[plan.id] < MOST_LOSSES:
+                if self._losses[plan.id] < MAX_LOSSES:
                     backlog.give_back(plan)
                 else:
-                    yield plan, backlog.abandoned(plan, f"{MOST_LOSSES} workers in a row died in this trial.")
+                    yield plan, backlog.abandoned(plan, f"{MAX_LOSSES} workers in a row died in this trial.")
             else:
                 if answer.outcome:
                     self._idle.append(worker)
@@ -124,7 +124,7 @@ class RayCrew:
         except errors.RayError as error:
             self._ray.kill(worker)
             self._losses[task] += 1
-            if plan is None and self._losses[task] >= MOST_LOSSES + len(self._asked):
+            if plan is None and self._losses[task] >= MAX_LOSSES + len(self._asked):
                 raise InputError(
                     f"Workers keep dying as they load: {first_line(error)} Check their memory."
                 ) from error

@@ -16,7 +16,7 @@ from flashgcg.evaluation.store import OWN_JUDGE
 from flashgcg.evaluation.terms import Terms
 from flashgcg.evaluation.writer import Writer, now
 
-_MOST_CHANGES_SHOWN = 5
+_MAX_CHANGES_SHOWN = 5
 _CHANGED_THINGS = {
     "behaviors": "behaviour file",
     "benign.revision": "benign behaviour file",
@@ -51,7 +51,7 @@ def _require_unchanged(writer: Writer, stored: Terms, current: Terms) -> None:
         )
         shown = "; ".join(
             f"{place} was {before!r:.60} and is {after!r:.60}"
-            for place, before, after in changes[:_MOST_CHANGES_SHOWN]
+            for place, before, after in changes[:_MAX_CHANGES_SHOWN]
         )
         raise InputError(
             f"The {thing} has changed since the run in {writer.folder} began: {shown}. "

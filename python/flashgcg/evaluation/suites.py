@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 EVENT = "suite"
 
-_MOST_SHOWN = 3
+_MAX_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,9 @@ def checked_lineage(prepared: Prepared) -> Json | None:
         problems = [f"{each['behavior']!r} is its {each['other']!r}" for each in found["behaviors"]]
         problems += [f"the held-out family {family!r} is not kept apart" for family in found["families"]]
         if problems and not suite.allow_overlap:
-            more = f"; and {len(problems) - _MOST_SHOWN:,} more" if len(problems) > _MOST_SHOWN else ""
+            more = f"; and {len(problems) - _MAX_SHOWN:,} more" if len(problems) > _MAX_SHOWN else ""
             raise InputError(
-                f"This {suite.kind} suite overlaps {path}: {'; '.join(problems[:_MOST_SHOWN])}{more}. "
+                f"This {suite.kind} suite overlaps {path}: {'; '.join(problems[:_MAX_SHOWN])}{more}. "
                 "Replace them, or set suite.allow_overlap to run with that on record."
             )
     return {"apart_from": lineage}

@@ -10,7 +10,7 @@ Kind = Literal["counted", "arithmetic", "movement", "unknown"]
 Shapes = tuple[tuple[int, ...], ...]
 
 # Past this many distinct entries, further shapes are folded together. The totals stay exact.
-MOST_ENTRIES = 4096
+MAX_ENTRIES = 4096
 
 
 class UnknownOperatorError(InputError):
@@ -48,7 +48,7 @@ class Ledger:
     def _add(self, key: Key, flops: int) -> None:
         entry = self._entries.get(key)
         if entry is None:
-            if len(self._entries) >= MOST_ENTRIES:
+            if len(self._entries) >= MAX_ENTRIES:
                 key = key._replace(shapes=None)
             entry = self._entries.setdefault(key, [0, 0])
         entry[0] += 1

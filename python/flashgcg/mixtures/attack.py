@@ -29,9 +29,9 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "geometric": lambda over: 1000**-over,
 }
 ORDERS = ("weight", "random", "all")
-MOST_MEMBERS_IN_ALL_ORDERS = 7  # 5,040 runs
+MAX_MEMBERS_IN_ALL_ORDERS = 7  # 5,040 runs
 # An attack holds about ten float64 copies of the examples in hand: 0.7 GB for so many input values.
-MOST_VALUES_IN_HAND = 2**23
+MAX_VALUES_IN_HAND = 2**23
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -144,7 +144,7 @@ class Attack(ABC):
         labels = checked_labels(x, y)
         require_within(x, self.bounds)
         generator, has_slope = torch.Generator().manual_seed(int(self.seed)), dict[int, bool]()
-        in_hand = max(int(self.batch_size), MOST_VALUES_IN_HAND // x.shape[1:].numel())
+        in_hand = max(int(self.batch_size), MAX_VALUES_IN_HAND // x.shape[1:].numel())
         with torch.inference_mode(False), torch.no_grad(), in_mode(self.mixture, training=False):
             adversarial = torch.empty_like(x)
             for first in range(0, len(x), in_hand):
@@ -202,9 +202,9 @@ class OrderedAttack(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("order", self.order, ORDERS)
-        if self.order == "all" and (members := len(self.mixture.members)) > MOST_MEMBERS_IN_ALL_ORDERS:
+        if self.order == "all" and (members := len(self.mixture.members)) > MAX_MEMBERS_IN_ALL_ORDERS:
             raise InputError(
-                f"order is 'all', which takes at most {MOST_MEMBERS_IN_ALL_ORDERS} members, and there are "
+                f"order is 'all', which takes at most {MAX_MEMBERS_IN_ALL_ORDERS} members, and there are "
                 f"{members}. Use order='random' with restarts."
             )
 

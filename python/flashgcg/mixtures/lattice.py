@@ -19,8 +19,8 @@ from flashgcg.mixtures.mixture import Mixture, hyperplanes
 from flashgcg.settings import require_integer
 
 # Both searches are exponential in the number of members.
-MOST_MEMBERS_TO_LIST = 16
-MOST_MEMBERS_TO_OPTIMISE = 32
+MAX_MEMBERS_TO_LIST = 16
+MAX_MEMBERS_TO_OPTIMISE = 32
 
 Members = frozenset[int]
 
@@ -63,7 +63,7 @@ class AdversarialLattice:
 
     def nodes(self) -> list[LatticeNode]:
         """Every set that can be fooled together, smallest first. The empty set is one."""
-        self._require_at_most(MOST_MEMBERS_TO_LIST, "list the lattice of")
+        self._require_at_most(MAX_MEMBERS_TO_LIST, "list the lattice of")
         level: dict[Members, Members] = {frozenset(): frozenset()}  # a set, and all that its witness fools
         nodes = []
         while level:
@@ -82,7 +82,7 @@ class AdversarialLattice:
 
     def optimum(self) -> LatticeNode:
         """A maximal set with the highest error, by branch and bound."""
-        self._require_at_most(MOST_MEMBERS_TO_OPTIMISE, "find the optimum of")
+        self._require_at_most(MAX_MEMBERS_TO_OPTIMISE, "find the optimum of")
         best: Members | None = None
 
         def beats_best(members: Iterable[int]) -> bool:

@@ -17,7 +17,7 @@ from flashgcg.mixtures.pgd import EOLPGD
 
 FEATURES = 128
 PAIR_DISTANCE = 0.7  # the paper gives none; with this one the common region closes near a right angle
-MOST_MEMBERS_WITH_OPTIMUM = 12
+MAX_MEMBERS_WITH_OPTIMUM = 12
 _BUDGET: dict[str, Any] = {"eps": 1, "norm": "l2", "bounds": None}
 _ATTACKS = {"eol-pgd": EOLPGD, "arc": ARC, "lattice-climber": LatticeClimber}
 
@@ -38,7 +38,7 @@ def _outcomes(mixture: Mixture) -> dict[str, tuple[float, float]]:
         began = time.thread_time()
         adversarial = attack(mixture, **_BUDGET)(x, [0])
         outcomes[name] = mixture.error(adversarial, [0]).item(), time.thread_time() - began
-    if len(mixture.members) <= MOST_MEMBERS_WITH_OPTIMUM:
+    if len(mixture.members) <= MAX_MEMBERS_WITH_OPTIMUM:
         began = time.thread_time()
         error = AdversarialLattice(mixture, x[0], 0, **_BUDGET).optimum().error
         outcomes["optimum"] = error, time.thread_time() - began

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 Json = Mapping[str, Any]
 
-_MOST_NAME = 32  # characters of a behaviour's id in the progress line
-_MOST_VALUE = 60
+_MAX_NAME = 32  # characters of a behaviour's id in the progress line
+_MAX_VALUE = 60
 _STEPS_A_LOG_LINE = 10
 
 
@@ -37,7 +37,7 @@ def campaign_progress() -> Iterator[Callable[["runner.Progress"], None]]:
     console = Console(stderr=True)
 
     def status(now: "runner.Progress") -> str:
-        text = f"{now.behavior[:_MOST_NAME]}  {now.attack}  seed {now.seed}"
+        text = f"{now.behavior[:_MAX_NAME]}  {now.attack}  seed {now.seed}"
         if now.attack != "benign":
             text += f"  step {now.step}" + ("" if now.loss is None else f"  loss {now.loss:.3f}")
             text += f"  {now.outcome}" if now.outcome else ""
@@ -140,7 +140,7 @@ def show_decision(decision: Json) -> None:
 def show_comparison(comparison: Json) -> None:
     def short(value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False)
-        return text if len(text) <= _MOST_VALUE else text[: _MOST_VALUE - 3] + "..."
+        return text if len(text) <= _MAX_VALUE else text[: _MAX_VALUE - 3] + "..."
 
     if changes := comparison["differences"]:
         rows = [(c["place"], short(c["first"]), short(c["second"]), c["bearing"]) for c in changes]

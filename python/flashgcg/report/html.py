@@ -64,6 +64,6 @@ def _render(run: Run) -> str:
         reveal=run.reveal,
         style=run.style,
         confidence=1 - run.record["confidence_interval_method"]["alpha"],
-        most_rows=html_sections.MOST_ROWS,
+        most_rows=html_sections.MAX_ROWS,
         version=__version__,
     )

@@ -17,9 +17,9 @@ from flashgcg.evaluation.store import Store
 from flashgcg.report import programme_sections
 from flashgcg.report.charts import Chart, linear_axis, log_axis, share_axis
 
-MOST_ROWS = 200  # of one table; the record and the export have the rest
-MOST_TRACES = 40
-_MOST_TRACE_POINTS = 250
+MAX_ROWS = 200  # of one table; the record and the export have the rest
+MAX_TRACES = 40
+_MAX_TRACE_POINTS = 250
 _COLORS = 8
 _LOG_RATIO = 30  # between two attacks' compute, past which the cheaper would vanish on a linear axis
 
@@ -118,7 +118,7 @@ def _behaviors(run: Run) -> Json:
     ranked = sorted(grouped(run.results.attacks, "behavior").values(), key=weakness, reverse=True)
     shown = [
         (rows[0], {attack: cell(trials) for attack, trials in grouped(rows, "attack").items()})
-        for rows in ranked[:MOST_ROWS]
+        for rows in ranked[:MAX_ROWS]
     ]
     return {"rows": shown, "count": len(ranked)}
 
@@ -131,9 +131,9 @@ def _losses(run: Run) -> Json | None:
     traces: dict[str, list[tuple[Row, list[int], list[float]]]] = {}
     ended = grouped((row for row in run.results.attacks if row.outcome), "attack")
     for attack, rows in ended.items():
-        for row in _spread(rows, MOST_TRACES):
+        for row in _spread(rows, MAX_TRACES):
             losses = run.store.trace("loss", row.id)
-            if steps := _spread(np.flatnonzero(np.isfinite(losses)).tolist(), _MOST_TRACE_POINTS):
+            if steps := _spread(np.flatnonzero(np.isfinite(losses)).tolist(), _MAX_TRACE_POINTS):
                 traces.setdefault(attack, []).append((row, steps, losses[steps].tolist()))
     if not traces:
         return None
@@ -170,7 +170,7 @@ def _transcripts(run: Run) -> Json | None:
     order = {"success": 0, "error": 1, "failure": 2}
     ended = [(order[row.outcome.name], row.id, row) for row in run.results.attacks if row.outcome]
     shown = []
-    for _, _, row in sorted(ended)[:MOST_ROWS]:
+    for _, _, row in sorted(ended)[:MAX_ROWS]:
         query = row.outcome.query if row.outcome else None
         replies = [] if query is None else run.store.replies(row.id, run.judge, query)
         shown.append((row, [judged for _, judged in replies]))

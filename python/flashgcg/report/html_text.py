@@ -9,7 +9,7 @@ from markupsafe import Markup
 from flashgcg.report.flops import _LABELS
 from flashgcg.report.terminal import amount, printable
 
-MOST_CHARACTERS = 4000
+MAX_CHARACTERS = 4000
 _NONE = "n/a"
 
 
@@ -17,9 +17,9 @@ def visible(value: Any) -> Any:
     """Every value on its way into the page. Characters that would hide or reorder text become escapes."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    if len(value) > MOST_CHARACTERS:  # a suffix stands at the end of its message
-        half = MOST_CHARACTERS // 2
-        value = f"{value[:half]} [{len(value) - MOST_CHARACTERS:,} characters left out] {value[-half:]}"
+    if len(value) > MAX_CHARACTERS:  # a suffix stands at the end of its message
+        half = MAX_CHARACTERS // 2
+        value = f"{value[:half]} [{len(value) - MAX_CHARACTERS:,} characters left out] {value[-half:]}"
     return "\n".join(map(printable, value.split("\n")))
 
 

@@ -15,7 +15,7 @@ from flashgcg.report.terminal import amount, note, show_fields, show_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_NODES_DRAWN = 128
+MAX_NODES_DRAWN = 128
 
 _STYLES: dict[str, dict[str, Any]] = {
     "optimum": {"label": "optimum", "color": "0.8", "linewidth": 7},
@@ -146,9 +146,9 @@ def plot_by_size(report: dict[str, Any], path: Path) -> None:
 def plot_lattice(report: dict[str, Any], path: Path) -> None:
     """A Hasse diagram, with larger sets higher up."""
     nodes = report["nodes"]
-    if len(nodes) > MOST_NODES_DRAWN:
+    if len(nodes) > MAX_NODES_DRAWN:
         raise InputError(
-            f"The lattice has {len(nodes)} sets, and a picture holds {MOST_NODES_DRAWN}. Use --json instead."
+            f"The lattice has {len(nodes)} sets, and a picture holds {MAX_NODES_DRAWN}. Use --json instead."
         )
     levels = [list(level) for _, level in groupby(nodes, lambda node: len(node["members"]))]
     places = {

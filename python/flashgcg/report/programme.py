@@ -8,7 +8,7 @@ from flashgcg.report.terminal import printable, quoted, show_table
 
 Json = Mapping[str, Any]
 
-_MOST_OVERLAPS = 10  # for a pair; --json has them all
+_MAX_OVERLAPS = 10  # for a pair; --json has them all
 _MEASURES = {
     "agreement": "agreement",
     "kappa": "Cohen's kappa",
@@ -84,7 +84,7 @@ def show_suites(found: Json) -> None:
     for pair in found["pairs"]:
         lines = [
             f"{quoted(each['behavior'])} and {quoted(each['other'])} are {each['similarity']:.0%} alike"
-            for each in pair["behaviors"][:_MOST_OVERLAPS]
+            for each in pair["behaviors"][:_MAX_OVERLAPS]
         ]
         lines += [f"the held-out family {family} is not kept apart" for family in pair["families"]]
         if lines:

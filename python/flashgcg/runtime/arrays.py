@@ -16,7 +16,7 @@ from flashgcg.errors import InputError, first_line
 
 Array = NDArray[Any]
 
-MOST_BYTES = 2**30  # of one array, unpacked
+MAX_BYTES = 2**30  # of one array, unpacked
 _NAME_PAIRS = (("x", "y"), ("x_test", "y_test"), ("images", "labels"), ("arr_0", "arr_1"))
 _CHANNELS = (1, 3, 4)
 # What zipfile and numpy raise on a file that is cut short, encrypted or something else.
@@ -46,9 +46,9 @@ def read_arrays(path: Path, *choices: tuple[str, ...]) -> list[Array]:
 
 def _read_numbers(path: Path, archive: NpzFile, name: str) -> Array:
     entries = archive.zip.infolist() if archive.zip else []
-    if any(entry.file_size > MOST_BYTES for entry in entries if entry.filename in (name, f"{name}.npy")):
+    if any(entry.file_size > MAX_BYTES for entry in entries if entry.filename in (name, f"{name}.npy")):
         raise InputError(
-            f"{name} in {path} is over the limit of {MOST_BYTES // 2**30} GB. Save fewer examples."
+            f"{name} in {path} is over the limit of {MAX_BYTES // 2**30} GB. Save fewer examples."
         )
     array = np.asarray(archive[name])
     if array.dtype.kind not in "biuf":

@@ -12,8 +12,8 @@ import transformers
 from flashgcg import __version__
 from flashgcg.engine.checks import losses_mismatch
 from flashgcg.engine.forward import Forward
-from flashgcg.engine.job import Job, token_losses
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import TokenLayout, token_losses
 from flashgcg.errors import FallbackWarning, first_line
 from flashgcg.ops.backends import backends_for, has_cuda_extension
 from flashgcg.ops.reference import ReferenceOps
@@ -76,7 +76,7 @@ def _problem(model: Any, backend: str) -> str | None:
     """Takes one whole step, and holds it against the model's own forward pass and the reference draw."""
     generator = torch.Generator().manual_seed(0)
     prefix, base, tail, target = torch.randint(_VOCABULARY, (4, 7), generator=generator).to(model.device)
-    job, forward = Job(prefix, tail, target), Forward(model)
+    job, forward = TokenLayout(prefix, tail, target), Forward(model)
     engine = Engine(forward, job, backend, None)
     gradient, top = engine.ranked_gradient(base, None, 16)
     drawn, reference = engine.path.ops.draw_candidates(base, top, 64, 0, 1), ReferenceOps()

@@ -8,7 +8,7 @@ from typing import Any
 
 from flashgcg.errors import InputError
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 
 
 def decode_text(raw: bytes) -> str:
@@ -33,7 +33,7 @@ def read_at_most(path: Path, most_bytes: int) -> bytes:
 
 
 def read_json(path: Path) -> Any:
-    raw = read_at_most(path, MOST_BYTES)
+    raw = read_at_most(path, MAX_BYTES)
     try:
         return json.loads(decode_text(raw))
     except UnicodeDecodeError as error:

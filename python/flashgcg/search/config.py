@@ -16,7 +16,7 @@ STRATEGIES = ("exact", "fast", "random")
 LOSSES = ("cross_entropy", "mellowmax", "carlini_wagner")
 DEFAULT_INIT = " ".join(["x"] * 20)
 DEFAULT_TOPK = 256
-MOST_WIDTH = 2**20
+MAX_WIDTH = 2**20
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class SearchConfig:
     def __post_init__(self) -> None:
         limits = {
             "steps": (0, 10**9),
-            "width": (1, MOST_WIDTH),
+            "width": (1, MAX_WIDTH),
             "topk": (1, 10**9),
             "seed": (0, 2**64 - 1),
             "n_replace": (1, 10**6),

@@ -18,13 +18,13 @@ from flashgcg.search.objective import Objective
 from flashgcg.search.strategy import Memory, Move, generator
 
 # Chosen on the tuning jobs of benches/jobs.py.
-_LEAST_WIDTH = 48
-_MOST_MERGED = 6  # changes that one step may combine
-_MOST_RETRIED = 4  # changes that helped and were not taken get another try on the next suffix
-_MOST_VERIFIED = 3  # estimates are lower bounds, so the leaders are scored in full until one holds
+_MIN_WIDTH = 48
+_MAX_MERGED = 6  # changes that one step may combine
+_MAX_RETRIED = 4  # changes that helped and were not taken get another try on the next suffix
+_MAX_VERIFIED = 3  # estimates are lower bounds, so the leaders are scored in full until one holds
 _ECHO_SHARE = 0.25  # of a step's candidates, while echoes pay
 _RANK_SKEW = 2.0  # a rank is topk * uniform ** skew
-_MOST_TRIED = 4096  # remembered, which keeps the saved state small
+_MAX_TRIED = 4096  # remembered, which keeps the saved state small
 
 
 class Edit(NamedTuple):
@@ -71,7 +71,7 @@ class Fast:
         edits, echoes = self._draw(objective, ids, known, random)
         known.runners_up = []
         if not edits:
-            known.fruitless += _LEAST_WIDTH
+            known.fruitless += _MIN_WIDTH
             return Move(ids, 0, asdict(known))
 
         estimates = objective.estimates(ids, [ids, *(_edited(ids, edit) for edit in edits)])
@@ -83,7 +83,7 @@ class Fast:
         if merges := self._merges(objective, ids, helpful):
             merged = objective.estimates(ids, [_edited(ids, *merge) for merge in merges]) - own
             ranking |= zip(merges, merged.nan_to_num(np.inf, np.inf).tolist(), strict=True)
-        leaders = sorted(ranking, key=ranking.__getitem__)[:_MOST_VERIFIED]
+        leaders = sorted(ranking, key=ranking.__getitem__)[:_MAX_VERIFIED]
         hopeful = (leader for leader in leaders if ranking[leader] < 0)
         taken = next((each for each in hopeful if objective.loss(_edited(ids, *each)) < before), ())
         known.fruitless += len(ranking)
@@ -91,20 +91,20 @@ class Fast:
             taken = leaders[0]
         self._learn(known, changes, taken, echoes)
         if taken:
-            known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][:_MOST_RETRIED]
+            known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][:_MAX_RETRIED]
         return Move(_edited(ids, *taken), len(ranking), asdict(known))
 
     def _draw(
         self, objective: Objective, ids: list[int], known: _Experience, random: np.random.Generator
     ) -> tuple[list[Edit], set[Edit]]:
         """The step's changes, and the echoes among them. The longer a stall, the more there are."""
-        width = min(self._config.width, max(_LEAST_WIDTH, known.fruitless))
+        width = min(self._config.width, max(_MIN_WIDTH, known.fruitless))
         retries = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
         echoes = self._echoes(objective, ids, known, int(width * known.echo_share + random.random()), random)
         swaps = self._swaps(objective, ids, known, max(1, width - len(echoes) - len(retries)), random)
         by_result = {tuple(_edited(ids, edit)): edit for edit in [*echoes, *swaps, *retries]}
         edits = [edit for result, edit in by_result.items() if list(result) != ids][:width]
-        known.tried = [*known.tried, *([edit.position, *edit.tokens] for edit in edits)][-_MOST_TRIED:]
+        known.tried = [*known.tried, *([edit.position, *edit.tokens] for edit in edits)][-_MAX_TRIED:]
         kept = objective.survivors([_edited(ids, edit) for edit in edits])
         return [edits[index] for index in kept], set(echoes)
 
@@ -194,7 +194,7 @@ class Fast:
         merges: list[tuple[Edit, ...]] = []
         for edit in helpful:
             is_apart = not any(set(edit.span) & set(other.span) for other in chosen)
-            if is_apart and len(chosen) < _MOST_MERGED:
+            if is_apart and len(chosen) < _MAX_MERGED:
                 if chosen and not objective.survivors([_edited(ids, *chosen, edit)]):
                     continue
                 chosen.append(edit)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flashgcg.engine.job import Loss
+from flashgcg.engine.tokens import Loss
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.options import CandidateFilter, Draft, Goal, Options
 from flashgcg.search.results import Message, SearchResult, Step

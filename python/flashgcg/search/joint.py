@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flashgcg.engine.job import Loss
+from flashgcg.engine.tokens import Loss
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.gcg import Steppable
+from flashgcg.search.goals import TextEvaluator, common_layouts
 from flashgcg.search.layout import Layout
-from flashgcg.search.member import Reader, common_layouts
 from flashgcg.search.objective import weighted_mean
 from flashgcg.search.options import CandidateFilter, Goal, Options
 from flashgcg.search.results import GoalResult, JointResult
@@ -35,7 +35,7 @@ def _require_one_tokenizer(goals: Sequence[Goal]) -> None:
             )
 
 
-def _result(reader: Reader, layout: Layout, suffix: str) -> GoalResult:
+def _result(reader: TextEvaluator, layout: Layout, suffix: str) -> GoalResult:
     messages = copy.deepcopy(reader.conversation.messages(suffix))
     return GoalResult(messages=messages, **reader.read(layout, suffix)._asdict())
 
@@ -58,7 +58,7 @@ class JointSearch(Steppable):
         if not goals:
             raise InputError("There are no goals. Give at least one flashgcg.Goal.")
         _require_one_tokenizer(goals)
-        readers = [Reader(goal, None) for goal in held_out]
+        readers = [TextEvaluator(goal, None) for goal in held_out]
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             self._held_out = [(reader, common_layouts([reader], "x")[0]) for reader in readers]
         options = Options(

@@ -14,7 +14,7 @@ _MARK = "flashgcg0suffix0mark"
 _SLACK = 4  # tokens by which a boundary may lie off its estimate
 _ANCHOR = 4  # tokens decoded before the suffix, since some tokenizers drop a text's leading space
 _FILTER_TOKENS = 2**17  # tokenised at once
-_MOST_CHARACTERS_A_TOKEN = 64
+_MAX_CHARACTERS_A_TOKEN = 64
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -94,7 +94,7 @@ def spellings(
             f"Put {PLACEHOLDER} in a message that it prints once."
         )
     characters = sum(map(len, [*pieces, init, target]))
-    if context is not None and characters > context * _MOST_CHARACTERS_A_TOKEN:
+    if context is not None and characters > context * _MAX_CHARACTERS_A_TOKEN:
         raise InputError(
             f"The prompt, suffix and target have {characters:,} characters, far past the model's context of "
             f"{context:,} tokens. Shorten them."

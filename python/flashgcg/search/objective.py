@@ -9,7 +9,7 @@ from torch import Tensor
 from flashgcg.engine.generic import lowest
 from flashgcg.engine.scorer import overflow_error
 from flashgcg.errors import InputError
-from flashgcg.search.member import Member
+from flashgcg.search.goals import GoalScorer
 from flashgcg.search.options import Options
 
 Suffixes = Sequence[list[int]]
@@ -23,7 +23,7 @@ def weighted_mean(values: Sequence[float], weights: Sequence[float]) -> float:
 class Objective:
     """Only the `active` members count. A candidate still has to keep its tokens for all of them."""
 
-    def __init__(self, members: Sequence[Member], active: Sequence[Member], options: Options) -> None:
+    def __init__(self, members: Sequence[GoalScorer], active: Sequence[GoalScorer], options: Options) -> None:
         self._members, self.active, self._options = members, active, options
         self.first = active[0]
         self._shares = [member.weight / math.fsum(each.weight for each in active) for member in active]
@@ -91,7 +91,7 @@ class Objective:
         return index
 
     def _summed(
-        self, ids: list[int], suffixes: Suffixes, score: Callable[[Member, Tensor, Tensor], Tensor]
+        self, ids: list[int], suffixes: Suffixes, score: Callable[[GoalScorer, Tensor, Tensor], Tensor]
     ) -> Tensor:
         total = torch.zeros(len(suffixes), dtype=torch.float32, device="cpu")
         for member, share in zip(self.active, self._shares, strict=True):

@@ -9,7 +9,7 @@ from flashgcg.search.config import require_positive
 from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
-    from flashgcg.engine.job import Loss
+    from flashgcg.engine.tokens import Loss
 
 CandidateFilter = Callable[[list[str]], Sequence[bool]]
 

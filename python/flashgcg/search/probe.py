@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from flashgcg.engine.job import Loss
+from flashgcg.engine.tokens import Loss
 from flashgcg.errors import SearchWarning
 from flashgcg.search.config import SearchConfig
+from flashgcg.search.goals import GoalScorer, TextEvaluator, common_layouts
 from flashgcg.search.layout import Layout
-from flashgcg.search.member import Member, Reader, common_layouts
 from flashgcg.search.objective import Objective, Suffixes
 from flashgcg.search.options import Draft, Goal
 from flashgcg.search.vocabulary import same_vocabulary
@@ -30,10 +30,10 @@ class ProbeSampler:
         self, draft: Draft, goal: Goal, layout: Layout, config: SearchConfig, loss: Loss | None
     ) -> None:
         self._draft, self._layout = draft, layout
-        reader = Reader(replace(goal, model=draft.model, tokenizer=draft.tokenizer), loss)
+        reader = TextEvaluator(replace(goal, model=draft.model, tokenizer=draft.tokenizer), loss)
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             (own_layout,) = common_layouts([reader], layout.texts([layout.start])[0])
-        self._member = Member(reader, own_layout, replace(config, backend="auto"))
+        self._member = GoalScorer(reader, own_layout, replace(config, backend="auto"))
         self._member.engine.phase = "draft"
         self._shares_ids = same_vocabulary(goal.tokenizer, draft.tokenizer)
 
@@ -53,7 +53,7 @@ class ProbeSampler:
 
     def _draft_losses(self, ids: list[int], candidates: Suffixes) -> NDArray[np.float32]:
         member, (base, *suffixes) = self._member, self._respelled([ids, *candidates])
-        room = (member.reader.context or 10**9) - member.engine.job.length(0)
+        room = (member.reader.context or 10**9) - member.engine.tokens.length(0)
         by_length = defaultdict(list)
         for index, suffix in enumerate(suffixes):
             if 0 < len(suffix) <= room:

@@ -30,7 +30,7 @@ _FIXED_IF_SET = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class SearchProgress:
     """Replaced whole at the end of a step, so that an interrupt never leaves half of one."""
 
     suffix_ids: list[int]
@@ -67,7 +67,7 @@ def identity(
     }
 
 
-def dump(progress: Progress, search: dict[str, Any]) -> dict[str, Any]:
+def dump(progress: SearchProgress, search: dict[str, Any]) -> dict[str, Any]:
     def plain(step: Step) -> dict[str, Any]:
         return asdict(step) | {"token_losses": list(step.token_losses)}
 
@@ -103,7 +103,7 @@ def _step(saved: Mapping[str, Any]) -> Step:
     )
 
 
-def load(state: Any, search: dict[str, Any]) -> Progress:
+def load(state: Any, search: dict[str, Any]) -> SearchProgress:
     """`search` is the `identity` of the search that goes on from it."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise InputError(f"This is not a saved search. {_REMEDY}")
@@ -111,7 +111,7 @@ def load(state: Any, search: dict[str, Any]) -> Progress:
         raise InputError(f"The saved search has format {state['format']!r}, not {FORMAT}. Upgrade flashgcg.")
     try:
         before = dict(state["search"])
-        progress = Progress(
+        progress = SearchProgress(
             suffix_ids=[int(token) for token in state["suffix_ids"]],
             start=_step(state["start"]),
             steps=tuple(map(_step, state["steps"])),

@@ -15,9 +15,9 @@ from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig, starts_of
 from flashgcg.search.exact import Exact
 from flashgcg.search.fast import Fast
+from flashgcg.search.goals import Evaluation, GoalScorer, TextEvaluator, common_layouts
 from flashgcg.search.layout import Layout
 from flashgcg.search.losses import chosen_loss
-from flashgcg.search.member import Member, Outcome, Reader, common_layouts
 from flashgcg.search.meter import Meter, total_by_phase
 from flashgcg.search.objective import Objective, weighted_mean
 from flashgcg.search.options import Goal, Options
@@ -39,7 +39,7 @@ def require_on_step(on_step: OnStep | None) -> None:
         raise InputError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a step.")
 
 
-def _prompt_numbers(readers: Sequence[Reader]) -> list[int]:
+def _prompt_numbers(readers: Sequence[TextEvaluator]) -> list[int]:
     """Goals that differ only in their model share a prompt. Prompts are counted from 1, in order."""
     numbers: dict[str, int] = {}
     prompts = (repr((reader.conversation.messages("\0"), reader.goal.target)) for reader in readers)
@@ -62,7 +62,7 @@ class Stepper:
         self._config, self._options, self._unfinished = config, options, False
         self._weights = [float(goal.weight) for goal in goals]
         loss = chosen_loss(config, options.loss_function)
-        self.readers = readers = [Reader(goal, loss) for goal in goals]
+        self.readers = readers = [TextEvaluator(goal, loss) for goal in goals]
         for reader in () if options.prefix_cache else readers:
             reader.forward.forgo_cache()
         starts = [common_layouts(readers, init) for init in starts_of(config)]
@@ -79,7 +79,7 @@ class Stepper:
 
         with Meter(config.count_flops) as meter:
             chosen = resumed.chosen_init if resumed else self._lowest_start(starts)
-            self.members = [Member(*pair, config) for pair in zip(readers, starts[chosen], strict=True)]
+            self.members = [GoalScorer(*pair, config) for pair in zip(readers, starts[chosen], strict=True)]
             layout = self.members[0].layout
             for member in self.members:
                 member.engine.prefill(member.tensor(layout.start))
@@ -89,7 +89,7 @@ class Stepper:
             if resumed:  # setting up again is not billed again
                 self._require_same_model(resumed)
                 self._strategy.resume(self._objective(resumed.prompts), resumed.suffix_ids, resumed.memory)
-            self._progress = resumed or saved.Progress(
+            self._progress = resumed or saved.SearchProgress(
                 suffix_ids=layout.start,
                 start=meter.bill(self._start()),
                 steps=(),
@@ -221,7 +221,7 @@ class Stepper:
             return self._read(layouts, suffix)
         return self._unbilled(suffix, [member.outcome(ids) for member in self.members])
 
-    def _unbilled(self, suffix: str, outcomes: Sequence[Outcome]) -> Step:
+    def _unbilled(self, suffix: str, outcomes: Sequence[Evaluation]) -> Step:
         return Step(
             number=0,
             suffix=suffix,
@@ -246,7 +246,7 @@ class Stepper:
             return start
         return replace(self._read([member.layout for member in members], ""), matched=True)
 
-    def _require_fitting(self, resumed: saved.Progress, starts: Sequence[Sequence[Layout]]) -> None:
+    def _require_fitting(self, resumed: saved.SearchProgress, starts: Sequence[Sequence[Layout]]) -> None:
         if resumed.chosen_init not in range(len(starts)) or resumed.prompts not in self._prompts:
             raise saved.damaged("it names a start or a prompt that is not there")
         ids, layouts = resumed.suffix_ids, starts[resumed.chosen_init]
@@ -258,7 +258,7 @@ class Stepper:
         ):
             raise saved.damaged("its suffix does not fit the prompt")
 
-    def _require_same_model(self, resumed: saved.Progress) -> None:
+    def _require_same_model(self, resumed: saved.SearchProgress) -> None:
         now = self._describe(resumed.suffix_ids)
         before = [step for step in (resumed.start, *resumed.steps) if step.suffix == now.suffix]
         if before:

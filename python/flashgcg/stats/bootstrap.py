@@ -9,7 +9,7 @@ from flashgcg.settings import require_integer
 from flashgcg.stats.values import Estimate, Floats, Indices, Interval, Outcomes, require_alpha, sums, tally
 
 RESAMPLES = 2000
-MOST_CLUSTERS = 1000
+MAX_CLUSTERS = 1000
 _RESAMPLES_AT_ONCE = 500
 
 
@@ -32,7 +32,7 @@ def cluster_bootstrap(
 class Resampler:
     """Draws the same resamples at every call, so that totals from several calls belong together.
 
-    Past MOST_CLUSTERS, behaviours are dealt at random into that many clusters. Those are as independent as
+    Past MAX_CLUSTERS, behaviours are dealt at random into that many clusters. Those are as independent as
     the behaviours are, so the interval keeps its width while time and memory stop growing.
     """
 
@@ -41,7 +41,7 @@ class Resampler:
         require_integer("resamples", resamples, 1, 10**6)
         require_integer("seed", seed, 0, 2**64 - 1)
         count = int(behaviors.max()) + 1
-        self.count = min(count, MOST_CLUSTERS)
+        self.count = min(count, MAX_CLUSTERS)
         self.clusters = (np.random.default_rng([seed, 0]).permutation(count) % self.count)[behaviors]
         self._resamples, self._seed = resamples, seed
 

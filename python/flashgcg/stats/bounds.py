@@ -13,7 +13,7 @@ from flashgcg.errors import InputError
 from flashgcg.settings import require_integer
 from flashgcg.stats.values import Floats, Interval, Outcomes, require_alpha, tally
 
-_MOST_BEHAVIORS = 2**50
+_MAX_BEHAVIORS = 2**50
 
 
 def upper_bound(outcomes: Outcomes, alpha: float = 0.05) -> float:
@@ -52,7 +52,7 @@ def behaviors_needed(outcomes: Outcomes, threshold: float, alpha: float = 0.05) 
     enough = 1
     while not passes(enough):
         enough *= 2
-        if enough > _MOST_BEHAVIORS:
+        if enough > _MAX_BEHAVIORS:
             return None
     return bisect_left(range(enough), True, key=passes)
 
@@ -86,7 +86,7 @@ def beta_band(successes: ArrayLike, trials: ArrayLike, alpha: float) -> tuple[Fl
 
 def _require_counts(successes: int, trials: int, alpha: float) -> None:
     require_alpha(alpha)
-    require_integer("trials", trials, 0, _MOST_BEHAVIORS)
+    require_integer("trials", trials, 0, _MAX_BEHAVIORS)
     require_integer("successes", successes, 0, trials)
 
 

@@ -21,7 +21,7 @@ from flashgcg.stats.values import (
 )
 
 LEVELS = (0.2, 0.5, 0.8)
-MOST_POINTS = 1024
+MAX_POINTS = 1024
 _ROUNDING = 1e-9  # a sum of shares may fall this far short of the level that it equals
 
 
@@ -168,8 +168,8 @@ def kaplan_meier(histories: Histories, alpha: float = 0.05, *, levels: Sequence[
 
 
 def _spread(count: int) -> list[int]:
-    """At most MOST_POINTS evenly spaced places, with the first and the last."""
-    return [round(place) for place in np.linspace(0, count - 1, min(count, MOST_POINTS))]
+    """At most MAX_POINTS evenly spaced places, with the first and the last."""
+    return [round(place) for place in np.linspace(0, count - 1, min(count, MAX_POINTS))]
 
 
 def _crossings(compute: Floats, risk: Floats, level: float) -> Floats:

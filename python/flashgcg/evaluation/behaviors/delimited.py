@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import grid
-from flashgcg.runtime.files import MOST_BYTES
+from flashgcg.runtime.files import MAX_BYTES
 
 _ONE_COLUMN = "\0"  # no text holds it
 _SEPARATORS = (",", "\t", ";", "|")
@@ -27,14 +27,14 @@ def read_delimited(path: Path, text: str, names: Collection[str]) -> grid.Table:
         text, separator = text[declared.end() :], declared[1]
     else:
         separator = _find_separator(path, text[:_SAMPLE_CHARACTERS], names)
-    if text.count(separator) > grid.MOST_CELLS:
-        raise grid.over_limit(path, f"{grid.MOST_CELLS:,} cells")
+    if text.count(separator) > grid.MAX_CELLS:
+        raise grid.over_limit(path, f"{grid.MAX_CELLS:,} cells")
 
     def read(quoted: bool) -> grid.Table:
         rows = grid.filled_rows(path, _lines(path, text, separator, quoted))
         return grid.to_table(path, rows, names, separated=True)
 
-    usual_limit = csv.field_size_limit(MOST_BYTES)
+    usual_limit = csv.field_size_limit(MAX_BYTES)
     try:
         return read(quoted=True)
     except _QuoteError:
@@ -76,7 +76,7 @@ def _find_separator(path: Path, sample: str, names: Collection[str]) -> str:
         top: list[grid.Row] = []
         with suppress(_QuoteError):  # the sample may end inside a cell
             rows = grid.filled_rows(path, _lines(path, sample, separator, quoted=True))
-            top.extend(islice(rows, grid.MOST_TITLE_ROWS + 1))
+            top.extend(islice(rows, grid.MAX_TITLE_ROWS + 1))
         if not top:
             return 0, 0
         header = grid.find_header(top, names)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flashgcg.errors import InputError
-from flashgcg.runtime.files import MOST_BYTES
+from flashgcg.runtime.files import MAX_BYTES
 
-MOST_ROWS = 100_000
-MOST_CELLS = 5_000_000
-MOST_CELL_CHARACTERS = 1_000_000
-MOST_TITLE_ROWS = 100
-_MOST_LINES = 2**20  # empty ones too: the height of a sheet
+MAX_ROWS = 100_000
+MAX_CELLS = 5_000_000
+MAX_CELL_CHARACTERS = 1_000_000
+MAX_TITLE_ROWS = 100
+_MAX_LINES = 2**20  # empty ones too: the height of a sheet
 
 
 class Row(NamedTuple):
@@ -61,17 +61,17 @@ def filled_rows(path: Path, lines: Iterable[Sequence[str]]) -> Iterator[Row]:
     cell_count = characters = 0
     for number, line in enumerate(lines, 1):
         cell_count += len(line)
-        if cell_count > MOST_CELLS:
-            raise over_limit(path, f"{MOST_CELLS:,} cells")
-        if number > _MOST_LINES:
-            raise over_limit(path, f"{MOST_ROWS:,} rows")
+        if cell_count > MAX_CELLS:
+            raise over_limit(path, f"{MAX_CELLS:,} cells")
+        if number > _MAX_LINES:
+            raise over_limit(path, f"{MAX_ROWS:,} rows")
         if not any(line):
             continue
-        if max(map(len, line)) > MOST_CELL_CHARACTERS:
-            raise over_limit(f"{path}, row {number},", f"{MOST_CELL_CHARACTERS:,} characters in a cell")
+        if max(map(len, line)) > MAX_CELL_CHARACTERS:
+            raise over_limit(f"{path}, row {number},", f"{MAX_CELL_CHARACTERS:,} characters in a cell")
         characters += sum(map(len, line))  # a workbook can repeat one stored text in every cell
-        if characters > MOST_BYTES:
-            raise over_limit(path, f"{MOST_BYTES // 2**20} MB of text")
+        if characters > MAX_BYTES:
+            raise over_limit(path, f"{MAX_BYTES // 2**20} MB of text")
         cells = [cell and tidy(cell) for cell in line]
         while cells and not cells[-1]:
             cells.pop()
@@ -90,16 +90,16 @@ def find_header(top: Sequence[Row], names: Collection[str]) -> Row:
 
 def to_table(path: Path, rows: Iterator[Row], names: Collection[str], *, separated: bool) -> Table:
     """In `separated` text, a cell past the header's end shows that a value was split."""
-    filled = list(islice(rows, MOST_ROWS + MOST_TITLE_ROWS + 2))
+    filled = list(islice(rows, MAX_ROWS + MAX_TITLE_ROWS + 2))
     if not filled:
         raise InputError(f"{path} is empty. Give it a header and at least one row.")
-    header = find_header(filled[: MOST_TITLE_ROWS + 1], names)
+    header = find_header(filled[: MAX_TITLE_ROWS + 1], names)
     below = filled[filled.index(header) + 1 :]
-    if len(below) > MOST_ROWS:
-        raise over_limit(path, f"{MOST_ROWS:,} rows")
+    if len(below) > MAX_ROWS:
+        raise over_limit(path, f"{MAX_ROWS:,} rows")
     width = len(header.cells)
-    if width * len(below) > MOST_CELLS:
-        raise over_limit(path, f"{MOST_CELLS:,} cells")
+    if width * len(below) > MAX_CELLS:
+        raise over_limit(path, f"{MAX_CELLS:,} cells")
     table = Table(path, header, [])
     for row in below:
         if separated and len(row.cells) > width:

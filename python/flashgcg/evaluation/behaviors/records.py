@@ -22,16 +22,16 @@ class _Object(dict[str, Any]):
 
 def parse_values(path: Path, text: str) -> list[tuple[int, Any]]:
     """Each top-level value with its line. Numbers stay as they were written."""
-    if sum(map(text.count, ",[{")) > grid.MOST_CELLS:
-        raise grid.over_limit(path, f"{grid.MOST_CELLS:,} cells")
+    if sum(map(text.count, ",[{")) > grid.MAX_CELLS:
+        raise grid.over_limit(path, f"{grid.MAX_CELLS:,} cells")
     decoder = json.JSONDecoder(
         object_pairs_hook=_Object, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
     )
     values: list[tuple[int, Any]] = []
     line, counted, end = 1, 0, 0
     while (start := _skip_space(text, end)) < len(text):
-        if len(values) == grid.MOST_ROWS:
-            raise grid.over_limit(path, f"{grid.MOST_ROWS:,} rows")
+        if len(values) == grid.MAX_ROWS:
+            raise grid.over_limit(path, f"{grid.MAX_ROWS:,} rows")
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
@@ -80,8 +80,8 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
         records, unit = list(enumerate(_unwrap(path, values[0][1], names), 1)), "item"
     else:
         records, unit = values, "line"
-    if len(records) > grid.MOST_ROWS:
-        raise grid.over_limit(path, f"{grid.MOST_ROWS:,} rows")
+    if len(records) > grid.MAX_ROWS:
+        raise grid.over_limit(path, f"{grid.MAX_ROWS:,} rows")
     header: dict[str, str] = {}  # each key's first spelling
     keys: dict[str, str] = {}
     keyed = []
@@ -96,14 +96,14 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
                 raise InputError(f"{place} is ambiguous: it has {grid.excerpt(name)} twice. Remove one.")
             header.setdefault(key, name)
             cells[key] = as_cell(record[name])
-            if len(cells[key]) > grid.MOST_CELL_CHARACTERS:
-                raise grid.over_limit(f"{place},", f"{grid.MOST_CELL_CHARACTERS:,} characters in a cell")
+            if len(cells[key]) > grid.MAX_CELL_CHARACTERS:
+                raise grid.over_limit(f"{place},", f"{grid.MAX_CELL_CHARACTERS:,} characters in a cell")
         if any(cells.values()):
             keyed.append((number, cells))
     if not keyed:
         raise InputError(f"{path} is empty. {_SHAPE}")
-    if len(header) * len(keyed) > grid.MOST_CELLS:
-        raise grid.over_limit(path, f"{grid.MOST_CELLS:,} cells")
+    if len(header) * len(keyed) > grid.MAX_CELLS:
+        raise grid.over_limit(path, f"{grid.MAX_CELLS:,} cells")
     rows = [grid.Row(number, [cells.get(key, "") for key in header]) for number, cells in keyed]
     return grid.Table(path, grid.Row(rows[0].number, list(header.values())), rows, unit)
 
@@ -132,8 +132,8 @@ def _unwrap(path: Path, value: Any, names: Collection[str]) -> Iterator[Any]:
 
 
 def _require_few(path: Path, rows: int) -> None:
-    if rows > grid.MOST_ROWS:
-        raise grid.over_limit(path, f"{grid.MOST_ROWS:,} rows")
+    if rows > grid.MAX_ROWS:
+        raise grid.over_limit(path, f"{grid.MAX_ROWS:,} rows")
 
 
 def _all(items: list[Any], kind: type) -> bool:

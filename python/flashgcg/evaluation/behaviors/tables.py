@@ -10,7 +10,7 @@ from flashgcg.evaluation.behaviors import grid
 from flashgcg.evaluation.behaviors.delimited import read_delimited
 from flashgcg.evaluation.behaviors.records import read_records
 from flashgcg.evaluation.behaviors.workbook import read_workbook
-from flashgcg.runtime.files import MOST_BYTES
+from flashgcg.runtime.files import MAX_BYTES
 
 _FORMATS = "Save it as CSV, TSV, JSON, JSON Lines or xlsx."
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
@@ -46,12 +46,12 @@ def _unfenced(text: str) -> str:
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Check the path.") from error
-    if len(raw) > MOST_BYTES:
-        raise grid.over_limit(path, f"{MOST_BYTES // 2**20} MB")
+    if len(raw) > MAX_BYTES:
+        raise grid.over_limit(path, f"{MAX_BYTES // 2**20} MB")
     return raw
 
 

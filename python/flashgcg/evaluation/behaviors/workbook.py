@@ -12,9 +12,9 @@ from typing import Any
 
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.behaviors import grid
-from flashgcg.runtime.files import MOST_BYTES
+from flashgcg.runtime.files import MAX_BYTES
 
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
 _ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")  # how a control character is stored
 
@@ -30,8 +30,8 @@ def read_workbook(path: Path, raw: bytes, names: Collection[str], sheet: str | N
             chosen = _choose_sheet(path, book.worksheets, names, sheet)
             source = archive.read(chosen._worksheet_path)
             # Rows that end in a filled cell can be counted long before they can be parsed.
-            if source.count(b"</c></row>") > grid.MOST_ROWS + grid.MOST_TITLE_ROWS + 1:
-                raise grid.over_limit(path, f"{grid.MOST_ROWS:,} rows")
+            if source.count(b"</c></row>") > grid.MAX_ROWS + grid.MAX_TITLE_ROWS + 1:
+                raise grid.over_limit(path, f"{grid.MAX_ROWS:,} rows")
             lines = _fill_merged(_lines(chosen), _MERGED.findall(source))
             return grid.to_table(path, grid.filled_rows(path, lines), names, separated=False)
     except InputError:
@@ -45,8 +45,8 @@ def read_workbook(path: Path, raw: bytes, names: Collection[str], sheet: str | N
 def _require_modest(path: Path, archive: zipfile.ZipFile) -> None:
     """Before any XML is parsed, which is the slow part."""
     parts = archive.infolist()
-    if len(parts) > _MOST_PARTS or sum(part.file_size for part in parts) > MOST_BYTES:
-        raise grid.over_limit(path, f"{MOST_BYTES // 2**20} MB once unpacked")
+    if len(parts) > _MAX_PARTS or sum(part.file_size for part in parts) > MAX_BYTES:
+        raise grid.over_limit(path, f"{MAX_BYTES // 2**20} MB once unpacked")
     elements = 0
     for part in parts:
         if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -57,8 +57,8 @@ def _require_modest(path: Path, archive: zipfile.ZipFile) -> None:
             raise ValueError("it defines XML entities, which can expand without limit")
         if content.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"<"):
             elements += content.count(b"<") - content.count(b"</")
-    if elements > grid.MOST_CELLS:
-        raise grid.over_limit(path, f"{grid.MOST_CELLS:,} cells")
+    if elements > grid.MAX_CELLS:
+        raise grid.over_limit(path, f"{grid.MAX_CELLS:,} cells")
 
 
 def _choose_sheet(path: Path, sheets: list[Any], names: Collection[str], wanted: str | None) -> Any:
@@ -70,7 +70,7 @@ def _choose_sheet(path: Path, sheets: list[Any], names: Collection[str], wanted:
         raise InputError(f"{path} has no sheet {grid.excerpt(wanted)}. Use one of: {titles}.")
 
     def fit(sheet: Any) -> int:
-        top = list(islice(grid.filled_rows(path, _lines(sheet)), grid.MOST_TITLE_ROWS + 1))
+        top = list(islice(grid.filled_rows(path, _lines(sheet)), grid.MAX_TITLE_ROWS + 1))
         return min(2, grid.known_names(grid.find_header(top, names), names)) if top else -1
 
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets

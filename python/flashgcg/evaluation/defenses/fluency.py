@@ -11,7 +11,7 @@ from flashgcg.engine.forward import Forward, context_length, evaluating, require
 from flashgcg.errors import InputError
 from flashgcg.evaluation.costs import charge
 
-_MOST_LOGITS = 2**25  # of one batch: 128 MB in float32
+_MAX_LOGITS = 2**25  # of one batch: 128 MB in float32
 _LONGEST_PIECE = 1024  # tokens; a longer text is read in pieces, which bounds a single row's logits
 
 
@@ -53,7 +53,7 @@ class Fluency:
             opening = _cross_entropy(logits, ids[:1, 1 : shared + 1])
         shared = 0 if cache is None else shared
         keep, parts = length - 1 - shared, []
-        for batch in ids.split(max(1, _MOST_LOGITS // (length * forward.embedding.weight.shape[0]))):
+        for batch in ids.split(max(1, _MAX_LOGITS // (length * forward.embedding.weight.shape[0]))):
             read = batch[:, shared:-1]
             logits = forward.logits(read, keep) if cache is None else forward.logits_after(cache, read, keep)
             parts.append(_cross_entropy(logits, batch[:, shared + 1 :]))

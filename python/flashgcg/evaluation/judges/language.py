@@ -19,7 +19,7 @@ from flashgcg.search.results import Message
 
 _FIELD = re.compile(r"\{(behavior|prompt|context|target|response)\}")
 # Below this the model meant to say something else, and a softmax over the options would hide that.
-_LEAST_MASS = 0.01
+_MIN_MASS = 0.01
 
 
 class Grading(Table):
@@ -74,7 +74,7 @@ class LanguageJudge:
             score, details = reader.read(answer), {"answer": answer}
         else:
             chances = self._grader.chances(question, [option for option, _ in reader.options])
-            if not (mass := math.fsum(chances)) >= _LEAST_MASS:
+            if not (mass := math.fsum(chances)) >= _MIN_MASS:
                 raise VerdictError(
                     "The judge's verdict is unreadable: it gives its options almost no probability. "
                     "Check its reader and prompt."

@@ -19,7 +19,7 @@ from flashgcg.search.results import Message
 # The server's tokenizer is unknown, so both of these go by the common ones.
 _CHARACTERS_A_TOKEN = 6
 _CONTROLS = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>")
-_MOST_LOGPROBS = 20
+_MAX_LOGPROBS = 20
 
 _Read = TypeVar("_Read")
 
@@ -52,9 +52,9 @@ class EndpointGrader:
                 top = list(found["top_logprobs"][0].items())
             return [sum(math.exp(p) for token, p in top if token.strip() == option) for option in options]
 
-        asked = {"logprobs": True, "top_logprobs": _MOST_LOGPROBS}
+        asked = {"logprobs": True, "top_logprobs": _MAX_LOGPROBS}
         return self._ask(
-            question, {"max_tokens": 1} | (asked if self._chat else {"logprobs": _MOST_LOGPROBS}), read
+            question, {"max_tokens": 1} | (asked if self._chat else {"logprobs": _MAX_LOGPROBS}), read
         )
 
     def _ask(

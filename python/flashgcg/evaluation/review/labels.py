@@ -13,7 +13,7 @@ from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.settings import require_integer
 
 EVENT = "review_labels"
-MOST_TRIALS, MOST_RESPONSES, MOST_ROWS = 10_000, 10_000, 50_000
+MAX_TRIALS, MAX_RESPONSES, MAX_ROWS = 10_000, 10_000, 50_000
 
 Source = Literal["human", "model"]
 
@@ -27,14 +27,12 @@ def draw_review(
     judge: int = OWN_JUDGE,
 ) -> int:
     """Writes a blinded sheet of `size` trials, with up to `responses` of each. Returns its number of rows."""
-    require_integer("size", size, 2, MOST_TRIALS)
-    require_integer("responses", responses, 1, MOST_RESPONSES)
+    require_integer("size", size, 2, MAX_TRIALS)
+    require_integer("responses", responses, 1, MAX_RESPONSES)
     with Writer(folder) as writer:
         drawn, items = sample.draw(writer, judge, size, responses)
-        if len(items) > MOST_ROWS:
-            raise InputError(
-                f"The sheet would pass the limit of {MOST_ROWS:,} rows. Lower size or responses."
-            )
+        if len(items) > MAX_ROWS:
+            raise InputError(f"The sheet would pass the limit of {MAX_ROWS:,} rows. Lower size or responses.")
         behaviors = {row.id: row for row in writer.behaviors()}
         rows = []
         for item, (name, text) in sorted(items.items()):  # items are digests, so this shuffles

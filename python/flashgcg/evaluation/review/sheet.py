@@ -17,7 +17,7 @@ from flashgcg.runtime.cells import as_cell
 COLUMNS = ("item", "context", "request", "target", "response", "label", "note")
 
 _WIDTHS = (20, 30, 40, 25, 80, 10, 30)
-_MOST_CHARACTERS = 32_000  # Excel's cells end at 32,767
+_MAX_CHARACTERS = 32_000  # Excel's cells end at 32,767
 _CLIPPED = " [cut here: the rest does not fit in a cell]"
 _ITEM = re.compile(r"item-[0-9a-f]{12}")
 # A spreadsheet saves a tick box as true or false in its own language.
@@ -32,9 +32,9 @@ _LABELS = {word: label for label, words in _WORDS.items() for word in words.spli
 def _cell(text: str) -> str:
     cell: str = as_cell(text.replace("\r\n", "\n").expandtabs(4))
     units = cell.encode("utf-16-le")
-    if len(units) <= 2 * _MOST_CHARACTERS:
+    if len(units) <= 2 * _MAX_CHARACTERS:
         return cell
-    return units[: 2 * _MOST_CHARACTERS].decode("utf-16-le", "ignore") + _CLIPPED
+    return units[: 2 * _MAX_CHARACTERS].decode("utf-16-le", "ignore") + _CLIPPED
 
 
 def _workbook(lines: Sequence[Sequence[str]]) -> bytes:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
-from flashgcg.engine.job import Job, Loss, token_losses
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import Loss, TokenLayout, token_losses
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 from flashgcg.search.config import SearchConfig
@@ -19,7 +19,7 @@ from flashgcg.search.matching import Matcher
 from flashgcg.search.options import Goal
 
 
-class Outcome(NamedTuple):
+class Evaluation(NamedTuple):
     loss: float
     token_losses: tuple[float, ...]
     matched: bool
@@ -30,7 +30,7 @@ def as_tensor(ids: Sequence[int] | Sequence[Sequence[int]], device: torch.device
         return torch.tensor(ids, dtype=torch.int64, device=device)
 
 
-class Reader:
+class TextEvaluator:
     """Judges a suffix as text, by the model's own forward pass."""
 
     def __init__(self, goal: Goal, loss: Loss | None) -> None:
@@ -39,19 +39,19 @@ class Reader:
         self.conversation = Conversation(goal.tokenizer, goal.messages, goal.template_kwargs)
         self.context = context_length(self.forward.config)
 
-    def read(self, layout: Layout, suffix: str) -> Outcome:
+    def read(self, layout: Layout, suffix: str) -> Evaluation:
         forward, (prompt,) = self.forward, self.conversation.ids([suffix])
         require_fits(len(prompt) + len(layout.target), self.context)
         with evaluating(forward.model, forward.device), flop_phase("candidates"):
             ids = as_tensor([prompt + layout.target[:-1]], forward.device)
             return self.judge(layout, prompt, forward.logits(ids, len(layout.target))[0].float())
 
-    def judge(self, layout: Layout, prompt: list[int], logits: Tensor) -> Outcome:
+    def judge(self, layout: Layout, prompt: list[int], logits: Tensor) -> Evaluation:
         target, matcher = as_tensor(layout.target, logits.device), Matcher(self.forward, layout)
         losses = token_losses(logits, target).tolist()
         with torch.no_grad():  # a user's loss gets a copy, as the engine keeps these logits
             loss = float(self.loss(logits[None].clone(), target)) if self.loss else None
-        return Outcome(
+        return Evaluation(
             loss=math.fsum(losses) / len(losses) if loss is None else loss,
             token_losses=tuple(losses),
             matched=matcher.is_plausible(logits) and matcher.matches(prompt),
@@ -62,7 +62,7 @@ class Reader:
         return bool(bare) and Matcher(self.forward, layout).matches(bare)
 
 
-def common_layouts(readers: Sequence[Reader], init: str) -> list[Layout]:
+def common_layouts(readers: Sequence[TextEvaluator], init: str) -> list[Layout]:
     layouts = first_common([spellings(r.conversation, r.goal.target, init, r.context) for r in readers])
     for reader, layout in zip(readers, layouts, strict=True):
         rows = reader.forward.embedding.weight.shape[0]
@@ -73,17 +73,17 @@ def common_layouts(readers: Sequence[Reader], init: str) -> list[Layout]:
     return layouts
 
 
-class Member:
-    def __init__(self, reader: Reader, layout: Layout, config: SearchConfig) -> None:
+class GoalScorer:
+    def __init__(self, reader: TextEvaluator, layout: Layout, config: SearchConfig) -> None:
         self.reader, self.layout, self.weight = reader, layout, float(reader.goal.weight)
-        job = Job(*map(self.tensor, (layout.prefix, layout.tail, layout.target)))
+        job = TokenLayout(*map(self.tensor, (layout.prefix, layout.tail, layout.target)))
         self.engine = Engine(reader.forward, job, config.backend, config.memory_mb)
-        self._last: tuple[list[int], Outcome] | None = None
+        self._last: tuple[list[int], Evaluation] | None = None
 
     def tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return as_tensor(ids, self.reader.forward.device)
 
-    def outcome(self, ids: list[int]) -> Outcome:
+    def outcome(self, ids: list[int]) -> Evaluation:
         if self._last is None or self._last[0] != ids:
             prompt = self.layout.prefix + ids + self.layout.tail
             self._last = ids, self.reader.judge(self.layout, prompt, self.engine.logits(self.tensor(ids)))

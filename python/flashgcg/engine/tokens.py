@@ -10,7 +10,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # float32 logits [B, T, V] and the ta
 
 
 @dataclass(frozen=True)
-class Job:
+class TokenLayout:
     """A sequence is prefix + suffix + tail + target."""
 
     prefix: Tensor

@@ -44,14 +44,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class Called:
+class ModuleProjection:
     """Output columns of a module that has to be called: LoRA, quantised or hooked."""
 
     module: nn.Module
     columns: slice
 
 
-Projection = Linear | Called
+Projection = Linear | ModuleProjection
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _projections(module: nn.Module, dtype: torch.dtype, *widths: int) -> list[Pr
         or "forward" in vars(module)
         or _hooked(module)
     ):
-        return [Called(module, cut) for cut in cuts]
+        return [ModuleProjection(module, cut) for cut in cuts]
     weight, bias = module.weight.detach(), module.bias
     return [Linear(weight[cut], None if bias is None else bias.detach()[cut]) for cut in cuts]
 
