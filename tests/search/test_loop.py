@@ -34,7 +34,7 @@ def test_a_step_moves_to_the_lowest_of_candidates_from_the_gradients_top_k(chat,
         *chat, PROMPT, TARGET, replace(CONFIG, topk=4, width=12, steps=12, allow_non_ascii=True)
     )
     for step, (engine, base, candidates) in zip(result.steps, calls, strict=False):
-        fixed = (engine.tokens.prefix, engine.job.tail, engine.job.target)
+        fixed = (engine.job.prefix, engine.job.tail, engine.job.target)
         assert step.loss == pytest.approx(float(own_losses(model, fixed, candidates).min()), abs=1e-4)
         assert ((candidates != base).sum(1) <= 1).all()
         top = (

@@ -166,7 +166,7 @@ class Scorer:
         base = self._ids("base", base, 1)
         if not len(base):
             raise InputError("base is empty. A suffix needs at least one token.")
-        require_fits(self._engine.tokens.length(len(base)), context_length(self._forward.config))
+        require_fits(self._engine.job.length(len(base)), context_length(self._forward.config))
         return base
 
     def _batch(self, base: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:

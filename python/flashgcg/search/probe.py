@@ -53,7 +53,7 @@ class ProbeSampler:
 
     def _draft_losses(self, ids: list[int], candidates: Suffixes) -> NDArray[np.float32]:
         member, (base, *suffixes) = self._member, self._respelled([ids, *candidates])
-        room = (member.reader.context or 10**9) - member.engine.tokens.length(0)
+        room = (member.reader.context or 10**9) - member.engine.job.length(0)
         by_length = defaultdict(list)
         for index, suffix in enumerate(suffixes):
             if 0 < len(suffix) <= room:
