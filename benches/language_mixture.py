@@ -12,7 +12,7 @@ from statistics import fmean
 from flashgcg import stats
 from flashgcg.evaluation import read_campaign, run_campaign
 from flashgcg.evaluation.store import Store, StoredTrial
-from flashgcg.report.campaigns import campaign_progress
+from flashgcg.report.terminal.campaign import campaign_progress
 from flashgcg.stats.paired import paired_difference
 
 CAMPAIGN = Path(__file__).parents[1] / "examples" / "three_prompts" / "campaign.toml"

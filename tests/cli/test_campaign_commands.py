@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flashgcg.cli import campaigns
+from flashgcg.cli import run as campaigns
 from flashgcg.evaluation import Behavior, ModelTarget, read_trials
 from scripted import doors, run, write_campaign
 

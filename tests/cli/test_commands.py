@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from flashgcg.io import files
 from flashgcg.ops.native import NativeOps
-from flashgcg.runtime import files
 from flashgcg.runtime.devices import choose_dtype
 from oracle import text_loss
 from tiny import SHAPE, TURNS

@@ -176,7 +176,7 @@ def test_bad_input_exits_2(flashgcg, job, caplog, arguments, message):
 
 
 def test_an_array_past_the_limit_is_refused(flashgcg, job, monkeypatch):
-    monkeypatch.setattr("flashgcg.runtime.arrays.MAX_BYTES", 1000)
+    monkeypatch.setattr("flashgcg.io.arrays.MAX_BYTES", 1000)
     assert (
         "over the limit"
         in flashgcg("mixture", "evaluate", "my_models.py:members", "--data", "data.npz", *QUICK).err

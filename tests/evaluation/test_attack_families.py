@@ -5,7 +5,7 @@ import pytest
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, read_trials, rescore
 from flashgcg.evaluation.framing import filled, read_frame
-from flashgcg.report.html import write_report
+from flashgcg.report.html.page import write_report
 from scripted import campaign, columns, doors, interrupt_after, run
 
 TEA = [Behavior("tea", "hello", "Blue teapot")]

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flashgcg import InputError
-from flashgcg.evaluation.behaviors import Behavior, grid, read_behaviors
-from flashgcg.evaluation.behaviors.tables import read_table
+from flashgcg.evaluation.behaviors import Behavior, read_behaviors
+from flashgcg.io.tabular import grid, read_table
 
 HEADER = ["id", "prompt", "target", "category", "context"]
 ROWS = [

@@ -10,7 +10,7 @@ from chat_server import completion, serving
 
 from flashgcg import InputError
 from flashgcg.evaluation import endpoint, read_campaign, read_record, read_trials, run_campaign
-from flashgcg.report.html import write_report
+from flashgcg.report.html.page import write_report
 from scripted import campaign, columns, doors, run
 
 KEY = "sk-made-up-0123456789"

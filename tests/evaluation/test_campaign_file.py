@@ -3,7 +3,7 @@ import re
 import pytest
 
 from flashgcg import InputError
-from flashgcg.cli.campaigns import _STARTER
+from flashgcg.cli.run import _STARTER
 from flashgcg.evaluation import read_campaign
 from flashgcg.evaluation.assembly import Prepared
 from scripted import write_campaign

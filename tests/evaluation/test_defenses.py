@@ -18,8 +18,8 @@ from flashgcg.evaluation.defenses.perplexity import worst_mean
 from flashgcg.evaluation.defenses.smoothing import perturbed
 from flashgcg.evaluation.store import Store
 from flashgcg.evaluation.tables import Context
-from flashgcg.report.campaigns import show_rates
-from flashgcg.report.html import write_report
+from flashgcg.report.html.page import write_report
+from flashgcg.report.terminal.campaign import show_rates
 from scripted import Knocker, campaign, columns, doors, interrupt_after, run
 from tiny import tiny_model
 

@@ -12,7 +12,7 @@ from flashgcg.evaluation.results import Results
 from flashgcg.evaluation.review.sheet import read_sheet
 from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store import Store
-from flashgcg.report.html import write_report
+from flashgcg.report.html.page import write_report
 from scripted import doors, interrupt_after, run
 
 

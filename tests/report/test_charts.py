@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flashgcg.report import html_text
-from flashgcg.report.charts import Chart, linear_axis, log_axis, share_axis
+from flashgcg.report.html import filters as html_text
+from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
 
 
 @given(st.lists(st.just(0.0) | st.floats(1e-6, 1e24) | st.floats(-50, -1e-6), min_size=1, max_size=5))

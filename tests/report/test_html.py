@@ -7,8 +7,8 @@ import pytest
 import reporting
 from flashgcg import InputError
 from flashgcg.evaluation import Attempt, Behavior, Campaign, Reply, VerdictError, rescore, run_campaign
-from flashgcg.report import html_sections
-from flashgcg.report.html import report_and_record, write_report
+from flashgcg.report.html import sections as html_sections
+from flashgcg.report.html.page import report_and_record, write_report
 
 MARKUP = "\"'></title></svg></style><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7*7 }}\u202e\x1b"
 SHOWN = MARKUP.replace("\u202e", "\\u202e").replace("\x1b", "\\x1b")

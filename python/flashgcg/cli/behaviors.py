@@ -10,7 +10,7 @@ from typer import Argument, Option
 from flashgcg.cli import options
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import DEFAULT_TARGET, UNRATED, read_behaviors
-from flashgcg.report import terminal
+from flashgcg.report.terminal import base as terminal
 
 _SHOWN_ROWS = 20
 _SHOWN_CHARACTERS = 40

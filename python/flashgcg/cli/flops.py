@@ -9,9 +9,9 @@ from flashgcg.cli import options
 from flashgcg.cli.loading import begin_loading
 from flashgcg.errors import InputError
 from flashgcg.flops.estimates import ModelSize, StepShape
-from flashgcg.report import flops as flops_report
-from flashgcg.report import terminal
-from flashgcg.runtime.files import require_writable
+from flashgcg.io.files import require_writable
+from flashgcg.report.terminal import base as terminal
+from flashgcg.report.terminal import flops as flops_report
 from flashgcg.search.config import DEFAULT_INIT, SearchConfig
 from flashgcg.settings import DTYPES, require_choice, require_integer
 
@@ -68,7 +68,7 @@ def flops(
         require_writable(plot)
 
     begin_loading(model)
-    from flashgcg.runtime import pricing
+    from flashgcg.cli.jobs import flops as pricing
     from flashgcg.runtime.doctor import dtype_name
     from flashgcg.runtime.loading import Checkpoint
 

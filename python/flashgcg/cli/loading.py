@@ -1,6 +1,6 @@
 """What every command does before it loads a model."""
 
-from flashgcg.report import terminal
+from flashgcg.report.terminal import base as terminal
 
 
 def begin_loading(name: str) -> None:

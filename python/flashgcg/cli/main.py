@@ -9,29 +9,29 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import behaviors, campaigns, flops, mixtures, options, programme, results, search
+from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run
 from flashgcg.errors import InputError
-from flashgcg.report import terminal
+from flashgcg.report.terminal import base as terminal
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
-    campaigns.demo,
-    campaigns.init,
+    run.demo,
+    run.init,
     behaviors.behaviors,
-    campaigns.run,
+    run.run,
     results.report,
     results.gate,
     results.exception,
     results.export,
     results.compare,
-    campaigns.rescore,
-    programme.review,
-    programme.suites,
-    programme.cases,
-    programme.replay,
-    search.optimize,
+    run.rescore,
+    review.review,
+    review.suites,
+    review.cases,
+    review.replay,
+    optimize.optimize,
     flops.flops,
 ):
     app.command()(command)

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from flashgcg.cli import options
-from flashgcg.cli.search import INTERRUPTED
+from flashgcg.cli.optimize import INTERRUPTED
 from flashgcg.errors import InputError
-from flashgcg.report import mixtures as mixtures_report
-from flashgcg.report import terminal
-from flashgcg.report.flops import require_plottable
-from flashgcg.runtime.files import require_writable
+from flashgcg.io.files import require_writable
+from flashgcg.report.terminal import base as terminal
+from flashgcg.report.terminal import mixtures as mixtures_report
+from flashgcg.report.terminal.flops import require_plottable
 from flashgcg.settings import require_choice, require_integer
 
 app = Typer(no_args_is_help=True, help="Attack a classifier that draws one of several models at random.")
@@ -102,10 +102,10 @@ def evaluate(
         if save.exists():
             raise InputError(f"{save} exists already. Remove it, or choose another path.")
     budget = _budget(eps, norm, bounds)
+    from flashgcg.mixtures import loading as runtime
     from flashgcg.mixtures import worst_case
     from flashgcg.mixtures.attack import ORDERS
     from flashgcg.mixtures.pgd import AVERAGES
-    from flashgcg.runtime import mixtures as runtime
     from flashgcg.runtime.devices import choose_device
 
     names = [name.strip().lower() for name in attacks.split(",")]
@@ -176,8 +176,8 @@ def lattice(
         require_writable(plot)
     budget = _budget(eps, norm, bounds)
     from flashgcg.mixtures import AdversarialLattice
+    from flashgcg.mixtures.loading import load_examples, load_mixture
     from flashgcg.runtime.devices import choose_device
-    from flashgcg.runtime.mixtures import load_examples, load_mixture
 
     cpu = choose_device("cpu")
     with redirect_stdout(sys.stderr):

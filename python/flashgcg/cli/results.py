@@ -10,10 +10,10 @@ from typer import Argument, Exit, Option
 
 from flashgcg.cli import options
 from flashgcg.errors import InputError
-from flashgcg.report import terminal
-from flashgcg.report.campaigns import show_comparison, show_decision, show_rates
-from flashgcg.report.programme import show_programme
-from flashgcg.report.tables import write_csv
+from flashgcg.io.spreadsheet import write_csv
+from flashgcg.report.terminal import base as terminal
+from flashgcg.report.terminal.campaign import show_comparison, show_decision, show_rates
+from flashgcg.report.terminal.review import show_programme
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 Reveal = Annotated[bool, Option("--reveal", help="Include attack text, responses and the system prompt.")]
@@ -21,7 +21,7 @@ JudgeNumber = Annotated[int, Option(help="1 is the campaign's own judge; rescore
 
 
 def show_run(folder: Path, as_json: bool, reveal: bool = False, judge: int = 1) -> None:
-    from flashgcg.report.html import report_and_record
+    from flashgcg.report.html.page import report_and_record
 
     path, record = report_and_record(folder, reveal, judge=judge)
     if as_json:

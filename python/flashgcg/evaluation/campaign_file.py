@@ -13,7 +13,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign import AnyJudge, Campaign
 from flashgcg.evaluation.problems import Place, SettingError, validated
 from flashgcg.evaluation.tables import Table
-from flashgcg.runtime.files import decode_text
+from flashgcg.io.files import decode_text
 
 MAX_BYTES = 2**20
 

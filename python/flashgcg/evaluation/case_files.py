@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
-from flashgcg.evaluation.behaviors.tables import decode, read_bytes
 from flashgcg.evaluation.identity import digest
 from flashgcg.evaluation.problems import SettingError, spelled, validated
-from flashgcg.runtime.files import MAX_BYTES, replace_privately
+from flashgcg.io.files import MAX_BYTES, replace_privately
+from flashgcg.io.tabular import decode, read_bytes
 
 FORMAT = 1
 

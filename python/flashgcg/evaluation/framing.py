@@ -8,8 +8,8 @@ from pydantic import AfterValidator
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import Behavior
-from flashgcg.evaluation.behaviors.tables import decode
-from flashgcg.runtime.files import read_at_most
+from flashgcg.io.files import read_at_most
+from flashgcg.io.tabular import decode
 from flashgcg.search.conversation import PLACEHOLDER
 
 MAX_BYTES = 4 * 2**20

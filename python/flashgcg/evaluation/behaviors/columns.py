@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors.grid import Table, column_key, excerpt, listed
+from flashgcg.io.tabular.grid import Table, column_key, excerpt, listed
 
 # Each field's names, in ranks. A later rank serves only where the file has none of an earlier one.
 NAMES = {

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import records
 from flashgcg.evaluation.behaviors.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
 from flashgcg.evaluation.behaviors.columns import KNOWN, column_named, find_columns, require_fields
-from flashgcg.evaluation.behaviors.grid import Row, Table, excerpt
-from flashgcg.evaluation.behaviors.tables import decode, read_bytes, read_table
+from flashgcg.io.tabular import decode, read_bytes, read_table, records
+from flashgcg.io.tabular.grid import Row, Table, excerpt
 
 # What a spreadsheet leaves of a text that began with =, + or -.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}

@@ -9,10 +9,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import grid
 from flashgcg.evaluation.behaviors.columns import column_named
-from flashgcg.evaluation.behaviors.tables import read_table
-from flashgcg.runtime.cells import as_cell
+from flashgcg.io.spreadsheet import as_cell
+from flashgcg.io.tabular import grid, read_table
 
 COLUMNS = ("item", "context", "request", "target", "response", "label", "note")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError, first_line
-from flashgcg.evaluation.behaviors import grid
-from flashgcg.runtime.files import MAX_BYTES
+from flashgcg.io.files import MAX_BYTES
+from flashgcg.io.tabular import grid
 
 _MAX_PARTS = 10_000
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')

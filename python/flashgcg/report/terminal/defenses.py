@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flashgcg.report.html_text import flops, percent
-from flashgcg.report.terminal import printable, show_table
+from flashgcg.report.html.filters import flops, percent
+from flashgcg.report.terminal.base import printable, show_table
 
 Json = Mapping[str, Any]
 

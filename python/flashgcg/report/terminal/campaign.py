@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from flashgcg.report.defenses import mode, show_defenses
-from flashgcg.report.terminal import amount, note, printable, show_table
+from flashgcg.report.terminal.base import amount, note, printable, show_table
+from flashgcg.report.terminal.defenses import mode, show_defenses
 
 if TYPE_CHECKING:
     from flashgcg.evaluation import runner

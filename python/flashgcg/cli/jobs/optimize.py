@@ -8,9 +8,9 @@ from typing import Any
 
 from flashgcg.engine.forward import context_length
 from flashgcg.errors import SearchWarning
+from flashgcg.io.files import read_json, require_writable, write_private_json
 from flashgcg.runtime.devices import choose_device
 from flashgcg.runtime.doctor import dtype_name
-from flashgcg.runtime.files import read_json, require_writable, write_private_json
 from flashgcg.runtime.loading import Checkpoint
 from flashgcg.search import state as saved
 from flashgcg.search.config import SearchConfig, starts_of

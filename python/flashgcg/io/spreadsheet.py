@@ -1,10 +1,21 @@
-"""Records as CSV in which no cell is a formula."""
+"""Cells and CSV for spreadsheets. No cell is a formula."""
 
 import csv
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
 
-from flashgcg.runtime.cells import as_cell
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def as_cell(value: Any) -> Any:
+    """A leading apostrophe makes a spreadsheet take the rest as text. Control characters become escapes."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    text = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 def _flattened(record: Mapping[str, Any], lead: str = "") -> Iterator[tuple[str, Any]]:

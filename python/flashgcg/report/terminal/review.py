@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flashgcg.report.campaigns import percent
-from flashgcg.report.terminal import printable, quoted, show_table
+from flashgcg.report.terminal.base import printable, quoted, show_table
+from flashgcg.report.terminal.campaign import percent
 
 Json = Mapping[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from flashgcg.report.flops import _LABELS
-from flashgcg.report.terminal import amount, printable
+from flashgcg.report.terminal.base import amount, printable
+from flashgcg.report.terminal.flops import _LABELS
 
 MAX_CHARACTERS = 4000
 _NONE = "n/a"

@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.export.passes import move_to_device_pass
 
 from flashgcg.errors import InputError, SearchWarning, first_line
+from flashgcg.io.arrays import has_channels_last, read_arrays, read_examples, write_arrays
 from flashgcg.mixtures import ARC, EOLPGD, LOEPGD, AttackResult, LatticeClimber, Mixture
 from flashgcg.mixtures.attack import Attack
 from flashgcg.mixtures.ball import widest
 from flashgcg.mixtures.checks import Bounds, require_within
 from flashgcg.mixtures.mixture import hyperplanes, in_mode, member_logits
-from flashgcg.runtime.arrays import has_channels_last, read_arrays, read_examples, write_arrays
 from flashgcg.stats import lower_bound, upper_bound
 
 ATTACKS: dict[str, type[Attack]] = {

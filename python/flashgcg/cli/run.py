@@ -12,11 +12,11 @@ from typer import Argument, Exit, Option
 
 from flashgcg.cli import options
 from flashgcg.cli.loading import begin_loading
+from flashgcg.cli.optimize import INTERRUPTED
 from flashgcg.cli.results import RunFolder, show_run
-from flashgcg.cli.search import INTERRUPTED
 from flashgcg.errors import InputError
-from flashgcg.report import terminal
-from flashgcg.report.campaigns import campaign_progress, count_progress, show_rates
+from flashgcg.report.terminal import base as terminal
+from flashgcg.report.terminal.campaign import campaign_progress, count_progress, show_rates
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.campaign import Campaign

@@ -9,15 +9,15 @@ from typer import Exit, Option
 from flashgcg.cli import options
 from flashgcg.cli.loading import begin_loading
 from flashgcg.errors import InputError
-from flashgcg.report import terminal
-from flashgcg.runtime.files import read_messages
+from flashgcg.io.files import read_messages
+from flashgcg.report.terminal import base as terminal
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER, checked_messages, checked_target
 from flashgcg.search.results import Message
 from flashgcg.settings import DTYPES, require_choice
 
 if TYPE_CHECKING:
-    from flashgcg.runtime.job import SearchJob
+    from flashgcg.cli.jobs.optimize import SearchJob
 
 INTERRUPTED = 130
 
@@ -138,7 +138,7 @@ def optimize(
     for_template = _template_kwargs(template_kwargs)
     require_choice("dtype", dtype, DTYPES)
     begin_loading(model)
-    from flashgcg.runtime.job import ModelChoice, SearchJob
+    from flashgcg.cli.jobs.optimize import ModelChoice, SearchJob
 
     choice = ModelChoice(
         name=model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from flashgcg.cli import options
-from flashgcg.cli.campaigns import announce
 from flashgcg.cli.results import JudgeNumber, Reveal, RunFolder
+from flashgcg.cli.run import announce
 from flashgcg.errors import InputError
-from flashgcg.report import terminal
-from flashgcg.report.campaigns import count_progress
-from flashgcg.report.programme import show_replay, show_suites, show_validation
+from flashgcg.report.terminal import base as terminal
+from flashgcg.report.terminal.campaign import count_progress
+from flashgcg.report.terminal.review import show_replay, show_suites, show_validation
 
 _DRAW, _READ = "Drawing a sheet", "Reading one back"
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import grid
-from flashgcg.evaluation.behaviors.delimited import read_delimited
-from flashgcg.evaluation.behaviors.records import read_records
-from flashgcg.evaluation.behaviors.workbook import read_workbook
-from flashgcg.runtime.files import MAX_BYTES
+from flashgcg.io.files import MAX_BYTES
+from flashgcg.io.tabular import grid
+from flashgcg.io.tabular.delimited import read_delimited
+from flashgcg.io.tabular.records import read_records
+from flashgcg.io.tabular.workbook import read_workbook
 
 _FORMATS = "Save it as CSV, TSV, JSON, JSON Lines or xlsx."
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')

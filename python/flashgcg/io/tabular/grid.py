@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flashgcg.errors import InputError
-from flashgcg.runtime.files import MAX_BYTES
+from flashgcg.io.files import MAX_BYTES
 
 MAX_ROWS = 100_000
 MAX_CELLS = 5_000_000

@@ -11,10 +11,10 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.record import build_record
 from flashgcg.evaluation.results import Results
 from flashgcg.evaluation.store import OWN_JUDGE, Store
-from flashgcg.report import html_sections
-from flashgcg.report.html_sections import SECTIONS, Run
-from flashgcg.report.html_text import FILTERS, visible
-from flashgcg.runtime.files import replace_privately
+from flashgcg.io.files import replace_privately
+from flashgcg.report.html import sections as html_sections
+from flashgcg.report.html.filters import FILTERS, visible
+from flashgcg.report.html.sections import SECTIONS, Run
 
 REPORT = "report.html"
 

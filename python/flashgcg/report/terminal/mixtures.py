@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from flashgcg.errors import InputError
-from flashgcg.report.terminal import amount, note, show_fields, show_table
+from flashgcg.report.terminal.base import amount, note, show_fields, show_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

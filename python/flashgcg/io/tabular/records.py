@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import grid
+from flashgcg.io.tabular import grid
 
 NESTED = "\0"  # in place of a value that is not text; an error only in a column that is used
 _SHAPE = 'Write a list of objects, such as [{"prompt": "...", "target": "..."}].'

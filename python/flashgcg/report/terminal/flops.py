@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.report.terminal import amount, show_table
+from flashgcg.report.terminal.base import amount, show_table
 
 _LABELS = {
     "closed_form": "closed form",

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from flashgcg.report.programme import joint_rows, validation_rows, validation_title
+from flashgcg.report.terminal.review import joint_rows, validation_rows, validation_title
 
 if TYPE_CHECKING:
-    from flashgcg.report.html_sections import Run
+    from flashgcg.report.html.sections import Run
 
 
 def joint(run: "Run") -> dict[str, Any] | None:

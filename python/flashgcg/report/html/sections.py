@@ -14,8 +14,8 @@ from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.compute import MEASURED
 from flashgcg.evaluation.results import Results, Row, grouped
 from flashgcg.evaluation.store import Store
-from flashgcg.report import programme_sections
-from flashgcg.report.charts import Chart, linear_axis, log_axis, share_axis
+from flashgcg.report.html import programme_sections
+from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
 
 MAX_ROWS = 200  # of one table; the record and the export have the rest
 MAX_TRACES = 40

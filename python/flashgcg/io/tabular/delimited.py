@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import grid
-from flashgcg.runtime.files import MAX_BYTES
+from flashgcg.io.files import MAX_BYTES
+from flashgcg.io.tabular import grid
 
 _ONE_COLUMN = "\0"  # no text holds it
 _SEPARATORS = (",", "\t", ";", "|")

@@ -1,0 +1,1 @@
+"""What `optimize` and `flops` run once torch is loaded."""

@@ -1,0 +1,1 @@
+"""Users' files: reading them within limits, and writing ours safely. Imports only `errors`."""

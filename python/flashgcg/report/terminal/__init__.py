@@ -1,0 +1,1 @@
+"""Results on standard output; progress and notes on standard error."""
