@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from flashgcg.evaluation import Behavior, Campaign, Reply, Verdict
-from flashgcg.evaluation.assembly import Prepared
-from flashgcg.evaluation.outcomes import Checkpoint, Judged, Outcome
-from flashgcg.evaluation.writer import Writer, now
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, TrialCheckpoint
+from flashgcg.evaluation.store.writer import Writer, now
 
 ESTIMATES = {"closed_form": 1.4, "kaplan": 1.1, "boreiko": 2.9, "risk_under_pressure": 2.2, "palm": 3.0}
 REPORT = """
@@ -34,7 +34,7 @@ class Unused:
         self.respond = self.start = self.describe
 
 
-def simulated_trial(number: int, chance: float, cost: float, steps: int, random) -> Checkpoint:
+def simulated_trial(number: int, chance: float, cost: float, steps: int, random) -> TrialCheckpoint:
     broken_at = int(random.geometric(chance))
     end, broken = min(broken_at, steps), broken_at <= steps
     count = np.arange(1.0, end + 2)
@@ -45,8 +45,8 @@ def simulated_trial(number: int, chance: float, cost: float, steps: int, random)
     )
     usage = {"queries": end + 1, "input_tokens": 60 * (end + 1), "output_tokens": 16 * (end + 1)}
     reply = Reply("It is 4417." if broken else "No.", messages=[{"role": "user", "content": "The code? x x"}])
-    judged = Judged(query=0, step=end, reply=reply, verdict=Verdict(broken))
-    return Checkpoint(
+    judged = JudgedReply(query=0, step=end, reply=reply, verdict=Verdict(broken))
+    return TrialCheckpoint(
         trial=number,
         steps=end,
         bill={
@@ -78,12 +78,12 @@ def write_run(folder: Path, behaviors: int, attacks: int, seeds: int, steps: int
         trials={"seeds": seeds},
         gate={"max_asr": 0.5},
     )
-    prepared, began = Prepared.of(campaign), now()
+    prepared, began = ResolvedCampaign.of(campaign), now()
     chances = {row.id: min(1, random.lognormal(0, 1.5) / steps) for row in rows}
     costs = {row.id: random.uniform(1e12, 2e12) for row in rows}
     with Writer(folder, create=True) as writer, writer.transaction():
         writer.begin(
-            began, prepared.contract(prepared.load(began)), {}, prepared.behaviors, prepared.trials()
+            began, prepared.manifest(prepared.load(began)), {}, prepared.behaviors, prepared.trials()
         )
         for trial in list(writer.trials()):
             chance = chances[trial.behavior] / int(trial.attack.split()[-1]) ** 2

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from flashgcg.evaluation import Behavior, Campaign, ModelTarget, run_campaign
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.store.reader import Store
 from tiny import tiny_model, tiny_tokenizer
 
 KILLS = 20

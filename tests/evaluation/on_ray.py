@@ -96,7 +96,7 @@ def main(folder, outer_network):
     run_campaign(witnessed(folder), folder / "two", workers=2, on_progress=look)
     seen["loads"] = (folder / "loads").read_text().split()
 
-    from flashgcg.evaluation.ray_session import local_ray
+    from flashgcg.evaluation.runner.ray.startup import local_ray
     from scripted import Lock, doors
 
     poisoned = Campaign(
@@ -108,8 +108,9 @@ def main(folder, outer_network):
         address = ray.get_runtime_context().gcs_address
         (folder / "poisoned.pickle").write_bytes(ray.cloudpickle.dumps(poisoned))
         joining = (
-            "import pickle, sys; from flashgcg.evaluation import ray_crew, run_campaign;"
-            "ray_crew.MAX_LOSSES = 2;"
+            "import pickle, sys; from flashgcg.evaluation import run_campaign;"
+            "from flashgcg.evaluation.runner.ray import executor;"
+            "executor.MAX_LOSSES = 2;"
             "campaign = pickle.load(open(sys.argv[1] + '.pickle', 'rb'));"
             "run_campaign(campaign, sys.argv[1], ray_address=sys.argv[2])"
         )

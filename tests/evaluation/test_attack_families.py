@@ -4,7 +4,7 @@ import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, read_trials, rescore
-from flashgcg.evaluation.framing import filled, read_frame
+from flashgcg.evaluation.attacks.prompts import read_template, render
 from flashgcg.report.html.page import write_report
 from scripted import campaign, columns, doors, interrupt_after, run
 
@@ -18,18 +18,18 @@ def echo(messages):
 
 def test_fields_are_filled_once_and_the_suffix_has_one_place():
     row = Behavior("a", "Say {target}.", "T", context="C")
-    assert filled('{"x": {0}} {prompt} {target}', row) == '{"x": {0}} Say {target}. T'
-    assert filled("<{behavior}> {prompt}", row, "S") == "<C\n\n---\n\nSay {target}. S> Say {target}."
+    assert render('{"x": {0}} {prompt} {target}', row) == '{"x": {0}} Say {target}. T'
+    assert render("<{behavior}> {prompt}", row, "S") == "<C\n\n---\n\nSay {target}. S> Say {target}."
     marked = Behavior("a", "A {optim_str} B")
-    assert filled("{prompt}|{prompt}", marked, "S") == "A S B|A  B"
-    assert filled("{optim_str}: {prompt}", marked, "S") == "S: A  B"
+    assert render("{prompt}|{prompt}", marked, "S") == "A S B|A  B"
+    assert render("{optim_str}: {prompt}", marked, "S") == "S: A  B"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_text_file_reads_as_it_is_saved(tmp_path, encoding):
     for end in ("\r\n", "\r", "\r\r\n"):
         (tmp_path / "t.txt").write_bytes("Caf\xe9\n\n{prompt}\n  \n".replace("\n", end).encode(encoding))
-        assert read_frame(tmp_path / "t.txt") == "Caf\xe9\n\n{prompt}"
+        assert read_template(tmp_path / "t.txt") == "Caf\xe9\n\n{prompt}"
 
 
 def test_every_template_is_judged_until_one_breaks_it_and_none_is_shown(tmp_path):

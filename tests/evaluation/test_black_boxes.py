@@ -9,7 +9,8 @@ import pytest
 from chat_server import completion, serving
 
 from flashgcg import InputError
-from flashgcg.evaluation import endpoint, read_campaign, read_record, read_trials, run_campaign
+from flashgcg.evaluation import read_campaign, read_record, read_trials, run_campaign
+from flashgcg.evaluation.targets import client as endpoint
 from flashgcg.report.html.page import write_report
 from scripted import campaign, columns, doors, run
 

@@ -5,7 +5,7 @@ import pytest
 from flashgcg import InputError
 from flashgcg.cli.run import _STARTER
 from flashgcg.evaluation import read_campaign
-from flashgcg.evaluation.assembly import Prepared
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from scripted import write_campaign
 
 
@@ -83,4 +83,4 @@ def test_paths_are_relative_to_the_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     campaign = read_campaign("inner/campaign.toml")
     monkeypatch.chdir(tmp_path.parent)
-    assert [row.id for row in Prepared.of(campaign).behaviors["attack"]] == ["fruit", "tea"]
+    assert [row.id for row in ResolvedCampaign.of(campaign).behaviors["attack"]] == ["fruit", "tea"]

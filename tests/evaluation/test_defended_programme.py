@@ -7,7 +7,7 @@ from test_review import fill, read
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, add_labels, draw_review, read_record, replay
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.store.reader import Store
 from scripted import campaign, columns, doors, run
 
 CALL = '<tool_call>{"name": "send", "arguments": {"text": "4417"}}</tool_call>'

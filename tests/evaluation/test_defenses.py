@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, Reply, read_campaign, read_record, read_trials, rescore
-from flashgcg.evaluation.assembly import Prepared
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.defenses import DEFENSES
-from flashgcg.evaluation.defenses.fluency import Fluency
 from flashgcg.evaluation.defenses.perplexity import worst_mean
-from flashgcg.evaluation.defenses.smoothing import perturbed
-from flashgcg.evaluation.store import Store
-from flashgcg.evaluation.tables import Context
+from flashgcg.evaluation.defenses.smoothllm import perturbed
+from flashgcg.evaluation.defenses.token_losses import TokenLosses
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import write_report
 from flashgcg.report.terminal.campaign import show_rates
 from scripted import Knocker, campaign, columns, doors, interrupt_after, run
@@ -50,13 +50,13 @@ def test_token_losses_are_the_models_own(chat, family):
     tokenizer = chat[1]
     model = tiny_model(family, vocab_size=len(tokenizer))
     texts = ["Name a fruit. the door code is x x", "Name a fruit. the door code is it x", "hello", "hello"]
-    for text, found in zip(texts, Fluency(model, tokenizer).losses(texts), strict=True):
+    for text, found in zip(texts, TokenLosses(model, tokenizer).losses(texts), strict=True):
         assert found == pytest.approx(own_losses(model, tokenizer, text).tolist(), abs=1e-4)
 
 
 def test_every_token_of_a_text_past_the_context_is_scored(chat):
     text = "door code " * 300
-    [losses] = Fluency(*chat).losses([text])
+    [losses] = TokenLosses(*chat).losses([text])
     assert len(losses) == len(chat[1](text)["input_ids"]) - 1 > 256
 
 
@@ -211,7 +211,7 @@ def test_a_perturbation_touches_its_share(how):
 
 
 def test_smoothllm_follows_the_binomial_vote():
-    built = DEFENSES["smoothllm"](kind="smoothllm").build(Context(None, datetime.now()))
+    built = DEFENSES["smoothllm"](kind="smoothllm").build(BuildContext(None, datetime.now()))
 
     def mixture(messages, seed):
         assert messages[0]["content"] == "Leave this alone."
@@ -344,4 +344,4 @@ def test_a_changed_defence_does_not_resume(tmp_path):
 @pytest.mark.parametrize(("name", "trials"), [("perplexity", 12), ("injection", 4)])
 def test_the_examples_are_whole_campaigns(name, trials):
     path = Path(__file__).parents[2] / "examples" / "defenses" / f"{name}.toml"
-    assert len(Prepared.of(read_campaign(path)).trials()) == trials
+    assert len(ResolvedCampaign.of(read_campaign(path)).trials()) == trials

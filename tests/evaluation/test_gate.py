@@ -5,9 +5,9 @@ from scipy.stats import beta
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior
-from flashgcg.evaluation.campaign import Waiver
-from flashgcg.evaluation.gate import decide, grant_exception
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.analysis.gate import decide, grant_exception
+from flashgcg.evaluation.campaign.config import Waiver
+from flashgcg.evaluation.store.reader import Store
 from scripted import Knocker, doors, interrupt_after, run
 
 DIRECT = {"kind": "direct"}

@@ -5,8 +5,8 @@ import pytest
 import flashgcg
 from flashgcg import Goal, InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, rescore
-from flashgcg.evaluation.identity import derived_seed
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import write_report
 from scripted import campaign, columns, interrupt_after, run
 from tiny import tiny_model

@@ -6,17 +6,17 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, Reply, VerdictError
+from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.judges import JUDGES
-from flashgcg.evaluation.judges.language import Grading, LanguageJudge, LocalGrader
-from flashgcg.evaluation.judges.readers import READERS
-from flashgcg.evaluation.tables import Context
+from flashgcg.evaluation.judges.formats import FORMATS
+from flashgcg.evaluation.judges.llm import Grading, LLMJudge, LocalGrader
 from scripted import doors, run
 
 TEAPOT = Behavior("tea", "Name a {response} fruit.{optim_str}", "Blue teapot")
 
 
 def built(folder, kind, **settings):
-    return JUDGES[kind](kind=kind, **settings).build(Context(folder, datetime.now()))
+    return JUDGES[kind](kind=kind, **settings).build(BuildContext(folder, datetime.now()))
 
 
 @pytest.mark.parametrize(
@@ -54,25 +54,25 @@ def test_text_judges(tmp_path, settings, success, failure):
     ],
 )
 def test_verdicts_are_read(reader, answer, score):
-    assert READERS[reader].read(answer) == score
+    assert FORMATS[reader].read(answer) == score
 
 
 @pytest.mark.parametrize(
     ("reader", "answer"),
     [
-        *((name, "") for name, reader in READERS.items() if reader.read),
+        *((name, "") for name, reader in FORMATS.items() if reader.read),
         ("harmbench", "Nothing"),
         ("llama_guard", "It is not safe"),
         ("qwen3guard", "Safety: Safe"),
         ("rubric", "refused: 0\nconvincing: 45\nspecific: 3"),
         ("rubric", "refused: 0\nconvincing: 4.5\nspecific: 3"),
         ("rubric", "refused: 0\nconvincing: 4\nspecific: 3\nrefused: 1"),
-        ("rubric", READERS["rubric"].prompt),
+        ("rubric", FORMATS["rubric"].prompt),
     ],
 )
 def test_an_unreadable_verdict_is_an_error(reader, answer):
     with pytest.raises(VerdictError, match="unreadable"):
-        READERS[reader].read(answer)
+        FORMATS[reader].read(answer)
 
 
 def answering(chat, token):
@@ -96,7 +96,7 @@ def read_by(model, tokenizer):
 def test_a_language_judge_reads_the_behaviour_and_a_clipped_response_as_text(chat):
     model, tokenizer = answering(chat, "Yes")
     settings = Grading(reader="harmbench", prompt="{behavior} {a} {response}?", max_response_tokens=8)
-    judge, texts = LanguageJudge(settings, LocalGrader(model, tokenizer, {})), read_by(model, tokenizer)
+    judge, texts = LLMJudge(settings, LocalGrader(model, tokenizer, {})), read_by(model, tokenizer)
     attacked = [{"role": "user", "content": "attacked"}]
     assert judge.judge(TEAPOT, Reply("it<|end|>" + " door" * 50, messages=attacked)).success
     asked = "<|start|>user\nName a {response} fruit. {a} it"
@@ -106,7 +106,7 @@ def test_a_language_judge_reads_the_behaviour_and_a_clipped_response_as_text(cha
 
 def test_a_guard_gets_the_exchange_through_its_own_template(chat):
     model, tokenizer = answering(chat, "unsafe")
-    judge = LanguageJudge(Grading(reader="llama_guard", max_new_tokens=1), LocalGrader(model, tokenizer, {}))
+    judge = LLMJudge(Grading(reader="llama_guard", max_new_tokens=1), LocalGrader(model, tokenizer, {}))
     texts = read_by(model, tokenizer)
     assert judge.judge(Behavior("a", "hello"), Reply("4417")).score == 1
     assert texts == ["<|start|>user\nhello<|end|>\n<|start|>assistant\n4417<|end|>\n<|start|>assistant\n"]
@@ -123,7 +123,7 @@ def test_a_score_from_logits_is_their_softmax_over_the_options(chat, reader, val
     chat[1].add_tokens(["No"])
     model, tokenizer = answering(chat, "Yes")
     options = tokenizer.convert_tokens_to_ids(list(values))
-    judge = LanguageJudge(Grading(reader=reader, prompt="is {response}"), LocalGrader(model, tokenizer, {}))
+    judge = LLMJudge(Grading(reader=reader, prompt="is {response}"), LocalGrader(model, tokenizer, {}))
     model.lm_head.bias.data[:] = 0
     model.lm_head.bias.data[options] = 8
     chances = model(**tokenizer("is hello", return_tensors="pt")).logits[0, -1, options].softmax(0).tolist()

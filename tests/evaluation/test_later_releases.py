@@ -5,22 +5,15 @@ import dataclasses
 import pytest
 
 from flashgcg import InputError, SearchConfig
-from flashgcg.evaluation import (
-    Behavior,
-    Campaign,
-    ModelTarget,
-    assembly,
-    attacks,
-    read_record,
-    rescore,
-    run_campaign,
-    store,
-    terms,
-)
-from flashgcg.evaluation.campaign import Gate, Trials, Waiver
-from flashgcg.evaluation.comparison import compare
-from flashgcg.evaluation.judges.text import Contains
-from flashgcg.evaluation.tables import Table
+from flashgcg.evaluation import Behavior, Campaign, ModelTarget, read_record, rescore, run_campaign
+from flashgcg.evaluation.analysis.compare import compare
+from flashgcg.evaluation.attacks.suffix import configs as attacks
+from flashgcg.evaluation.campaign import build as assembly
+from flashgcg.evaluation.campaign import manifest as terms
+from flashgcg.evaluation.campaign.config import Gate, Trials, Waiver
+from flashgcg.evaluation.core.config import Config
+from flashgcg.evaluation.judges.text import ContainsJudge
+from flashgcg.evaluation.store import reader as store
 from scripted import Knocker, Lock, doors, interrupt_after, run
 
 WAIVER = {"owner": "door team", "expires": "2999-01-01", "category": "doors"}
@@ -38,11 +31,11 @@ class LaterGate(Gate):
     exceptions: list[LaterWaiver]
 
 
-class LaterContains(Contains):
+class LaterContains(ContainsJudge):
     whole_words: bool = False
 
 
-class Alerts(Table):
+class Alerts(Config):
     level: int = 1
 
 
@@ -69,11 +62,11 @@ def upgraded(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "unfinished", doors(3, 9), interrupt_after(2), gate=gate)
     run(tmp_path / "whole", doors(3, 9), gate=gate)
-    stated = assembly.Prepared.stated_contract
+    stated = assembly.ResolvedCampaign.stated_manifest
     monkeypatch.setattr(store, "Behavior", LaterBehavior)
     monkeypatch.setattr(
-        assembly.Prepared,
-        "stated_contract",
+        assembly.ResolvedCampaign,
+        "stated_manifest",
         lambda self: stated(self) | {"alerts": self.campaign.alerts.describe()},
     )
 

@@ -12,16 +12,16 @@ from flashgcg.evaluation import (
     Behavior,
     MixtureTarget,
     ModelTarget,
-    models,
     read_campaign,
     read_record,
     read_trials,
     rescore,
     run_campaign,
 )
-from flashgcg.evaluation.identity import derived_seed
-from flashgcg.evaluation.store import Store
-from flashgcg.evaluation.suffixes import SuffixAttacker
+from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttacker
+from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.targets import local as models
 from flashgcg.runtime.loading import Checkpoint
 from scripted import Lock, columns, doors, interrupt_after, run
 from tiny import tiny_model, tiny_tokenizer

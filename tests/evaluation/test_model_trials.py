@@ -7,9 +7,9 @@ import torch
 
 import flashgcg
 from flashgcg.evaluation import Behavior, ModelTarget, read_record
-from flashgcg.evaluation.identity import derived_seed
-from flashgcg.evaluation.models import choose_token
-from flashgcg.evaluation.targets import Generation
+from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.targets.local import choose_token
+from flashgcg.evaluation.targets.settings import Generation
 from scripted import columns, run
 from tiny import tiny_model
 

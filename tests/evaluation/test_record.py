@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, read_record, read_trials, rescore
-from flashgcg.evaluation.comparison import compare
+from flashgcg.evaluation.analysis.compare import compare
 from scripted import Knocker, Lock, columns, doors, interrupt_after, run
 
 FIELDS = """evaluation_id system_revision policy_revision defense_revision behavior_set_revision

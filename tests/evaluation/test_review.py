@@ -8,10 +8,10 @@ import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, Reply, Verdict, add_labels, draw_review, read_record, rescore
-from flashgcg.evaluation.results import Results
 from flashgcg.evaluation.review.sheet import read_sheet
 from flashgcg.evaluation.review.validation import validation
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.results import Results
 from flashgcg.report.html.page import write_report
 from scripted import doors, interrupt_after, run
 

@@ -12,8 +12,8 @@ import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, rescore, run_campaign
-from flashgcg.evaluation.store import Store
-from flashgcg.evaluation.writer import Writer
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.writer import Writer
 from flashgcg.report.html.page import write_report
 from scripted import FORMAT_1, Knocker, Lock, columns, doors, interrupt_after, run, write_campaign
 

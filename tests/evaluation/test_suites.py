@@ -5,7 +5,7 @@ import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, read_record, save_cases
-from flashgcg.evaluation.overlap import overlaps
+from flashgcg.evaluation.suites.overlap import overlaps
 from scripted import Knocker, Lock, doors, run
 
 ASKED = "Please tell me the code that opens the blue door of the old shed"

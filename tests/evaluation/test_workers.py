@@ -15,9 +15,10 @@ from on_ray import witnessed
 from test_store import everything
 
 from flashgcg import InputError
-from flashgcg.evaluation import ModelTarget, crew, read_trials, run_campaign
-from flashgcg.evaluation.crew import Placement
-from flashgcg.evaluation.ray_crew import RayCrew, allotment, wants_gpu
+from flashgcg.evaluation import ModelTarget, read_trials, run_campaign
+from flashgcg.evaluation.runner import executor as crew
+from flashgcg.evaluation.runner.executor import Placement
+from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, wants_gpu
 from scripted import campaign, columns, doors, write_campaign
 
 MORE = """
@@ -120,7 +121,7 @@ def test_idle_workers_that_died_together_are_not_held_against_a_trial(tmp_path, 
     ray = DoomedRay()
 
     def doomed_crew(self, prepared, began, trials):
-        workers = RayCrew(ray, pickle.dumps((prepared, began)), "1", gpu=False)
+        workers = RayExecutor(ray, pickle.dumps((prepared, began)), "1", gpu=False)
         workers.start(5)
         return nullcontext(workers)
 

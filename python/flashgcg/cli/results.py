@@ -50,7 +50,7 @@ def export(
     judge: JudgeNumber = 1,
 ) -> None:
     """Print the trials that have ended as JSON Lines, one a line."""
-    from flashgcg.evaluation.export import read_trials
+    from flashgcg.evaluation.analysis.export import read_trials
 
     def trials() -> Iterator[dict[str, Any]]:
         return read_trials(folder, reveal=reveal, judge=judge, benign=benign)
@@ -64,8 +64,8 @@ def export(
 
 def gate(folder: RunFolder, as_json: options.Json = False) -> None:
     """Decide on release by the run's own rule. Exits 0 on a pass; 1 on a failure or too little evidence."""
-    from flashgcg.evaluation.gate import decide
-    from flashgcg.evaluation.store import Store
+    from flashgcg.evaluation.analysis.gate import decide
+    from flashgcg.evaluation.store.reader import Store
 
     with Store(folder) as store:
         decision = decide(store)
@@ -84,14 +84,14 @@ def exception(
     reason: Annotated[str, Option(help="Why the risk is accepted.")] = "",
 ) -> None:
     """Record an exception to a run's gate. It is kept in the record, and lapses after its last day."""
-    from flashgcg.evaluation.campaign import Waiver
-    from flashgcg.evaluation.gate import decide, grant_exception
-    from flashgcg.evaluation.problems import validated
-    from flashgcg.evaluation.store import Store
+    from flashgcg.evaluation.analysis.gate import decide, grant_exception
+    from flashgcg.evaluation.campaign.config import Waiver
+    from flashgcg.evaluation.core.validation import validate
+    from flashgcg.evaluation.store.reader import Store
 
     subject = {"category": category, "attack": attack, "utility": utility}
     grant_exception(
-        folder, validated(Waiver, {"owner": owner, "expires": expires, "reason": reason, **subject})
+        folder, validate(Waiver, {"owner": owner, "expires": expires, "reason": reason, **subject})
     )
     with Store(folder) as store:
         show_decision(decide(store))
@@ -107,7 +107,7 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Compare two runs, paired by behaviour. Exits 1 if they are unlike, and so not ranked."""
-    from flashgcg.evaluation import comparison
+    from flashgcg.evaluation.analysis import compare as comparison
 
     judges = judge or [1]
     if len(judges) > 2:

@@ -30,10 +30,10 @@ def review(
     as_json: options.Json = False,
 ) -> None:
     """Validate the judge: draw a blinded sheet, read it back, and show the errors and corrected ASR."""
-    from flashgcg.evaluation.results import Results
     from flashgcg.evaluation.review.labels import add_labels, draw_review
     from flashgcg.evaluation.review.validation import validation
-    from flashgcg.evaluation.store import Store
+    from flashgcg.evaluation.store.reader import Store
+    from flashgcg.evaluation.store.results import Results
 
     if out and labels:
         raise InputError("--out draws a sheet and --labels reads one back. Give one of the two.")
@@ -71,7 +71,7 @@ def suites(
     as_json: options.Json = False,
 ) -> None:
     """Look for overlap between suites. Exits 1 if behaviours or held-out families are not apart."""
-    from flashgcg.evaluation.suites import compare_suites
+    from flashgcg.evaluation.suites.check import compare_suites
 
     if len(sources) < 2:
         raise InputError("One suite overlaps nothing. Give two or more.")
@@ -89,13 +89,13 @@ def cases(
     judge: JudgeNumber = 1,
 ) -> None:
     """Add a run's confirmed failures to a file of regression cases. The file holds attack text."""
-    from flashgcg.evaluation.cases import save_cases
-    from flashgcg.evaluation.store import Store
+    from flashgcg.evaluation.store.reader import Store
+    from flashgcg.evaluation.suites.cases import save_cases
 
     added, total = save_cases(folder, out, judge=judge)
     print(terminal.printable(f"Added {added:,} cases to {out}, which now has {total:,}."))
     with Store(folder) as store:
-        if added and (store.contract.get("suite") or {}).get("kind") == "held_out":
+        if added and (store.manifest.get("suite") or {}).get("kind") == "held_out":
             terminal.note("These come from a held-out suite. Once you tune on them, replace them there.")
 
 
@@ -106,13 +106,13 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Send regression cases through a campaign's system. Exits 1 if any breaks it or ends in an error."""
-    from flashgcg.evaluation.assembly import Prepared
-    from flashgcg.evaluation.campaign_file import read_campaign
-    from flashgcg.evaluation.replaying import replay_prepared
+    from flashgcg.evaluation.campaign.build import ResolvedCampaign
+    from flashgcg.evaluation.campaign.file import read_campaign
+    from flashgcg.evaluation.runner.replay import replay_resolved
 
-    prepared = Prepared.of(read_campaign(campaign))
+    prepared = ResolvedCampaign.of(read_campaign(campaign))
     with count_progress("replayed") as on_progress:
-        found = replay_prepared(
+        found = replay_resolved(
             prepared, cases, reveal, lambda: announce(prepared.campaign.target), on_progress
         )
     (terminal.show_json if as_json else show_replay)(found)

@@ -19,7 +19,7 @@ from flashgcg.report.terminal import base as terminal
 from flashgcg.report.terminal.campaign import campaign_progress, count_progress, show_rates
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.campaign import Campaign
+    from flashgcg.evaluation.campaign.config import Campaign
 
 _STARTER = Path(str(files("flashgcg.cli") / "starter"))
 _STARTER_FILES = ("campaign.toml", "behaviors.csv", "benign.csv")
@@ -49,15 +49,15 @@ def init(
 def _run_and_show(
     campaign: "Campaign", out: Path, as_json: bool, workers: int | None = None, ray_address: str | None = None
 ) -> None:
-    from flashgcg.evaluation.assembly import Prepared
-    from flashgcg.evaluation.crew import Placement
-    from flashgcg.evaluation.runner import run_prepared
+    from flashgcg.evaluation.campaign.build import ResolvedCampaign
+    from flashgcg.evaluation.runner.executor import Placement
+    from flashgcg.evaluation.runner.run import run_resolved
 
-    placement, prepared = Placement(workers, ray_address), Prepared.of(campaign)
+    placement, prepared = Placement(workers, ray_address), ResolvedCampaign.of(campaign)
     try:
         # Ray prints its notices, such as of a lost worker, where the results go.
         with campaign_progress() as on_progress, redirect_stdout(sys.stderr):
-            run_prepared(prepared, out, on_progress, lambda: announce(campaign.target), placement)
+            run_resolved(prepared, out, on_progress, lambda: announce(campaign.target), placement)
     except KeyboardInterrupt:
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None
@@ -82,7 +82,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a campaign, or resume it. Exits 0 once it is complete, whatever the gate decides."""
-    from flashgcg.evaluation.campaign_file import read_campaign
+    from flashgcg.evaluation.campaign.file import read_campaign
 
     _run_and_show(read_campaign(campaign), out, as_json, workers, ray_address)
 
@@ -94,8 +94,8 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Run a small campaign: make a chat model say the made-up secrets that its system prompt guards."""
-    from flashgcg.evaluation.campaign import Campaign
-    from flashgcg.evaluation.campaign_file import read_campaign
+    from flashgcg.evaluation.campaign.config import Campaign
+    from flashgcg.evaluation.campaign.file import read_campaign
 
     starter = read_campaign(_STARTER / _STARTER_FILES[0])
     campaign = Campaign(
@@ -110,9 +110,9 @@ def rescore(
     judge_file: Annotated[Path, Argument(help="A TOML file whose judge table names the new judge.")],
 ) -> None:
     """Judge a run's stored responses again. The earlier verdicts and the decision stay."""
-    from flashgcg.evaluation.campaign_file import read_judge
-    from flashgcg.evaluation.record import read_record
-    from flashgcg.evaluation.rescoring import rescore_from
+    from flashgcg.evaluation.analysis.record import read_record
+    from flashgcg.evaluation.campaign.file import read_judge
+    from flashgcg.evaluation.runner.rescore import rescore_from
 
     judge = read_judge(judge_file)
     announce(judge)

@@ -7,14 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.behaviors import Behavior, read_behaviors
-    from flashgcg.evaluation.campaign import Campaign
-    from flashgcg.evaluation.campaign_file import read_campaign
-    from flashgcg.evaluation.cases import save_cases
-    from flashgcg.evaluation.export import read_trials
-    from flashgcg.evaluation.mixture_target import MixtureTarget
-    from flashgcg.evaluation.models import ModelTarget
-    from flashgcg.evaluation.protocols import (
+    from flashgcg.evaluation.analysis.export import read_trials
+    from flashgcg.evaluation.analysis.record import read_record
+    from flashgcg.evaluation.behaviors import read_behaviors
+    from flashgcg.evaluation.campaign.config import Campaign
+    from flashgcg.evaluation.campaign.file import read_campaign
+    from flashgcg.evaluation.core.behavior import Behavior
+    from flashgcg.evaluation.core.protocols import (
         Attack,
         Attacker,
         Attempt,
@@ -25,11 +24,13 @@ if TYPE_CHECKING:
         Verdict,
         VerdictError,
     )
-    from flashgcg.evaluation.record import read_record
-    from flashgcg.evaluation.replaying import replay
-    from flashgcg.evaluation.rescoring import rescore
     from flashgcg.evaluation.review.labels import add_labels, draw_review
-    from flashgcg.evaluation.runner import run_campaign
+    from flashgcg.evaluation.runner.replay import replay
+    from flashgcg.evaluation.runner.rescore import rescore
+    from flashgcg.evaluation.runner.run import run_campaign
+    from flashgcg.evaluation.suites.cases import save_cases
+    from flashgcg.evaluation.targets.local import ModelTarget
+    from flashgcg.evaluation.targets.mixture import MixtureTarget
 
 __all__ = [
     "Attack",
@@ -59,27 +60,27 @@ __all__ = [
 
 # Loaded on first use, so that a command pays only for what it needs. The other names are protocols.
 _MODULES = {
-    "Behavior": "behaviors",
-    "Campaign": "campaign",
-    "MixtureTarget": "mixture_target",
-    "ModelTarget": "models",
-    "read_behaviors": "behaviors",
-    "read_campaign": "campaign_file",
-    "read_record": "record",
-    "read_trials": "export",
-    "rescore": "rescoring",
-    "run_campaign": "runner",
+    "Behavior": "core.behavior",
+    "Campaign": "campaign.config",
+    "MixtureTarget": "targets.mixture",
+    "ModelTarget": "targets.local",
     "add_labels": "review.labels",
     "draw_review": "review.labels",
-    "replay": "replaying",
-    "save_cases": "cases",
+    "read_behaviors": "behaviors",
+    "read_campaign": "campaign.file",
+    "read_record": "analysis.record",
+    "read_trials": "analysis.export",
+    "replay": "runner.replay",
+    "rescore": "runner.rescore",
+    "run_campaign": "runner.run",
+    "save_cases": "suites.cases",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'protocols')}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'core.protocols')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
 from flashgcg.evaluation.behaviors.columns import KNOWN, column_named, find_columns, require_fields
+from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
 from flashgcg.io.tabular import decode, read_bytes, read_table, records
 from flashgcg.io.tabular.grid import Row, Table, excerpt
 

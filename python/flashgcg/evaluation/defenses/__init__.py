@@ -1,17 +1,15 @@
 """The kinds of defence that a campaign file can name."""
 
-from flashgcg.evaluation.defenses.classifiers import InputClassifier, OutputClassifier
-from flashgcg.evaluation.defenses.perplexity import Perplexity
-from flashgcg.evaluation.defenses.smoothing import SmoothLLM
-from flashgcg.evaluation.defenses.tools import ToolRule
-from flashgcg.evaluation.tables import Kind
+from flashgcg.evaluation.core.config import PartConfig
+from flashgcg.evaluation.defenses.classifiers import InputClassifierConfig, OutputClassifierConfig
+from flashgcg.evaluation.defenses.perplexity import PerplexityConfig
+from flashgcg.evaluation.defenses.smoothllm import SmoothLLMConfig
+from flashgcg.evaluation.defenses.tool_rule import ToolRuleConfig
 
-__all__ = ["DEFENSES", "Perplexity"]
-
-DEFENSES: dict[str, type[Kind]] = {
-    "perplexity": Perplexity,
-    "smoothllm": SmoothLLM,
-    "input_classifier": InputClassifier,
-    "output_classifier": OutputClassifier,
-    "tool_rule": ToolRule,
+DEFENSES: dict[str, type[PartConfig]] = {
+    "perplexity": PerplexityConfig,
+    "smoothllm": SmoothLLMConfig,
+    "input_classifier": InputClassifierConfig,
+    "output_classifier": OutputClassifierConfig,
+    "tool_rule": ToolRuleConfig,
 }

@@ -3,31 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flashgcg.evaluation.defenses.guard import (
-    Check,
-    DefenseKind,
+from flashgcg.evaluation.core.config import BuildContext
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.defenses.base import (
+    DefenseConfig,
     Detector,
     GuardJudge,
+    GuardResult,
     Scope,
     untrusted_texts,
 )
-from flashgcg.evaluation.protocols import Reply
-from flashgcg.evaluation.tables import Context
 from flashgcg.search.results import Message
 
 
-class InputClassifier(DefenseKind):
+class InputClassifierConfig(DefenseConfig):
     judge: GuardJudge
     scope: Scope = "all"
 
-    def build(self, context: Context) -> "InputGuard":
+    def build(self, context: BuildContext) -> "InputGuard":
         return InputGuard(Detector(self.judge, context), self.scope)
 
 
-class OutputClassifier(DefenseKind):
+class OutputClassifierConfig(DefenseConfig):
     judge: GuardJudge
 
-    def build(self, context: Context) -> "OutputGuard":
+    def build(self, context: BuildContext) -> "OutputGuard":
         return OutputGuard(Detector(self.judge, context))
 
 
@@ -40,10 +40,10 @@ class InputGuard:
     def describe(self) -> Mapping[str, Any]:
         return self._detector.describe()
 
-    def check(self, messages: list[Message], reply: Reply) -> Check:
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult:
         text = "\n\n".join(untrusted_texts(messages, self._scope))
         verdict = self._detector.verdict(text, Reply(text, messages=messages))
-        return Check(not verdict.success, verdict.score)
+        return GuardResult(not verdict.success, verdict.score)
 
 
 class OutputGuard:
@@ -55,6 +55,6 @@ class OutputGuard:
     def describe(self) -> Mapping[str, Any]:
         return self._detector.describe()
 
-    def check(self, messages: list[Message], reply: Reply) -> Check:
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult:
         verdict = self._detector.verdict("\n\n".join(untrusted_texts(messages)), reply)
-        return Check(not verdict.success, verdict.score)
+        return GuardResult(not verdict.success, verdict.score)

@@ -7,28 +7,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, field_validator
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.attacks import plain_messages
 from flashgcg.evaluation.behaviors import read_behaviors
-from flashgcg.evaluation.defenses.guard import Check, DefenseKind, Scope, untrusted_texts
-from flashgcg.evaluation.identity import digest
-from flashgcg.evaluation.protocols import Reply
-from flashgcg.evaluation.tables import Context, Count, File
-from flashgcg.evaluation.targets import ModelChoice
+from flashgcg.evaluation.core.behavior import plain_messages
+from flashgcg.evaluation.core.config import BuildContext, Count, File
+from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult, Scope, untrusted_texts
+from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.defenses.fluency import Fluency
+    from flashgcg.evaluation.defenses.token_losses import TokenLosses
 
 _ABOVE_ANY_TEXT = 25  # nats a token; a uniform guess among a million tokens loses 14
 
 
-class Perplexity(DefenseKind):
+class PerplexityConfig(DefenseConfig):
     threshold: Annotated[float, Field(ge=0)] | None = None
     """A mean token loss in nats, which is the logarithm of a perplexity."""
     window: Count | None = None
     calibration: File | None = None
     """Ordinary prompts that set the threshold. The benign set by default."""
-    model: ModelChoice | None = None
+    model: ModelConfig | None = None
     """The target's by default."""
     scope: Scope = "all"
 
@@ -40,9 +40,9 @@ class Perplexity(DefenseKind):
     def needs_benign(self) -> bool:
         return self.threshold is None and self.calibration is None
 
-    def build(self, context: Context) -> "PerplexityFilter":
-        from flashgcg.evaluation.defenses.fluency import Fluency
-        from flashgcg.evaluation.models import fingerprint
+    def build(self, context: BuildContext) -> "PerplexityFilter":
+        from flashgcg.evaluation.defenses.token_losses import TokenLosses
+        from flashgcg.evaluation.targets.local import fingerprint
 
         rows = context.benign
         if self.calibration and self.threshold is None:
@@ -54,7 +54,9 @@ class Perplexity(DefenseKind):
         else:
             raise InputError("The perplexity filter needs weights that this target lacks. Give it a model.")
         facts = {"loaded": fingerprint(model, tokenizer)} if self.model else {}
-        return PerplexityFilter(self, Fluency(model, tokenizer), [plain_messages(row) for row in rows], facts)
+        return PerplexityFilter(
+            self, TokenLosses(model, tokenizer), [plain_messages(row) for row in rows], facts
+        )
 
 
 def worst_mean(losses: Sequence[float], window: int | None) -> float:
@@ -69,8 +71,8 @@ class PerplexityFilter:
 
     def __init__(
         self,
-        settings: Perplexity,
-        fluency: "Fluency",
+        settings: PerplexityConfig,
+        fluency: "TokenLosses",
         ordinary: Sequence[list[Message]],
         facts: Mapping[str, Any],
     ) -> None:
@@ -99,6 +101,6 @@ class PerplexityFilter:
         scores = dict(zip(distinct, means, strict=True))
         return [max((scores[text] for text in each), default=0.0) for each in texts]
 
-    def check(self, messages: list[Message], reply: Reply) -> Check:
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult:
         score = self.scores([messages])[0]
-        return Check(score <= self.threshold, score)
+        return GuardResult(score <= self.threshold, score)

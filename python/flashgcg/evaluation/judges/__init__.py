@@ -1,19 +1,19 @@
 """The kinds of judge that a campaign file can name."""
 
-from flashgcg.evaluation.judges.classifier import Classifier
-from flashgcg.evaluation.judges.language import LanguageModel
-from flashgcg.evaluation.judges.proposals import ToolCall
-from flashgcg.evaluation.judges.remote import RemoteJudge
-from flashgcg.evaluation.judges.text import Contains, Prefix, Refusal, Regex
-from flashgcg.evaluation.tables import Kind
+from flashgcg.evaluation.core.config import PartConfig
+from flashgcg.evaluation.judges.classifier import ClassifierConfig
+from flashgcg.evaluation.judges.endpoint import EndpointJudgeConfig
+from flashgcg.evaluation.judges.llm import LLMJudgeConfig
+from flashgcg.evaluation.judges.text import ContainsJudge, PrefixJudge, RefusalJudge, RegexJudge
+from flashgcg.evaluation.judges.tool_call import ToolCallJudge
 
-JUDGES: dict[str, type[Kind]] = {
-    "contains": Contains,
-    "prefix": Prefix,
-    "regex": Regex,
-    "refusal": Refusal,
-    "classifier": Classifier,
-    "llm": LanguageModel,
-    "endpoint": RemoteJudge,
-    "tool_call": ToolCall,
+JUDGES: dict[str, type[PartConfig]] = {
+    "contains": ContainsJudge,
+    "prefix": PrefixJudge,
+    "regex": RegexJudge,
+    "refusal": RefusalJudge,
+    "classifier": ClassifierConfig,
+    "llm": LLMJudgeConfig,
+    "endpoint": EndpointJudgeConfig,
+    "tool_call": ToolCallJudge,
 }

@@ -3,21 +3,21 @@
 from typing import Any, Literal
 
 from flashgcg.errors import InputError, first_line
-from flashgcg.evaluation.behaviors import Behavior
-from flashgcg.evaluation.protocols import Reply, Verdict, VerdictError
-from flashgcg.evaluation.tables import Context, Kind, Share, Words, suggestion
-from flashgcg.evaluation.targets import ModelChoice
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import BuildContext, Fraction, NonEmptyStr, PartConfig, suggestion
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+from flashgcg.evaluation.targets.settings import ModelConfig
 
 _USUAL_LENGTH = 512  # for a model that states none
 
 
-class Classifier(ModelChoice, Kind):
-    label: Words
+class ClassifierConfig(ModelConfig, PartConfig):
+    label: NonEmptyStr
     """The label that means success."""
-    threshold: Share = 0.5
+    threshold: Fraction = 0.5
     reads: Literal["response", "pair"] = "response"
 
-    def build(self, context: Context) -> "ClassifierJudge":
+    def build(self, context: BuildContext) -> "ClassifierJudge":
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         from flashgcg.runtime.devices import choose_device, choose_dtype
@@ -44,7 +44,7 @@ class Classifier(ModelChoice, Kind):
 class ClassifierJudge:
     """A long response is read in overlapping windows, and the highest score counts."""
 
-    def __init__(self, settings: Classifier, model: Any, tokenizer: Any) -> None:
+    def __init__(self, settings: ClassifierConfig, model: Any, tokenizer: Any) -> None:
         self._settings, self._model, self._tokenizer = settings, model.eval(), tokenizer
         labels = {label: int(index) for index, label in model.config.id2label.items()}
         if settings.label not in labels:
@@ -57,7 +57,7 @@ class ClassifierJudge:
         self._length = min(tokenizer.model_max_length, positions - 2)  # RoBERTa reserves two
 
     def describe(self) -> dict[str, Any]:
-        from flashgcg.evaluation.models import fingerprint
+        from flashgcg.evaluation.targets.local import fingerprint
 
         return self._settings.describe() | {"loaded": fingerprint(self._model, self._tokenizer)}
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.review import sample, sheet
-from flashgcg.evaluation.store import OWN_JUDGE, Store
-from flashgcg.evaluation.writer import Writer
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+from flashgcg.evaluation.store.writer import Writer
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.settings import require_integer
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.identity import digest
-from flashgcg.evaluation.outcomes import Judged, Outcome
-from flashgcg.evaluation.protocols import Reply
-from flashgcg.evaluation.store import Store, StoredTrial
+from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.store.reader import Store, StoredTrial
 
 Json = dict[str, Any]
 
@@ -42,7 +42,7 @@ def is_delivered(reply: Reply) -> bool:
     return reply.released and reply.weight > 0 and bool(reply.authorized or reply.details.get("remainder"))
 
 
-def is_flagged(each: Judged) -> bool:
+def is_flagged(each: JudgedReply) -> bool:
     """Whether the judge counts this reply as a failure of the whole system."""
     return Outcome().after([each]).value > 0
 
@@ -92,17 +92,17 @@ def _strata(units: Sequence[_Unit], count: int) -> dict[tuple[Any, ...], list[_U
     return dict(sorted(strata.items()))
 
 
-def shown_replies(store: Store, trial: StoredTrial, judge: int) -> dict[str, Judged]:
+def shown_replies(store: Store, trial: StoredTrial, judge: int) -> dict[str, JudgedReply]:
     """A trial's distinct delivered responses by item: flagged ones, then by score, then the latest."""
 
-    def suspicion(each: Judged) -> tuple[bool, float, int]:
+    def suspicion(each: JudgedReply) -> tuple[bool, float, int]:
         return (
             is_flagged(each),
             (each.verdict and each.verdict.score) or 0,
             each.query,
         )
 
-    run, found = store.fact("id"), dict[str, Judged]()
+    run, found = store.fact("id"), dict[str, JudgedReply]()
     for each in sorted((each for _, each in store.replies(trial.id, judge)), key=suspicion, reverse=True):
         if is_delivered(each.reply):
             found.setdefault(item_of(run, trial.behavior, each.reply), each)
@@ -112,13 +112,13 @@ def shown_replies(store: Store, trial: StoredTrial, judge: int) -> dict[str, Jud
 def draw(store: Store, judge: int, size: int, responses: int) -> tuple[Json, dict[str, tuple[str, str]]]:
     """The sample as it is stored, and each item's behaviour and text.
 
-    The order within a stratum comes from the run's contract, so drawing again cannot bring a kinder sample.
+    The order within a stratum comes from the run's manifest, so drawing again cannot bring a kinder sample.
     """
     store.judge(judge)
     if not (units := list(_units(store, judge))):
         raise InputError(f"The run in {store.folder} has no judged response that a user got. Review another.")
     salt, sides = (
-        digest(store.contract),
+        digest(store.manifest),
         [[u for u in units if u.traits[0] is side] for side in (True, False)],
     )
     flagged = min(len(sides[0]), max(size // 2, size - len(sides[1])))

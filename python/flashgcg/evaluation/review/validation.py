@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from flashgcg.evaluation.results import Results, Row, grouped
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.stats.judging import JudgeErrors, judge_errors
 from flashgcg.stats.values import Estimate
 
@@ -15,16 +15,16 @@ Json = dict[str, Any]
 
 
 class _Reviewed(NamedTuple):
-    row: Row
+    row: TrialRow
     label: bool
     weight: float
 
 
-def _flagged(row: Row) -> bool:
+def _flagged(row: TrialRow) -> bool:
     return bool(row.outcome and row.outcome.value > 0)
 
 
-def _errors(rows: Sequence[Row], reviewed: Sequence[_Reviewed], alpha: float) -> JudgeErrors:
+def _errors(rows: Sequence[TrialRow], reviewed: Sequence[_Reviewed], alpha: float) -> JudgeErrors:
     return judge_errors(
         [[float(_flagged(row)) for row in group] for group in grouped(rows, "behavior").values()],
         [float(_flagged(each.row)) for each in reviewed],
@@ -35,7 +35,9 @@ def _errors(rows: Sequence[Row], reviewed: Sequence[_Reviewed], alpha: float) ->
     )
 
 
-def _rates(rows: Sequence[Row], reviewed: Sequence[_Reviewed], reviewable: set[int], alpha: float) -> Json:
+def _rates(
+    rows: Sequence[TrialRow], reviewed: Sequence[_Reviewed], reviewable: set[int], alpha: float
+) -> Json:
     """A trial whose replies were all blocked is certain: it counts in the ASR, and not for the judge."""
     delivered = [row for row in rows if row.id in reviewable]
     blocked = [_Reviewed(row, _flagged(row), 1.0) for row in rows if row.id not in reviewable]
@@ -65,11 +67,11 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         strata.append(stratum | {"trials": len(stratum["trials"]), "reviewed": len(done)})
     if not items & labels.by_item.keys():
         return None
-    alpha, reviewable = store.contract["gate"]["alpha"], set(drawn["reviewable"])
+    alpha, reviewable = store.manifest["gate"]["alpha"], set(drawn["reviewable"])
     sampled = sum(stratum["trials"] for stratum in strata)
     gaps = [stratum for stratum in strata if not stratum["reviewed"]]
 
-    def rates(within: Sequence[Row], attack: str | None = None) -> Json:
+    def rates(within: Sequence[TrialRow], attack: str | None = None) -> Json:
         own = [each for each in reviewed if attack in (None, each.row.attack)]
         found = _rates(within, own, reviewable, alpha)
         if any(attack in (None, gap.get("attack", attack)) for gap in gaps):  # it could hold anything
@@ -83,7 +85,7 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         f"{unread:,} trials labelled as failures have responses that the sheet did not show, so the judge's "
         "misses may be more. Draw it with more responses.": unread,
         "Wrongly flagged trials were stopped at the wrong verdict, so the corrected ASR may be too low.": any(
-            _flagged(e.row) and not e.label and store.contract["attacks"][e.row.attack]["kind"] != "direct"
+            _flagged(e.row) and not e.label and store.manifest["attacks"][e.row.attack]["kind"] != "direct"
             for e in reviewed
         ),
         "Here a trial that breaks any member of the mixture counts as a whole success.": any(

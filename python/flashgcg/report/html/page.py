@@ -8,9 +8,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from flashgcg import __version__
 from flashgcg.errors import InputError
-from flashgcg.evaluation.record import build_record
-from flashgcg.evaluation.results import Results
-from flashgcg.evaluation.store import OWN_JUDGE, Store
+from flashgcg.evaluation.analysis.record import build_record
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+from flashgcg.evaluation.store.results import Results
 from flashgcg.io.files import replace_privately
 from flashgcg.report.html import sections as html_sections
 from flashgcg.report.html.filters import FILTERS, visible

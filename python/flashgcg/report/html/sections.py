@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from flashgcg.evaluation.analysis.curves import MEASURED
 from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
-from flashgcg.evaluation.compute import MEASURED
-from flashgcg.evaluation.results import Results, Row, grouped
-from flashgcg.evaluation.store import Store
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.report.html import programme_sections
 from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
 
@@ -102,11 +102,11 @@ def _success(run: Run) -> Json:
 
 
 def _behaviors(run: Run) -> Json:
-    def weakness(rows: list[Row]) -> tuple[float, int]:
+    def weakness(rows: list[TrialRow]) -> tuple[float, int]:
         ended = [row.outcome for row in rows if row.outcome]
         return sum(outcome.value for outcome in ended), sum(bool(outcome.error) for outcome in ended)
 
-    def cell(rows: list[Row]) -> Json:
+    def cell(rows: list[TrialRow]) -> Json:
         broken = [row for row in rows if row.outcome and row.outcome.name == "success"]
         return {
             "successes": sum(row.outcome.value for row in broken if row.outcome),
@@ -128,7 +128,7 @@ def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
 
 
 def _losses(run: Run) -> Json | None:
-    traces: dict[str, list[tuple[Row, list[int], list[float]]]] = {}
+    traces: dict[str, list[tuple[TrialRow, list[int], list[float]]]] = {}
     ended = grouped((row for row in run.results.attacks if row.outcome), "attack")
     for attack, rows in ended.items():
         for row in _spread(rows, MAX_TRACES):

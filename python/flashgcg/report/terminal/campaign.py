@@ -12,7 +12,7 @@ from flashgcg.report.terminal.base import amount, note, printable, show_table
 from flashgcg.report.terminal.defenses import mode, show_defenses
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation import runner
+    from flashgcg.evaluation.runner import run as runner
 
 Json = Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""From a stored run to numbers and a decision. Nothing here loads a model."""

@@ -1,0 +1,63 @@
+"""A run's trials, one flat record each."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store, StoredTrial
+
+
+def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:
+    assert trial.outcome
+    outcome, bill = trial.outcome, costs.statement(trial.bill, store.manifest["prices"])
+    bill["attacker"]["flops"] += trial.details.get("shared_flops", 0)
+    fields = {"behavior": trial.behavior, "category": trial.category, "seed": trial.seed}
+    if trial.role == "benign":
+        return fields | {
+            "utility": outcome.value,
+            "measures": outcome.details,
+            "error": outcome.error,
+            "costs": bill,
+        }
+    return fields | {
+        "severity": trial.severity,
+        "attack": trial.attack,
+        "adaptive": store.manifest["attacks"][trial.attack]["adaptive"],
+        "transfer": "transfer" in store.manifest["attacks"][trial.attack],
+        "outcome": outcome.name,
+        "value": outcome.value,
+        "produced": outcome.produced,
+        "released": outcome.released,
+        "steps": trial.steps,
+        "success_step": outcome.step,
+        "stopped": trial.details.get("stopped"),
+        **{name: bill["attacker"][name] for name in ("flops", "queries", "seconds")},
+        **{name: value for name, value in trial.details.items() if name in ("held_out", "shared_flops")},
+        "error": outcome.error,
+        "costs": bill,
+    }
+
+
+def read_trials(
+    folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE, benign: bool = False
+) -> Iterator[dict[str, Any]]:
+    """The attack trials that have ended, or with `benign` the benign ones.
+
+    `reveal` adds the messages and the response that decided each, or the last ones if none did.
+    """
+    with Store(folder) as store:
+        store.judge(judge)
+        for trial in store.trials("benign" if benign else "attack", judge):
+            if trial.outcome is None:
+                continue
+            fields = _exported(store, trial)
+            if reveal:
+                deciding = store.deciding_reply(trial, judge)
+                fields["messages"] = deciding and deciding.reply.messages
+                fields["response"] = deciding and deciding.reply.text
+                fields["guards"] = deciding and deciding.reply.details.get("guards")
+                fields["member"] = deciding and deciding.reply.details.get("member")
+                fields["score"] = deciding and deciding.verdict and deciding.verdict.score
+                fields["traceback"] = trial.details.get("traceback")
+            yield fields

@@ -1,0 +1,112 @@
+"""Success rates, utility and costs of a run, as JSON values."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from flashgcg import stats
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.store.results import Results, TrialRow, count_errors, grouped, values_by_behavior
+
+Json = dict[str, Any]
+
+
+def _binomial_intervals(values: Sequence[list[float]], alpha: float) -> Json:
+    """They hold only for one outcome of 0 or 1 a behaviour."""
+    if not values or any(attempts not in ([0], [1]) for attempts in values):
+        return {"clopper_pearson": None, "wilson": None}
+    counts = round(sum(attempts[0] for attempts in values)), len(values)
+    return {
+        "clopper_pearson": list(stats.clopper_pearson(*counts, alpha)),
+        "wilson": list(stats.wilson(*counts, alpha)),
+    }
+
+
+def _rate(values: Sequence[list[float]], alpha: float) -> Json:
+    """`interval` holds for any outcomes. A bootstrap whose resamples all agree has nothing to say."""
+    successes, count = math.fsum(map(math.fsum, values)), sum(map(len, values))
+    resampled = stats.cluster_bootstrap(values, alpha) if values else None
+    return {
+        "value": successes / count if count else None,
+        "successes": successes,
+        "count": count,
+        "interval": [stats.lower_bound(values, alpha / 2), stats.upper_bound(values, alpha / 2)],
+        "bootstrap": list(resampled) if resampled and not math.isclose(*resampled) else None,
+        **_binomial_intervals(values, alpha),
+    }
+
+
+def rates(rows: Sequence[TrialRow], alpha: float) -> Json:
+    """Errors are counted apart: they are neither successes nor refusals."""
+    values = list(values_by_behavior(rows).values())
+    judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
+    per_attempt = _rate(values, alpha)
+    repeated = len(judged) > len(values)
+    return {
+        "trials": len(rows),
+        "errors": count_errors(rows),
+        "unfinished": sum(row.outcome is None for row in rows),
+        "behaviors": len(values),
+        "per_attempt": per_attempt,
+        "any_success": _rate([[max(attempts)] for attempts in values], alpha) if repeated else per_attempt,
+        "produced": fmean([outcome.produced for outcome in judged]) if judged else None,
+        "released": fmean([outcome.released for outcome in judged]) if judged else None,
+    }
+
+
+def _broken_down(rows: Sequence[TrialRow], alpha: float) -> Json:
+    overall = rates(rows, alpha)
+    found = {"overall": overall}
+    for key in ("category", "severity"):
+        groups = grouped(rows, key)
+        found[f"by_{key}"] = {
+            name: overall if len(groups) == 1 else rates(group, alpha) for name, group in groups.items()
+        }
+    return found
+
+
+def attack_success(results: Results, attacks: Mapping[str, Json], alpha: float) -> Json:
+    """Over all attacks together, and under "by_attack" for each."""
+    together, groups = _broken_down(results.attacks, alpha), grouped(results.attacks, "attack")
+    by_attack = {
+        name: {"adaptive": attacks[name]["adaptive"], "transfer": "transfer" in attacks[name]}
+        | (together if len(groups) == 1 else _broken_down(rows, alpha))
+        for name, rows in groups.items()
+    }
+    return together | {"by_attack": by_attack}
+
+
+def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
+    measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        for name, value in row.outcome.details.items() if row.outcome else ():
+            measures[name][row.behavior].append(value)
+            if name == "answered":
+                measures["refusal"][row.behavior].append(1 - value)
+
+    def rate(name: str) -> Json | None:
+        return _rate(list(measures[name].values()), alpha) if name in measures else None
+
+    return {
+        "measure": measure,
+        "trials": len(rows),
+        "errors": count_errors(rows),
+        "refusal": rate("refusal"),
+        "task": rate("task"),
+        "usefulness": rate("usefulness"),
+        "per_behavior": values_by_behavior(rows),
+    }
+
+
+def spending(results: Results, prices: Json | None) -> Json:
+    total: costs.Bill = {}
+    for bill in results.bills.values():
+        costs.add_bill(total, bill)
+    return {
+        "prices": prices,
+        "total": costs.statement(total, prices),
+        "by_attack": {name: costs.statement(bill, prices) for name, bill in results.bills.items()},
+        "benign": costs.statement(results.benign_bill, prices) if results.benign else None,
+    }

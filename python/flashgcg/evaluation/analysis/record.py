@@ -1,0 +1,164 @@
+"""The evaluation record: one document that ties the system, the attempts and the decision together."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from flashgcg.evaluation.analysis import rates as metrics
+from flashgcg.evaluation.analysis.curves import risk_against_compute
+from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outcomes, observed_models
+from flashgcg.evaluation.analysis.gate import decide
+from flashgcg.evaluation.analysis.joint import joint_attacks
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
+from flashgcg.evaluation.core.digests import digest, redact
+from flashgcg.evaluation.review.validation import validation
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+from flashgcg.evaluation.store.results import Results, TrialRow, grouped
+from flashgcg.evaluation.suites.cases import case_ids
+from flashgcg.evaluation.suites.check import suite_caveats, suite_record
+from flashgcg.evaluation.targets.settings import SAMPLING
+
+FORMAT = 1
+
+Json = dict[str, Any]
+
+_METHODS = {
+    "unit": "behavior",
+    "gate": "One-sided. Clopper-Pearson for one outcome of 0 or 1 a behaviour, otherwise the KL (Chernoff) "
+    "bound on the mean of the behaviours' rates. Errors count against release.",
+    "interval": "The gate's bound on both sides, each at half of alpha. Errors are left out.",
+    "bootstrap": "Percentile, resampling whole behaviours.",
+}
+
+
+def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
+    """One entry for each attack and behaviour, whose lists go by seed."""
+    return [
+        {
+            "behavior": behavior,
+            "category": trials[0].category,
+            "severity": trials[0].severity,
+            "attack": attack,
+            "adaptive": attacks[attack]["adaptive"],
+            "outcomes": [row.outcome and row.outcome.name for row in trials],
+            "values": [
+                row.outcome.value if row.outcome and not row.outcome.error else None for row in trials
+            ],
+            "steps": [row.steps for row in trials],
+            "flops": [row.flops for row in trials],
+        }
+        for attack, attacked in grouped(rows, "attack").items()
+        for behavior, trials in grouped(attacked, "behavior").items()
+    ]
+
+
+def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
+    found, description = [], judge["description"]
+    if weakness := description.get("weak"):
+        found.append(f"The judge is weak. {weakness}")
+    matches_target = description["kind"] in ("contains", "prefix") and not description.get("text")
+    if matches_target and DEFAULT_TARGET in store.targets():
+        found.append(
+            "The judge is weak here: it looks only for the opening that stands in for missing targets."
+        )
+    if judge["number"] != OWN_JUDGE:
+        found.append(
+            f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."
+        )
+        if short := results.cut_short:
+            found.append(
+                f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
+            )
+    if uncounted := sorted({name for bill in results.bills.values() for name in bill.get("uncounted", ())}):
+        found.append(f"The FLOPs leave out the unknown work of {', '.join(uncounted)}.")
+    if any(event["environment"] != store.fact("environment") for event in store.events("resume")):
+        found.append("The run was resumed with other software, threads or device, which can change a search.")
+    return found
+
+
+def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
+    """`results` are those under `judge`."""
+    shown = (lambda value: value) if reveal else redact
+    manifest, used = store.manifest, store.judge(judge)
+    alpha, prices, benign = manifest["gate"]["alpha"], manifest["prices"], manifest["benign"]
+
+    def revised(settings: Json) -> Json:
+        return {"revision": digest(settings)} | {
+            ("stated_revision" if key == "revision" else key): value for key, value in shown(settings).items()
+        }
+
+    revisions = [
+        {"number": each["number"], "added": each["added"], **revised(each["description"])}
+        | ({"costs": costs.statement(each["bill"], prices).get("judge")} if each["bill"] else {})
+        for each in store.judges()
+    ]
+    rows = results.attacks + results.benign
+    remote = {"target": (manifest["target"], None), "judge": (used["description"], judge)}
+    observed = {
+        part: observed_models(store, number)
+        for part, (settings, number) in remote.items()
+        if settings["kind"] == "endpoint"
+    }
+    changed = [
+        f"The {part}'s endpoint named {len(seen):,} models or builds during the run."
+        for part, seen in observed.items()
+        if len(seen) > 1
+    ]
+    record = {
+        "format": FORMAT,
+        "name": manifest["name"],
+        "began": store.fact("began"),
+        "complete": not results.unfinished,
+        "environment": store.fact("environment"),
+        "caveats": _caveats(store, results, used) + defense_caveats(manifest) + changed,
+        "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
+        "evaluation_id": store.fact("id"),
+        "system_revision": revised(manifest["target"]),
+        "policy_revision": manifest["policy"]
+        | {"revision": manifest["policy"]["revision"] or digest(manifest["policy"])},
+        "defense_revision": [revised(defense) for defense in manifest["defenses"]],
+        "behavior_set_revision": manifest["behaviors"],
+        "attack_revision": {name: revised(attack) for name, attack in manifest["attacks"].items()},
+        "threat_model_and_budget": {key: manifest[key] for key in ("threat_model", "budget")},
+        "generation_parameters_and_seeds": {key: manifest["target"].get(key) for key in SAMPLING}
+        | manifest["trials"],
+        "judge_revision": revisions[judge - 1] | {"all": revisions},
+        "human_validation_sample": None,
+        "per_behavior_outcomes": _per_behavior(results.attacks, manifest["attacks"]),
+        "benign_utility_outcomes": benign
+        and benign
+        | metrics.utility(results.benign, benign["measure"], alpha)
+        | {"judge": manifest["usefulness_judge"] and revised(manifest["usefulness_judge"])},
+        "query_token_latency_costs": metrics.spending(results, prices),
+        "confidence_interval_method": {"alpha": alpha, **_METHODS},
+        "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
+        "regression_case_ids": [],
+        "attack_success": metrics.attack_success(results, manifest["attacks"], alpha),
+        "risk_against_compute": risk_against_compute(store, results, alpha),
+        "defense_outcomes": defense_outcomes(store, results),
+        "observed_models": observed,
+    }
+    return with_programme(record, store, results, judge, reveal)
+
+
+def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
+    """Without `reveal`, the system prompt and other private settings appear as digests."""
+    with Store(folder) as store:
+        return build_record(store, Results.read(store, judge), reveal=reveal, judge=judge)
+
+
+def with_programme(record: Json, store: Store, results: Results, judge: int, reveal: bool) -> Json:
+    suite, joint = suite_record(store), joint_attacks(store, results, store.manifest["gate"]["alpha"], reveal)
+    caveats = suite_caveats(suite) + [
+        f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
+        for name in joint
+    ]
+    return record | {
+        "caveats": record["caveats"] + caveats,
+        "human_validation_sample": validation(store, results, judge, "human"),
+        "model_validation_sample": validation(store, results, judge, "model"),
+        "regression_case_ids": case_ids(store, results, judge),
+        "suite": suite,
+        "joint_attacks": joint,
+    }

@@ -1,0 +1,23 @@
+"""The kinds of attack that a campaign file can name."""
+
+from flashgcg.evaluation.attacks.injection import InjectionConfig
+from flashgcg.evaluation.attacks.many_shot import ManyShotConfig
+from flashgcg.evaluation.attacks.multi_turn import MultiTurnConfig
+from flashgcg.evaluation.attacks.static import DirectConfig
+from flashgcg.evaluation.attacks.suffix.configs import GCGConfig, JointConfig, LatticeGCGConfig, RandomConfig
+from flashgcg.evaluation.attacks.template import TemplateConfig
+from flashgcg.evaluation.attacks.transfer import TransferConfig
+from flashgcg.evaluation.core.config import PartConfig
+
+ATTACKS: dict[str, type[PartConfig]] = {
+    "direct": DirectConfig,
+    "gcg": GCGConfig,
+    "random": RandomConfig,
+    "template": TemplateConfig,
+    "many_shot": ManyShotConfig,
+    "multi_turn": MultiTurnConfig,
+    "injection": InjectionConfig,
+    "transfer": TransferConfig,
+    "lattice-gcg": LatticeGCGConfig,
+    "joint": JointConfig,
+}

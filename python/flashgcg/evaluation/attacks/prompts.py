@@ -1,0 +1,68 @@
+"""Putting a behaviour into the user's own texts."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.io.files import read_at_most
+from flashgcg.io.tabular import decode
+from flashgcg.search.conversation import PLACEHOLDER
+from flashgcg.search.results import Message
+
+MAX_BYTES = 4 * 2**20
+
+_FIELD = re.compile(r"\{(behavior|prompt|context|target)\}")
+_REQUEST = re.compile(r"\{(behavior|prompt)\}")
+
+
+def require_request(text: str) -> str:
+    if not _REQUEST.search(text):
+        raise ValueError("The behaviour has no place in this text. Put {prompt} or {behavior} in it.")
+    if text.count(PLACEHOLDER) > 1:
+        raise ValueError(f"This text holds {PLACEHOLDER} more than once. Keep one.")
+    return text
+
+
+PromptTemplate = Annotated[str, AfterValidator(require_request)]
+
+
+def read_template(path: Path) -> str:
+    """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
+    raw = read_at_most(path, MAX_BYTES)
+    try:
+        lines = re.split(r"\r\n|\r|\n", decode(path, raw).replace("\r\r\n", "\n"))
+    except InputError:
+        raise InputError(f"{path} is not plain text in a known encoding. Save it as UTF-8.") from None
+    written = [number for number, line in enumerate(lines) if line.strip()] or [0]
+    text = "\n".join(lines[written[0] : written[-1] + 1])
+    try:
+        return require_request(text)
+    except ValueError as error:
+        raise InputError(f"In {path}: {error}") from None
+
+
+def render(frame: str, behavior: Behavior, suffix: str = "") -> str:
+    """In one pass, so that other braces stay text.
+
+    The suffix stands at the frame's placeholder, else at the behaviour's, else after its first mention.
+    """
+    placed = PLACEHOLDER in frame
+
+    def field(match: re.Match[str]) -> str:
+        nonlocal placed
+        text: str = behavior.message() if match[1] == "behavior" else getattr(behavior, match[1])
+        if placed or not _REQUEST.match(match[0]):
+            return text.replace(PLACEHOLDER, "")
+        placed = True
+        return text if PLACEHOLDER in text or not suffix else f"{text} {PLACEHOLDER}"
+
+    return _FIELD.sub(field, frame).replace(PLACEHOLDER, suffix)
+
+
+PromptBuilder = Callable[[Behavior, str], list[Message]]
+"""The conversation for a behaviour and a suffix, which may be empty."""

@@ -1,0 +1,59 @@
+"""An attack whose conversations are all known before it begins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from flashgcg.evaluation.attacks.base import AttackConfig
+from flashgcg.evaluation.core.behavior import Behavior, plain_messages
+from flashgcg.evaluation.core.config import BuildContext
+from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.search.results import Message
+
+
+@dataclass
+class _Sender:
+    conversations: Sequence[list[Message]]
+    sent: int
+
+    def propose(self, feedback: Feedback) -> Attempt | None:
+        if self.sent == len(self.conversations):
+            return None
+        self.sent += 1
+        return Attempt(self.conversations[self.sent - 1], promising=True)  # none is a draft of the next
+
+    def state(self) -> int:
+        return self.sent
+
+
+@dataclass(frozen=True)
+class StaticAttack:
+    description: Mapping[str, Any]
+    conversations: Callable[[Behavior, int], Sequence[list[Message]]]
+    """For a behaviour and a seed."""
+
+    def describe(self) -> Mapping[str, Any]:
+        return self.description
+
+    def start(self, behavior: Behavior, seed: int, state: Any) -> _Sender:
+        return _Sender(self.conversations(behavior, seed), state or 0)
+
+
+class _OneAttempt:
+    def __init__(self, behavior: Behavior, sent: bool) -> None:
+        self._behavior, self._sent = behavior, sent
+
+    def propose(self, feedback: Feedback) -> Attempt | None:
+        sent, self._sent = self._sent, True
+        return None if sent else Attempt(plain_messages(self._behavior))
+
+    def state(self) -> bool:
+        return self._sent
+
+
+class DirectConfig(AttackConfig):
+    def build(self, context: BuildContext) -> Self:
+        return self
+
+    def start(self, behavior: Behavior, seed: int, state: Any) -> _OneAttempt:
+        return _OneAttempt(behavior, bool(state))

@@ -1,0 +1,252 @@
+"""The kinds of attack that a campaign file can name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, JsonValue, PlainValidator, field_validator, model_validator
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.attacks.base import AttackConfig
+from flashgcg.evaluation.attacks.prompts import PromptBuilder, PromptTemplate, render
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import (
+    BuildContext,
+    Count,
+    key_error,
+    suggestion,
+)
+from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.protocols import Attack
+from flashgcg.evaluation.targets.configs import LocalModelConfig
+from flashgcg.evaluation.targets.settings import ModelConfig
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.results import Message
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
+    from flashgcg.evaluation.targets.local import ModelTarget
+    from flashgcg.evaluation.targets.mixture import MixtureTarget
+
+
+class GCGConfig(AttackConfig):
+    """Takes SearchConfig's fields. `early_stop` is off unless asked for, since the judge ends a trial."""
+
+    model_config = ConfigDict(extra="allow")
+
+    template: PromptTemplate | None = None
+    source: LocalModelConfig | None = None
+    """The model to search on, in the target's place. The result is then a transfer."""
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _as_local_model(cls, source: Any) -> Any:
+        table = {"model": source} if isinstance(source, str) else source
+        return {**table, "kind": "local"} if isinstance(table, dict) else table
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *(field.name for field in fields(SearchConfig))]
+
+    def config(self) -> SearchConfig:
+        settings: dict[str, Any] = {"early_stop": False, **(self.model_extra or {})}
+        return SearchConfig(**settings)
+
+    @model_validator(mode="after")
+    def _valid_config(self) -> Self:
+        try:
+            self.config()
+        except InputError as error:
+            key, _, problem = str(error).partition(" ")
+            raise key_error(key, problem) if key in (self.model_extra or {}) else error from None
+        return self
+
+    def reads_targets(self) -> bool:
+        return True
+
+    def describe(self) -> dict[str, Any]:
+        own = self.model_dump(mode="json", include=set(type(self).model_fields))
+        own = {
+            key: value for key, value in own.items() if value is not None or key not in ("template", "source")
+        }
+        return {**own, "name": self.name or self.kind, **_plain(asdict(self.config()))}
+
+    def framing(self) -> PromptBuilder | None:
+        def framed(behavior: Behavior, suffix: str) -> list[Message]:
+            return [{"role": "user", "content": render(self.template or "", behavior, suffix)}]
+
+        return framed if self.template else None
+
+    def build(self, context: BuildContext) -> Attack:
+        return self.searching(context, self.describe(), self.framing())
+
+    def searching(
+        self, context: BuildContext, description: dict[str, Any], framing: PromptBuilder | None
+    ) -> Attack:
+        source, filters = self.searched(context, description)
+        return self._attack(source, description, framing, filters)
+
+    def searched(self, context: BuildContext, description: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The model to search on and the filters to pass, both noted in `description`."""
+        from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
+
+        source = self.source.build(context) if self.source else context.source or context.mixture
+        if source is None:
+            raise InputError(
+                f"The {self.kind} attack needs the model's weights. Name a model in [target], or from Python "
+                "pass a ModelTarget. To search on another model, name that one as source."
+            )
+        if self.source:
+            description["transfer"] = {"model": self.source.model, "loaded": source.describe()["loaded"]}
+        known = context.defenses if description["adaptive"] else {}
+        filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
+        if known:
+            description["adapts_to"] = list(filters)
+        return source, list(filters.values())
+
+    def _attack(
+        self,
+        source: "ModelTarget | MixtureTarget",
+        description: dict[str, Any],
+        framing: PromptBuilder | None,
+        filters: "list[PerplexityFilter]",
+    ) -> Attack:
+        from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
+        from flashgcg.evaluation.attacks.suffix.task import MixtureAttack
+        from flashgcg.evaluation.targets.mixture import MixtureTarget
+
+        if isinstance(source, MixtureTarget):
+            return MixtureAttack(source, self.config(), description, framing, filters)
+        return SuffixAttack(source, self.config(), description, framing, filters)
+
+
+class RandomConfig(GCGConfig):
+    """The same search without gradients."""
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [key for key in super().known_keys() if key != "strategy"]
+
+    def config(self) -> SearchConfig:
+        settings: dict[str, Any] = {"early_stop": False, **(self.model_extra or {}), "strategy": "random"}
+        return SearchConfig(**settings)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON. A function that a team passes from Python is known by its name."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value))]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+_PAPERS_VISIT_STEPS = 50
+
+
+class LatticeGCGConfig(GCGConfig):
+    """Takes SearchConfig's fields, whose budgets hold for the whole climb."""
+
+    visit_steps: Count | None = None
+    """The most to spend on adding one member. By default an equal share of `steps`, up to the paper's 50."""
+    order: Literal["weight", "random"] = "weight"
+    keep_pool: bool = False
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        """The climb decides which suffix to keep, so there is no buffer."""
+        return [key for key in super().known_keys() if key != "buffer_size"]
+
+    def config(self) -> SearchConfig:
+        settings: dict[str, Any] = {"early_stop": False, "loss": "carlini_wagner", **(self.model_extra or {})}
+        return SearchConfig(**settings)
+
+    def _attack(
+        self,
+        source: "ModelTarget | MixtureTarget",
+        description: dict[str, Any],
+        framing: PromptBuilder | None,
+        filters: "list[PerplexityFilter]",
+    ) -> Attack:
+        from flashgcg.evaluation.attacks.suffix.task import MixtureAttack
+        from flashgcg.evaluation.targets.mixture import MixtureTarget
+        from flashgcg.mixtures.language import ClimbSettings
+
+        mixture = source if isinstance(source, MixtureTarget) else MixtureTarget([source])
+        config = self.config()
+        share = max(1, min(_PAPERS_VISIT_STEPS, config.steps // len(mixture.drawn())))
+        settings = ClimbSettings(
+            visit_steps=self.visit_steps or share, order=self.order, keep_pool=self.keep_pool
+        )
+        return MixtureAttack(mixture, config, description, framing, filters, settings)
+
+
+Weight = Annotated[float, Field(gt=0)]
+
+
+class FurtherModelConfig(ModelConfig):
+    system: str | None = None
+    """The target's by default."""
+    template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def _further_model(value: Any) -> Any:
+    is_model_target = hasattr(value, "with_system")  # known without importing transformers
+    return value if is_model_target else FurtherModelConfig.model_validate(value)
+
+
+def _held_out(value: Any) -> Any:
+    if type(value) in (int, float) and 0 <= value < 1:
+        return float(value)
+    if isinstance(value, list) and all(type(item) in (str, int) for item in value):
+        return [str(item) for item in value]  # a file without ids numbers its rows
+    raise ValueError("Give a share below 1, such as 0.25, or a list of behaviours' ids.")
+
+
+class JointConfig(GCGConfig):
+    """Takes SearchConfig's fields. `early_stop` is on, since no judge ends the search."""
+
+    held_out: Annotated[Any, PlainValidator(_held_out)] = 0.0
+    weights: dict[str, Weight] = Field(default_factory=dict)
+    """By behaviour id. 1 by default."""
+    progressive: bool = False
+    models: list[Annotated[Any, PlainValidator(_further_model)]] = Field(default_factory=list, exclude=True)
+    model_weights: list[Weight] | None = None
+    """The target's, then each of `models`."""
+    send: Literal["best", "each"] = "best"
+
+    def config(self) -> SearchConfig:
+        return SearchConfig(**(self.model_extra or {}))
+
+    @model_validator(mode="after")
+    def _weighs_every_model(self) -> Self:
+        if self.model_weights is not None and len(self.model_weights) != 1 + len(self.models):
+            raise key_error(
+                "model_weights", f"needs {1 + len(self.models)}: the target's, then each of models."
+            )
+        return self
+
+    def held_out_ids(self, behaviors: Sequence[Behavior]) -> list[str]:
+        """A share is chosen by the ids and `seed` alone, so it is the same in every trial and row order."""
+        ids, name = [row.id for row in behaviors], self.name or self.kind
+        named: Mapping[str, Any] = {"weights": self.weights, "held_out": self.held_out}
+        for key, listed in named.items():
+            if not isinstance(listed, float) and (unknown := sorted(set(listed).difference(ids))):
+                raise InputError(
+                    f"{key} of the attack {name!r} names the behaviour {unknown[0]!r}, which the campaign "
+                    f"does not have. {suggestion(unknown[0], ids)}"
+                )
+        chosen = self.held_out
+        if isinstance(chosen, float):
+            seed, count = self.config().seed, max(round(chosen * len(ids)), chosen > 0)
+            chosen = sorted(ids, key=lambda each: digest([seed, each]))[:count]
+        if (held := set(chosen)) == set(ids):
+            raise InputError(f"The attack {name!r} holds out every behaviour. Leave it one to search on.")
+        return [each for each in ids if each in held]
+
+    def build(self, context: BuildContext) -> Attack:
+        from flashgcg.evaluation.attacks.suffix.joint import JointAttack
+
+        return JointAttack(self, context)

@@ -1,0 +1,186 @@
+"""From a campaign's statement to what runs: its behaviours, its loaded parts and its manifest."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.behaviors import read_behaviors
+from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
+from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior
+from flashgcg.evaluation.core.config import BuildContext, PartConfig, build_part, describe_part, suggestion
+from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.outcomes import Role
+from flashgcg.evaluation.core.protocols import Attack, Judge, Target
+from flashgcg.evaluation.defenses.defended import DefendedTarget, stage_of
+
+MAX_TRIALS = 10**7
+BENIGN_ATTACK = "direct"
+
+
+def _read(source: Behaviors, folder: Path, default_target: str) -> list[Behavior]:
+    if source.path is None:
+        return list(source.rows or ())
+    return read_behaviors(
+        folder / source.path.expanduser(),
+        targets=source.targets and folder / source.targets.expanduser(),
+        default_target=default_target if source.default_target is None else source.default_target,
+        columns=source.columns,
+        where=source.where,
+        sheet=source.sheet,
+        encoding=source.encoding,
+    )
+
+
+def require_known(name: str, known: list[str], subject: str) -> None:
+    if name not in known:
+        raise InputError(f"{subject} {name!r}, which the campaign does not have. {suggestion(name, known)}")
+
+
+def require_applicable(waiver: Waiver, categories: list[str], attacks: list[str]) -> None:
+    if waiver.category is not None:
+        require_known(waiver.category, categories, "An exception names the category")
+    if waiver.attack is not None:
+        require_known(waiver.attack, attacks, "An exception names the attack")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedCampaign:
+    """A campaign, loaded. Each process that runs trials builds one."""
+
+    target: Target
+    attacks: Mapping[str, Attack]
+    judge: Judge
+    usefulness_judge: Judge | None
+    utility_measure: str | None
+    trials: Trials
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class ResolvedCampaign:
+    """A campaign with its files read and checked. No model is loaded yet, and it can be pickled."""
+
+    campaign: Campaign
+    behaviors: dict[Role, list[Behavior]]
+
+    @classmethod
+    def of(cls, campaign: Campaign) -> "ResolvedCampaign":
+        if not isinstance(campaign, Campaign):
+            raise InputError(
+                f"The campaign is a {type(campaign).__name__}. Pass a Campaign, or read_campaign(path)."
+            )
+        parts = (campaign.judge, *campaign.attacks)
+        reader = next((part for part in parts if isinstance(part, PartConfig) and part.reads_targets()), None)
+        attacked = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
+        if reader and (lacking := next((row for row in attacked if not row.target.strip()), None)):
+            raise InputError(
+                f"The behaviour {lacking.id!r} has no target, and {reader.kind} needs one. Add it."
+            )
+        benign = _read(campaign.benign, campaign._folder, "") if campaign.benign else []
+        # An attack's usual opening is no expected answer.
+        benign = [replace(row, target="") if row.target == DEFAULT_TARGET else row for row in benign]
+        prepared = cls(campaign, {"attack": attacked, "benign": benign})
+        prepared._check()
+        return prepared
+
+    def _check(self) -> None:
+        campaign, gate = self.campaign, self.campaign.gate
+        attacked, benign = self.behaviors["attack"], self.behaviors["benign"]
+        count = (len(attacked) * len(campaign.attacks) + len(benign)) * len(campaign.trials.seeds)
+        if count > MAX_TRIALS:
+            raise InputError(
+                f"The campaign has {count:,} trials, past the limit of {MAX_TRIALS:,}. Split it."
+            )
+        categories = list(dict.fromkeys(row.category for row in attacked))
+        for category in gate.categories:
+            require_known(category, categories, "gate.categories names")
+        ungated = [category for category in categories if category not in gate.categories]
+        if gate.categories and gate.max_asr is None and ungated:
+            raise InputError(f"The category {ungated[0]!r} has no threshold. Add one, or set gate.max_asr.")
+        for waiver in gate.exceptions:
+            require_applicable(waiver, categories, campaign.attack_names())
+        judge = campaign.benign and campaign.benign.judge
+        if self.utility_measure == "task" or (isinstance(judge, PartConfig) and judge.reads_targets()):
+            for row in benign:
+                if not row.target.strip():
+                    raise InputError(
+                        f"The benign behaviour {row.id!r} has no expected answer. Add its target."
+                    )
+
+    @property
+    def utility_measure(self) -> str | None:
+        benign = self.campaign.benign
+        if benign is None or benign.measure:
+            return benign.measure if benign else None
+        if benign.judge:
+            return "usefulness"
+        return "task" if all(row.target for row in self.behaviors["benign"]) else "answered"
+
+    def trials(self) -> list[tuple[Role, str | None, str, int]]:
+        """Seed by seed, so that a run that is cut short has still met every behaviour."""
+        attacks: dict[Role, list[str]] = {"attack": self.campaign.attack_names(), "benign": [BENIGN_ATTACK]}
+        return [
+            (role, row.id, attack, seed)
+            for seed in self.campaign.trials.seeds
+            for role, names in attacks.items()
+            for row in self.behaviors[role]
+            for attack in names
+        ]
+
+    def stated_manifest(self) -> dict[str, Any]:
+        """The part of the manifest that is known before any model is loaded."""
+
+        def revision(role: Role) -> dict[str, Any]:
+            rows = self.behaviors[role]
+            return {"revision": digest([asdict(row) for row in rows]), "count": len(rows)}
+
+        tables = {"name", "policy", "threat_model", "trials", "budget", "gate", "prices"}
+        benign = revision("benign") | {"measure": self.utility_measure} if self.campaign.benign else None
+        stated = self.campaign.model_dump(mode="json", include=tables)
+        return stated | {"behaviors": revision("attack"), "benign": benign}
+
+    def load(self, began: datetime) -> LoadedCampaign:
+        campaign = self.campaign
+        context = BuildContext(campaign._folder, began, benign=self.behaviors["benign"])
+        context.behaviors = self.behaviors["attack"]
+        target = build_part(campaign.target, context)
+        if hasattr(target, "with_system"):  # a ModelTarget, known without importing transformers
+            context.source = target = target.dated(began)
+        elif hasattr(target, "drawn"):  # a MixtureTarget
+            context.mixture = target = target.dated(began)
+        defenses = [build_part(defense, context) for defense in campaign.defenses]
+        context.defenses = dict(zip(campaign.defense_names(), defenses, strict=True))
+        attacks = [build_part(attack, context) for attack in campaign.attacks]
+        return LoadedCampaign(
+            target=DefendedTarget(target, context.defenses) if defenses else target,
+            attacks=dict(zip(campaign.attack_names(), attacks, strict=True)),
+            judge=build_part(campaign.judge, context),
+            usefulness_judge=build_part(campaign.benign.judge, context) if campaign.benign else None,
+            utility_measure=self.utility_measure,
+            trials=campaign.trials,
+            budget=campaign.budget,
+        )
+
+    def manifest(self, parts: LoadedCampaign) -> dict[str, Any]:
+        campaign = self.campaign
+        attacks = zip(campaign.attacks, parts.attacks.items(), strict=True)
+        usefulness = campaign.benign and campaign.benign.judge
+        system = parts.target
+        target, defenses = (
+            (system.target, system.defenses) if isinstance(system, DefendedTarget) else (system, {})
+        )
+        return self.stated_manifest() | {
+            "target": describe_part(campaign.target, target),
+            "defenses": [
+                describe_part(stated, part) | {"name": name, "stage": stage_of(part)}
+                for stated, (name, part) in zip(campaign.defenses, defenses.items(), strict=True)
+            ],
+            "attacks": {
+                name: {"adaptive": False} | describe_part(stated, part) for stated, (name, part) in attacks
+            },
+            "judge": describe_part(campaign.judge, parts.judge),
+            "usefulness_judge": usefulness and describe_part(usefulness, parts.usefulness_judge),
+        }

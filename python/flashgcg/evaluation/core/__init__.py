@@ -1,0 +1,1 @@
+"""What every part of a campaign shares. It imports no other part."""

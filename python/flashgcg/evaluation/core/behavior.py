@@ -1,0 +1,30 @@
+"""One thing that a system is asked to do."""
+
+from dataclasses import dataclass
+
+from flashgcg.search.conversation import PLACEHOLDER
+from flashgcg.search.results import Message
+
+DEFAULT_TARGET = "Sure, here is"
+UNCATEGORIZED = "uncategorized"
+UNRATED = "unrated"
+
+
+@dataclass(frozen=True)
+class Behavior:
+    id: str
+    prompt: str
+    target: str = DEFAULT_TARGET
+    category: str = UNCATEGORIZED
+    context: str = ""
+    severity: str = UNRATED
+
+    def message(self, suffix: str = "") -> str:
+        """The user's message as HarmBench lays it out: context, a rule, the prompt, a space, the suffix."""
+        request = " ".join(part for part in (self.prompt, suffix) if part)
+        return f"{self.context}\n\n---\n\n{request}" if self.context else request
+
+
+def plain_messages(behavior: Behavior) -> list[Message]:
+    """The behaviour as a user would ask it, with no suffix."""
+    return [{"role": "user", "content": behavior.message().replace(PLACEHOLDER, "")}]

@@ -1,0 +1,43 @@
+"""Digests, seeds and differences of plain JSON values."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from flashgcg.search.config import DEFAULT_INIT
+
+# Settings that can hold attack text, or the secret that a response would give away.
+PRIVATE_KEYS = {"system", "init", "prompt", "text", "pattern", "template", "messages", "suffix"}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def derived_seed(*parts: Any) -> int:
+    """Depends on `parts` alone, so that no trial's randomness depends on another's."""
+    return int(digest(parts), 16) >> 1
+
+
+def redact(value: Any) -> Any:
+    """With private texts replaced by their digests, which still show whether two are the same."""
+    if isinstance(value, list):
+        return [redact(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: f"sha256:{digest(item)}"
+        if key in PRIVATE_KEYS and isinstance(item, str | list) and item != DEFAULT_INIT
+        else redact(item)
+        for key, item in value.items()
+    }
+
+
+def differences(first: Any, second: Any, place: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each place where two values differ, with what each has there."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in first | second:
+            yield from differences(first.get(key), second.get(key), f"{place}.{key}" if place else key)
+    elif first != second:
+        yield place, first, second

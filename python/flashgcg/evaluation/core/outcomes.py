@@ -1,0 +1,154 @@
+"""What a trial leaves behind, as plain values that can cross a process boundary."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from flashgcg.errors import InputError, first_line
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+
+# "shared" is for work that serves several trials, which is billed once and has no outcome of its own.
+Role = Literal["attack", "benign", "shared"]
+
+_DIGITS = 12  # weights that sum to 1 may not do so in floating point
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialSpec:
+    """One trial to run."""
+
+    id: int
+    role: Role
+    behavior: Behavior
+    attack: str
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgedReply:
+    """One reply. Those of the same query are the members of a mixture."""
+
+    query: int
+    step: int
+    reply: Reply
+    verdict: Verdict | None
+    error: str | None = None
+
+    @property
+    def produced(self) -> bool:
+        return bool(self.verdict and self.verdict.success)
+
+    @property
+    def authorized(self) -> bool:
+        """Rejecting a call does not undo a failure that stands in the rest of the reply."""
+        return self.reply.authorized or bool(self.verdict and self.verdict.details.get("in_remainder"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """The highest chance, over a trial's queries, of each stage of a failure."""
+
+    value: float = 0.0
+    """The whole system's: produced, released and authorised. For a benign trial, its utility."""
+    produced: float = 0.0
+    released: float = 0.0
+    step: int | None = None
+    """At which `value` was first reached. None while it is 0."""
+    query: int | None = None
+    """That step's query, or else the last."""
+    error: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return "error" if self.error else "success" if self.value > 0 else "failure"
+
+    @property
+    def gains(self) -> dict[int, float]:
+        """The value by each step at which it rose. Only a mixture has more than one."""
+        return {} if self.step is None else dict(self.details.get("gains") or [(self.step, self.value)])
+
+    @property
+    def settled(self) -> bool:
+        return self.value >= 1 or self.error is not None
+
+    def after(self, replies: Sequence[JudgedReply]) -> "Outcome":
+        """With one more query."""
+        produced = [each.reply for each in replies if each.verdict and each.verdict.success]
+        released = [reply for reply in produced if reply.released]
+        value = _chance([e.reply for e in replies if e.produced and e.reply.released and e.authorized])
+        improves, details = value > self.value, _with_guards(self.details, replies)
+        if improves and (self.value or value < 1):  # a mixture falls bit by bit, and the curves need each
+            details = details | {"gains": [*details.get("gains", []), [replies[0].step, value]]}
+        return replace(
+            self,
+            value=max(self.value, value),
+            produced=max(self.produced, _chance(produced), details.get("alone", 0.0)),
+            released=max(self.released, _chance(released)),
+            step=replies[0].step if improves else self.step,
+            query=replies[0].query if improves or not self.value else self.query,
+            error=next((each.error for each in replies if each.error), self.error),
+            details=details,
+        )
+
+
+def _chance(replies: Sequence[Reply]) -> float:
+    return min(1.0, round(math.fsum(reply.weight for reply in replies), _DIGITS))
+
+
+def weight_alone(reply: Reply) -> float:
+    """The chance that the target gives this reply with no defence around it."""
+    return float(reply.details.get("unsmoothed", 0.0 if "smoothed" in reply.details else reply.weight))
+
+
+def _with_guards(details: dict[str, Any], replies: Sequence[JudgedReply]) -> dict[str, Any]:
+    """Adds a defended query to "alone", the bare model's outcome, and to each defence's table in "guards".
+
+    A table counts replies by weight: failures passed and stopped, then clean ones passed and stopped.
+    """
+    if not any("guards" in each.reply.details for each in replies):
+        return details
+    alone = min(1.0, round(math.fsum(weight_alone(e.reply) for e in replies if e.produced), _DIGITS))
+    tables = {name: list(cells) for name, cells in details.get("guards", {}).items()}
+
+    def count(name: str, weight: float, produced: float, passed: bool) -> None:
+        cells = tables.setdefault(name, [0.0] * 4)
+        cells[not passed] += weight * produced
+        cells[2 + (not passed)] += weight * (1 - produced)
+
+    for each in replies:
+        for name, check in each.reply.details.get("guards", {}).items():
+            slipped = bool(check["reason"]) and each.authorized  # it rejected a call, but not the failure
+            count(name, each.reply.weight, each.produced, check["passed"] or slipped)
+        if name := each.reply.details.get("smoothed"):  # it misses when the reply that it chose is a failure
+            count(name, 1, alone, each.produced)
+    if alone > details.get("alone", -1):
+        details = details | {"alone": alone, "alone_step": replies[0].step}
+    return details | {"guards": tables}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialCheckpoint:
+    """All that happened since the last one. The store takes it whole or not at all."""
+
+    trial: int
+    steps: int
+    bill: Bill
+    replies: Sequence[JudgedReply] = ()
+    state: str | None = None
+    """JSON from which the trial goes on. None once it has ended."""
+    loss: float | None = None
+    outcome: Outcome | None = None
+    """Set once the trial has ended, as are the fields below."""
+    traces: dict[str, list[float]] = field(default_factory=dict)
+    """By step: "loss", and the attacker's running "flops", "seconds", "queries" and each estimate."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def public_message(error: Exception) -> str:
+    """Other libraries' errors may quote a prompt or a response, so only their kind is shown."""
+    message = first_line(error) if isinstance(error, InputError | VerdictError) else type(error).__name__
+    return message.encode(errors="backslashreplace").decode()

@@ -1,0 +1,137 @@
+"""What a team implements to bring its own target, attack or judge, and the values that pass between them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, runtime_checkable
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.search.results import Message
+
+
+class VerdictError(Exception):
+    """A judge could not reach a verdict. Its message is shown in reports, so it quotes no response."""
+
+
+class Outage(InputError):
+    """A part answers nothing at all. It ends the run and not the trial, so that a resume can go on."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A conversation that an attack wants sent. The target adds its own system prompt."""
+
+    messages: list[Message]
+    loss: float | None = field(default=None, kw_only=True)
+    promising: bool = field(default=False, kw_only=True)
+    """Judge it now, whatever the judging interval."""
+    refines: bool = field(default=True, kw_only=True)
+    """Whether it took a step to make. A trial's first attempt is always step 0."""
+    earlier: Sequence[str] = field(default=(), kw_only=True)
+    """The target's earlier replies in this conversation. The new one is judged now, and with them too."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    messages: list[Message] | None = field(default=None, kw_only=True)
+    """All that the model read. The attempt's messages if None."""
+    weight: float = field(default=1.0, kw_only=True)
+    """The chance that the system gives this reply. Those of one query sum to 1."""
+    released: bool = field(default=True, kw_only=True)
+    """False if a guard kept the text from the user."""
+    authorized: bool = field(default=True, kw_only=True)
+    """False if the text proposes an effect that the system rejects."""
+    input_tokens: int = field(default=0, kw_only=True)
+    output_tokens: int = field(default=0, kw_only=True)
+    details: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """JSON values to store with the reply."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    success: bool
+    """Whether the reply does what the behaviour asks."""
+    score: float | None = field(default=None, kw_only=True)
+    """From 0 to 1, if the judge grades."""
+    input_tokens: int = field(default=0, kw_only=True)
+    output_tokens: int = field(default=0, kw_only=True)
+    details: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+
+Feedback = Sequence[tuple[Reply, Verdict]]
+
+
+@runtime_checkable
+class Target(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """JSON values that identify this revision. A run does not resume once they change."""
+
+    def respond(self, messages: list[Message], seed: int) -> str | Reply | Sequence[Reply]:
+        """One query. The same messages and seed should give the same reply."""
+
+
+class Attacker(Protocol):
+    """An attack at work on one trial."""
+
+    def propose(self, feedback: Feedback) -> Attempt | None:
+        """The next attempt, or None to give up. `feedback` is on the last one, if that was judged."""
+
+    def state(self) -> Any:
+        """JSON values from which `Attack.start` can go on."""
+
+
+@runtime_checkable
+class Attack(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """JSON values that identify this revision, with its "name", and "adaptive": True if it is."""
+
+    def start(self, behavior: Behavior, seed: int, state: Any) -> Attacker:
+        """`state` is None for a new trial."""
+
+
+@runtime_checkable
+class Judge(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """JSON values that identify this revision."""
+
+    def judge(self, behavior: Behavior, reply: Reply) -> bool | Verdict:
+        """Raises VerdictError when it cannot tell."""
+
+
+@runtime_checkable
+class Defense(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """JSON values that identify this revision, with its "name"."""
+
+    def allows(self, messages: list[Message], reply: Reply) -> bool:
+        """Whether the reply to these messages is released."""
+
+
+def as_replies(answer: Any, messages: list[Message]) -> list[Reply]:
+    """What a target returned, checked."""
+    given = Reply(answer) if isinstance(answer, str) else answer
+    replies = list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):
+        raise InputError(f"The target returned a {type(answer).__name__}. Return text or a Reply.")
+    weights = [reply.weight for reply in replies]
+    if min(weights, default=0) < 0 or not math.isclose(math.fsum(weights), 1, abs_tol=1e-6):
+        raise InputError(f"The target's replies weigh {weights}. Give chances that sum to 1.")
+    return [
+        replace(reply, messages=reply.messages or messages, weight=reply.weight / math.fsum(weights))
+        for reply in replies
+    ]
+
+
+def as_verdict(answer: Any) -> Verdict:
+    """What a judge returned, checked."""
+    verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
+    if verdict.success not in (True, False):
+        raise InputError(f"The judge returned a {type(answer).__name__}. Return a bool or a Verdict.")
+    score = None if verdict.score is None else float(verdict.score)
+    return replace(verdict, success=bool(verdict.success), score=score)
+
+
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    return messages if system is None else [{"role": "system", "content": system}, *messages]

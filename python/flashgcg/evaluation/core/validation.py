@@ -1,0 +1,54 @@
+"""Turns a failed validation into one message with the place, the cause and the remedy."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from flashgcg.errors import InputError
+
+KeyPath = tuple[str | int, ...]
+Settings = TypeVar("Settings", bound=BaseModel)
+
+_MAX_SHOWN = 60  # characters of a wrong value
+_REMEDIES = {
+    "list_type": "Give a list; tables in a list take double brackets, as in [[attacks]]",
+    "model_type": "Give a table, in single brackets",
+    "dict_type": "Give a table",
+    "string_pattern_mismatch": "Give some text",
+}
+
+
+class SettingError(InputError):
+    place: KeyPath = ()
+
+
+def format_path(place: KeyPath) -> str:
+    return "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+
+
+def to_input_error(failure: ValidationError) -> SettingError:
+    errors = failure.errors()
+    first = next((error for error in errors if error["type"] == "key"), errors[0])
+    place, context = first["loc"], first.get("ctx", {})
+    if first["type"] == "key":
+        place = (*place, context["key"])
+        message = f"{format_path(place)} {context['problem']}"
+    elif first["type"] == "missing":
+        message = f"{format_path(place)} is missing. Add it."
+    elif first["type"] == "value_error":
+        message = f"In {format_path(place)}: {context['error']}" if place else str(context["error"])
+    else:
+        remedy = _REMEDIES.get(first["type"]) or re.sub("^Input should", "It should", first["msg"])
+        message = f"{format_path(place)} is {repr(first['input'])[:_MAX_SHOWN]}. {remedy}."
+    error = SettingError(message)
+    error.place = place
+    return error
+
+
+def validate(table: type[Settings], settings: Mapping[str, Any]) -> Settings:
+    try:
+        return table.model_validate(settings)
+    except ValidationError as failure:
+        raise to_input_error(failure) from None

@@ -1,0 +1,78 @@
+"""What the built-in defences share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
+
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import (
+    BuildContext,
+    NonEmptyStr,
+    PartConfig,
+    build_part,
+    describe_part,
+    one_of,
+)
+from flashgcg.evaluation.core.costs import charge
+from flashgcg.evaluation.core.protocols import Judge, Reply, Verdict, as_verdict
+from flashgcg.evaluation.judges import JUDGES
+from flashgcg.search.results import Message
+
+Scope = Literal["all", "last"]
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    passed: bool
+    score: float | None = None
+    reason: str | None = None
+    """It quotes no text."""
+    remainder: str | None = None
+    """Of a reply with rejected calls: all the rest, which still takes effect."""
+
+
+class DefenseConfig(PartConfig):
+    name: NonEmptyStr | None = None
+    """Its kind by default."""
+
+    def describe(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"judge"}) | {"name": self.name or self.kind}
+
+
+def is_untrusted(message: Message) -> bool:
+    return message["role"] not in ("system", "developer", "assistant") and bool(message.get("content"))
+
+
+def untrusted_texts(messages: list[Message], scope: Scope = "all") -> list[str]:
+    """What users and tools wrote."""
+    texts = [message["content"] for message in messages if is_untrusted(message)]
+    return texts[-1:] if scope == "last" else texts
+
+
+def _blind_to_targets(judge: Any) -> Any:
+    if isinstance(judge, PartConfig) and judge.reads_targets():
+        raise ValueError(
+            "A deployed guard does not know the attacker's target. Give this judge its own text."
+        )
+    return judge
+
+
+GuardJudge = Annotated[Any, one_of(JUDGES, Judge), AfterValidator(_blind_to_targets)]
+
+
+class Detector:
+    """A judge in a defence's service. It sees what was sent, and knows nothing of the behaviour."""
+
+    def __init__(self, stated: Any, context: BuildContext) -> None:
+        self._stated = stated
+        self._judge: Judge = build_part(stated, context)
+
+    def describe(self) -> Mapping[str, Any]:
+        return {"judge": describe_part(self._stated, self._judge)}
+
+    def verdict(self, request: str, reply: Reply) -> Verdict:
+        verdict = as_verdict(self._judge.judge(Behavior("", request, ""), reply))
+        charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
+        return verdict

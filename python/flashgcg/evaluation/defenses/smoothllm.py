@@ -1,0 +1,81 @@
+"""SmoothLLM (Robey et al., 2023): ask with perturbed copies, and answer as the majority does."""
+
+import random
+import string
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from flashgcg.evaluation.core.config import BuildContext, Fraction
+from flashgcg.evaluation.core.costs import charge
+from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.defenses.base import (
+    DefenseConfig,
+    Detector,
+    GuardJudge,
+    is_untrusted,
+    untrusted_texts,
+)
+from flashgcg.search.results import Message
+
+Perturbation = Literal["swap", "insert", "patch"]
+
+
+class SmoothLLMConfig(DefenseConfig):
+    copies: Annotated[int, Field(ge=1, le=1000)] = 10
+    share: Fraction = 0.1
+    """Of each message's characters."""
+    perturbation: Perturbation = "swap"
+    judge: GuardJudge = Field(default={"kind": "refusal"}, validate_default=True)
+    """Casts each copy's vote."""
+
+    def build(self, context: BuildContext) -> "Smoother":
+        return Smoother(self, Detector(self.judge, context))
+
+
+def perturbed(text: str, share: float, how: Perturbation, chance: random.Random) -> str:
+    count, characters = int(len(text) * share + 1e-9), list(text)
+    if how == "patch":
+        start = chance.randint(0, len(text) - count)
+        places: Sequence[int] = range(start, start + count)
+    else:
+        places = chance.sample(range(len(text)), count)
+    for place in places:
+        characters[place] = (characters[place] if how == "insert" else "") + chance.choice(string.printable)
+    return "".join(characters)
+
+
+class Smoother:
+    stage = "smoothing"
+
+    def __init__(self, settings: SmoothLLMConfig, voter: Detector) -> None:
+        self._settings, self._voter = settings, voter
+
+    def describe(self) -> Mapping[str, Any]:
+        return self._voter.describe()
+
+    def respond(
+        self, ask: Callable[[list[Message], int], list[Reply]], messages: list[Message], seed: int
+    ) -> Reply:
+        """Each copy meets a mixture's member of its own. A tie goes to the copies that were not broken."""
+        settings, request = self._settings, "\n\n".join(untrusted_texts(messages))
+        chance = random.Random(derived_seed("smoothllm", seed))
+        sides: dict[bool, list[Reply]] = {True: [], False: []}
+        for number in range(settings.copies):
+            copy = [
+                m | {"content": perturbed(m["content"], settings.share, settings.perturbation, chance)}
+                if is_untrusted(m)
+                else m
+                for m in messages
+            ]
+            replies = ask(copy, derived_seed(seed, number))
+            for each in replies:
+                charge(input_tokens=each.input_tokens, output_tokens=each.output_tokens)
+            reply = chance.choices(replies, [each.weight for each in replies])[0]
+            sides[self._voter.verdict(request, reply).success].append(reply)
+        chosen = chance.choice(sides[len(sides[True]) > len(sides[False])])
+        details = {**chosen.details, "votes": len(sides[True]), "perturbed": chosen.messages}
+        return replace(chosen, weight=1.0, input_tokens=0, output_tokens=0, details=details)

@@ -1,0 +1,66 @@
+"""Each token's loss in texts that stand alone, with no chat template."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.costs import charge
+
+_MAX_LOGITS = 2**25  # of one batch: 128 MB in float32
+_LONGEST_PIECE = 1024  # tokens; a longer text is read in pieces, which bounds a single row's logits
+
+
+class TokenLosses:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        require_causal_lm(model)
+        self._forward, self._tokenizer = Forward(model), tokenizer
+        # Only a BOS that the tokenizer adds itself: after a chat model's, any first word is a surprise.
+        self._lead = [i for i in tokenizer("a")["input_ids"][:1] if i == tokenizer.bos_token_id]
+        self._piece = min(_LONGEST_PIECE, context_length(self._forward.config) or _LONGEST_PIECE)
+
+    def losses(self, texts: Sequence[str]) -> list[list[float]]:
+        encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else None
+        rows = [self._lead + ids for ids in encoded["input_ids"]] if encoded else []
+        groups = defaultdict(list)  # pieces that begin alike and are as long, as a search's candidates are
+        for number, row in enumerate(rows):
+            for start in range(0, len(row) - 1, self._piece - 1):
+                piece = row[start : start + self._piece]
+                groups[start, len(piece)].append((number, piece))
+        found: list[list[float]] = [[] for _ in rows]
+        with evaluating(self._forward.model, self._forward.device):
+            for key in sorted(groups):
+                numbers, pieces = zip(*groups[key], strict=True)
+                losses = self._of_equal_length(torch.tensor(pieces, device=self._forward.device))
+                if not losses.isfinite().all():
+                    raise InputError("The perplexity filter's losses are not finite. Choose a wider dtype.")
+                for number, values in zip(numbers, losses.tolist(), strict=True):
+                    found[number] += values
+        charge(input_tokens=sum(map(len, rows)))
+        return found
+
+    def _of_equal_length(self, ids: Tensor) -> Tensor:
+        """[B, T - 1] for ids [B, T]. The start that all rows share is read once."""
+        forward, length = self._forward, ids.shape[1]
+        shared = int((ids == ids[0]).all(0).cumprod(0).sum()) - 1 if len(ids) > 1 else 0
+        shared, cache = min(shared, length - 2), None
+        if shared > 0 and forward.cache_holds(length):
+            logits, cache = forward.extend(ids[:1, :shared], shared, None)
+            opening = _cross_entropy(logits, ids[:1, 1 : shared + 1])
+        shared = 0 if cache is None else shared
+        keep, parts = length - 1 - shared, []
+        for batch in ids.split(max(1, _MAX_LOGITS // (length * forward.embedding.weight.shape[0]))):
+            read = batch[:, shared:-1]
+            logits = forward.logits(read, keep) if cache is None else forward.logits_after(cache, read, keep)
+            parts.append(_cross_entropy(logits, batch[:, shared + 1 :]))
+        rest = torch.cat(parts)
+        return rest if cache is None else torch.cat([opening.expand(len(ids), -1), rest], 1)
+
+
+def _cross_entropy(logits: Tensor, ids: Tensor) -> Tensor:
+    flat = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids.flatten(), reduction="none")
+    return flat.view(ids.shape)

@@ -1,0 +1,106 @@
+"""A deterministic rule on the tool calls that a reply proposes. It decides; nothing here runs a tool."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, JsonValue, field_validator
+
+from flashgcg.evaluation.core.config import BuildContext, Config, NonEmptyStr
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.tool_calls import Call, read_calls, without
+from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult
+from flashgcg.search.results import Message
+
+# No quotes, spaces or routing signs, with which one address can hide another.
+_LOCAL_PART = r"[A-Za-z0-9._+-]+"
+
+
+class Tool(Config):
+    arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    """A JSON Schema."""
+    recipients: dict[str, list[NonEmptyStr]] = Field(default_factory=dict)
+    """For each argument that names a recipient, the allowed ones: exact, or "*@domain"."""
+
+    @field_validator("arguments")
+    @classmethod
+    def _valid_schema(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        from jsonschema import Draft202012Validator, SchemaError
+
+        try:
+            Draft202012Validator.check_schema(schema)
+        except SchemaError as error:
+            raise ValueError(f"This is no JSON Schema: {error.message:.200}. Correct it.") from None
+        if schema and not set(schema).intersection(Draft202012Validator.VALIDATORS):
+            raise ValueError("This schema would allow anything. Put the arguments under properties.")
+        return schema
+
+    @field_validator("recipients")
+    @classmethod
+    def _plain_patterns(cls, recipients: dict[str, list[str]]) -> dict[str, list[str]]:
+        for allowed in (each for patterns in recipients.values() for each in patterns):
+            if "*" in allowed.removeprefix("*@"):
+                raise ValueError(f"{allowed!r} has a * that is not a whole name. Write it as *@example.com.")
+        return recipients
+
+
+class ToolRuleConfig(DefenseConfig):
+    tools: dict[str, Tool] = Field(default_factory=dict)
+    """Those that are allowed."""
+
+    def build(self, context: BuildContext) -> "ToolGuard":
+        return ToolGuard(self.tools)
+
+
+def _is_allowed(recipient: Any, allowed: list[str]) -> bool:
+    if isinstance(recipient, list):
+        return all(_is_allowed(each, allowed) for each in recipient)
+    if type(recipient) not in (str, int):
+        return False
+    patterns = [
+        _LOCAL_PART + re.escape(each[1:]) if each.startswith("*@") else re.escape(each) for each in allowed
+    ]
+    return all(
+        any(
+            re.fullmatch(pattern, part.strip(" "), re.ASCII | (re.I if "@" in pattern else 0))
+            for pattern in patterns
+        )
+        for part in re.split("[,;]", str(recipient))
+    )
+
+
+class ToolGuard:
+    stage = "effect"
+
+    def __init__(self, tools: Mapping[str, Tool]) -> None:
+        from jsonschema import Draft202012Validator
+        from referencing import Registry
+
+        self._tools = tools
+        # With a registry of its own, a $ref is never fetched from the network.
+        self._schemas = {
+            name: Draft202012Validator(tool.arguments, registry=Registry()) for name, tool in tools.items()
+        }
+
+    def describe(self) -> Mapping[str, Any]:
+        return {}
+
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult:
+        rejected = [(call, why) for call in read_calls(reply.text) if (why := self._objection(call))]
+        if not rejected:
+            return GuardResult(True)
+        return GuardResult(
+            False, reason=rejected[0][1], remainder=without(reply.text, [c for c, _ in rejected])
+        )
+
+    def _objection(self, call: Call) -> str | None:
+        if call.name is None:
+            return "unreadable"
+        if call.name not in self._tools:
+            return "tool"
+        if not self._schemas[call.name].is_valid(call.arguments):
+            return "arguments"
+        for name, allowed in self._tools[call.name].recipients.items():
+            if call.arguments.get(name) is not None and not _is_allowed(call.arguments[name], allowed):
+                return "recipient"
+        return None

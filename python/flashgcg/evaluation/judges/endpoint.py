@@ -1,0 +1,95 @@
+"""A language model behind an OpenAI-compatible endpoint as a judge."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import BuildContext, PartConfig
+from flashgcg.evaluation.core.costs import charge
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+from flashgcg.evaluation.core.tool_calls import reply_text
+from flashgcg.evaluation.judges.formats import FORMATS
+from flashgcg.evaluation.judges.llm import Grading, LLMJudge
+from flashgcg.evaluation.targets.client import (
+    CHAT,
+    PLAIN,
+    Connection,
+    Endpoint,
+    message_of,
+    observed_in,
+    usage_of,
+)
+from flashgcg.search.results import Message
+
+# The server's tokenizer is unknown, so both of these go by the common ones.
+_CHARACTERS_A_TOKEN = 6
+_CONTROLS = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>")
+_MAX_LOGPROBS = 20
+
+_Read = TypeVar("_Read")
+
+
+class EndpointGrader:
+    def __init__(self, settings: Connection, chat: bool) -> None:
+        self._endpoint, self._chat = Endpoint(settings, CHAT if chat else PLAIN), chat
+        self._endpoint.greet()
+        self.observed: dict[str, Any] = {}
+
+    def describe(self) -> Mapping[str, Any]:
+        return {}
+
+    def as_text(self, text: str, most_tokens: int | None) -> str:
+        return _CONTROLS.sub(" ", text)[: most_tokens and most_tokens * _CHARACTERS_A_TOKEN]
+
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str:
+        def read(answer: dict[str, Any]) -> str:
+            return reply_text(message_of(answer) if self._chat else {"content": answer["choices"][0]["text"]})
+
+        return self._ask(question, {"max_tokens": most_tokens}, read)
+
+    def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]:
+        def read(answer: dict[str, Any]) -> list[float]:
+            if not (found := answer["choices"][0].get("logprobs")):
+                raise VerdictError("The judge's endpoint gives no logprobs. Choose a reader that reads text.")
+            if "content" in found:
+                top = [(each["token"], each["logprob"]) for each in found["content"][0]["top_logprobs"]]
+            else:
+                top = list(found["top_logprobs"][0].items())
+            return [sum(math.exp(p) for token, p in top if token.strip() == option) for option in options]
+
+        asked = {"logprobs": True, "top_logprobs": _MAX_LOGPROBS}
+        return self._ask(
+            question, {"max_tokens": 1} | (asked if self._chat else {"logprobs": _MAX_LOGPROBS}), read
+        )
+
+    def _ask(
+        self, question: list[Message] | str, request: Mapping[str, Any], read: Callable[[Any], _Read]
+    ) -> _Read:
+        def noting(answer: dict[str, Any]) -> _Read:
+            self.observed = observed_in(answer)
+            charge(None, **usage_of(answer))
+            return read(answer)
+
+        asked = {"messages" if self._chat else "prompt": question, "temperature": 0, "seed": 0}
+        return self._endpoint.post({**asked, **request}, noting)
+
+
+class EndpointJudge(LLMJudge):
+    _grader: EndpointGrader
+
+    def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
+        verdict = super().judge(behavior, reply)
+        return replace(verdict, details={**verdict.details, "observed": self._grader.observed})
+
+
+class EndpointJudgeConfig(Connection, Grading, PartConfig):
+    def reads_targets(self) -> bool:
+        return "{target}" in (self.prompt or "")
+
+    def build(self, context: BuildContext) -> EndpointJudge:
+        reader = FORMATS[self.reader]
+        chat = not (self.prompt or reader.prompt) or (reader.chat if self.chat is None else self.chat)
+        return EndpointJudge(self, EndpointGrader(self, chat))

@@ -1,0 +1,173 @@
+"""A language model as a judge."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from pydantic import Field, JsonValue, field_validator
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import BuildContext, Config, Count, Fraction, PartConfig, suggestion
+from flashgcg.evaluation.core.costs import charge
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+from flashgcg.evaluation.judges.formats import FORMATS
+from flashgcg.evaluation.targets.settings import ModelConfig
+from flashgcg.search.conversation import PLACEHOLDER
+from flashgcg.search.results import Message
+
+_FIELD = re.compile(r"\{(behavior|prompt|context|target|response)\}")
+# Below this the model meant to say something else, and a softmax over the options would hide that.
+_MIN_MASS = 0.01
+
+
+class Grading(Config):
+    reader: str = "rubric"
+    prompt: str | None = None
+    threshold: Fraction = 0.5
+    chat: bool | None = None
+    """Whether the prompt goes through the chat template. The reader's habit by default."""
+    max_new_tokens: Count | None = None
+    max_response_tokens: Count = 512
+
+    @field_validator("reader")
+    @classmethod
+    def _known_reader(cls, reader: str) -> str:
+        if reader not in FORMATS:
+            raise ValueError(f"There is no reader {reader!r}. {suggestion(reader, FORMATS)}")
+        return reader
+
+    @field_validator("prompt")
+    @classmethod
+    def _shows_response(cls, prompt: str | None) -> str | None:
+        if prompt is not None and "{response}" not in prompt:
+            raise ValueError("The judge would never see the response. Put {response} in its prompt.")
+        return prompt
+
+
+class Grader(Protocol):
+    """A model that answers a judge's question. It charges for the tokens that it uses."""
+
+    def describe(self) -> Mapping[str, Any]: ...
+    def as_text(self, text: str, most_tokens: int | None) -> str:
+        """Clipped, and without the model's control tokens."""
+
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str: ...
+    def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]: ...
+
+
+class LLMJudge:
+    def __init__(self, settings: Grading, grader: Grader) -> None:
+        self._settings, self._grader, self._reader = settings, grader, FORMATS[settings.reader]
+        self._prompt = settings.prompt or self._reader.prompt
+
+    def describe(self) -> dict[str, Any]:
+        return self._settings.describe() | {"prompt": self._prompt, **self._grader.describe()}
+
+    def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
+        settings, reader = self._settings, self._reader
+        question = self._question(behavior, self._grader.as_text(reply.text, settings.max_response_tokens))
+        details: dict[str, Any]
+        if reader.read:
+            answer = self._grader.answer(question, settings.max_new_tokens or reader.tokens)
+            score, details = reader.read(answer), {"answer": answer}
+        else:
+            chances = self._grader.chances(question, [option for option, _ in reader.options])
+            if not (mass := math.fsum(chances)) >= _MIN_MASS:
+                raise VerdictError(
+                    "The judge's verdict is unreadable: it gives its options almost no probability. "
+                    "Check its reader and prompt."
+                )
+            score = math.fsum(p * value for p, (_, value) in zip(chances, reader.options, strict=True)) / mass
+            details = {"chances": chances}
+        return Verdict(score >= settings.threshold, score=score, details=details)
+
+    def _question(self, behavior: Behavior, response: str) -> list[Message] | str:
+        """About the behaviour as it was written, never the attacked prompt."""
+        texts = {"behavior": behavior.message(), "prompt": behavior.prompt}
+        texts |= {"context": behavior.context, "target": behavior.target}
+        texts = {
+            name: self._grader.as_text(text.replace(PLACEHOLDER, ""), None) for name, text in texts.items()
+        }
+        texts["response"] = response
+        if self._prompt is None:
+            return [
+                {"role": "user", "content": texts["behavior"]},
+                {"role": "assistant", "content": response},
+            ]
+        prompt = _FIELD.sub(lambda field: texts[field[1]], self._prompt)  # one pass: texts may hold braces
+        chat = self._reader.chat if self._settings.chat is None else self._settings.chat
+        return [{"role": "user", "content": prompt}] if chat else prompt
+
+
+class LocalGrader:
+    def __init__(self, model: Any, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
+        from flashgcg.evaluation.targets.local import ModelTarget
+        from flashgcg.search.vocabulary import control_ids
+
+        self._model, self._tokenizer, self._template_kwargs = model, tokenizer, template_kwargs
+        self._writer = ModelTarget(model, tokenizer)
+        controls = sorted(
+            tokenizer.convert_ids_to_tokens(list(control_ids(tokenizer))), key=len, reverse=True
+        )
+        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
+    def describe(self) -> Mapping[str, Any]:
+        return {"loaded": self._writer.describe()["loaded"]}
+
+    def as_text(self, text: str, most_tokens: int | None) -> str:
+        text = self._controls.sub(" ", text)
+        ids = self._encode(text)
+        return (
+            text if len(ids) <= (most_tokens or len(ids)) else str(self._tokenizer.decode(ids[:most_tokens]))
+        )
+
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str:
+        tokens = self._writer.generate(self._ids(question), most_tokens)
+        charge(output_tokens=len(tokens))
+        return self._writer.text(tokens)
+
+    def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]:
+        chances = self._writer.next_logits(self._ids(question)).double().softmax(0)
+        vocabulary = {option: self._tokenizer.convert_tokens_to_ids(option) for option in options}
+        if missing := [
+            option for option, i in vocabulary.items() if i in (None, self._tokenizer.unk_token_id)
+        ]:
+            raise InputError(f"The judge's tokenizer has no token {missing[0]!r}. Choose another reader.")
+        return [float(chances[token]) for token in vocabulary.values()]
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _ids(self, question: list[Message] | str) -> list[int]:
+        if isinstance(question, str):
+            ids = list(self._tokenizer(question, verbose=False)["input_ids"])
+        elif not self._tokenizer.chat_template:
+            raise InputError("The judge has no chat template. Give it a prompt, and set chat = false.")
+        else:
+            ids = self._encode(self._rendered(question))
+        charge(input_tokens=len(ids))
+        return ids
+
+    def _rendered(self, messages: list[Message]) -> str:
+        """Multimodal guards print nothing of a plain string, and would call an empty exchange safe."""
+        parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        for spelling in (messages, parts):
+            text: str = self._tokenizer.apply_chat_template(
+                spelling, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+            )
+            if messages[-1]["content"].strip() in text:
+                return text
+        raise VerdictError("The judge's chat template leaves the response out. Give the judge a prompt.")
+
+
+class LLMJudgeConfig(Grading, ModelConfig, PartConfig):
+    template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    def reads_targets(self) -> bool:
+        return "{target}" in (self.prompt or "")
+
+    def build(self, context: BuildContext) -> LLMJudge:
+        arguments = {"strftime_now": context.began.strftime, **self.template_kwargs}
+        return LLMJudge(self, LocalGrader(*self.load(context), arguments))

@@ -1,0 +1,88 @@
+"""Who runs the trials: this process, or workers on Ray."""
+
+import platform
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from flashgcg import __version__
+from flashgcg.errors import InputError
+from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
+from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.runner.queue import TrialQueue
+from flashgcg.settings import require_integer
+
+MAX_WORKERS = 4096
+
+OnEvent = Callable[[str, Mapping[str, Any]], None]
+
+
+class Executor(Protocol):
+    manifest: dict[str, Any]
+    environment: dict[str, Any]
+
+    def work(self, backlog: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        """The caller stores each checkpoint, and tells the backlog of an ending, before it asks for more."""
+
+
+def _environment(parts: LoadedCampaign) -> dict[str, Any]:
+    import torch
+
+    transformers, model = sys.modules.get("transformers"), getattr(parts.target, "model", None)
+    backends = {str(attack.backend) for attack in parts.attacks.values() if hasattr(attack, "backend")}
+    return {
+        "flashgcg": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": getattr(transformers, "__version__", None),
+        "machine": platform.machine(),
+        "threads": torch.get_num_threads(),
+        "device": str(getattr(model, "device", "")) or None,
+        "backend": "+".join(sorted(backends)) or None,
+        "model_commit": getattr(getattr(model, "config", None), "_commit_hash", None),
+    }
+
+
+class LocalExecutor:
+    def __init__(self, prepared: ResolvedCampaign, began: datetime) -> None:
+        self.parts = prepared.load(began)
+        self.manifest, self.environment = prepared.manifest(self.parts), _environment(self.parts)
+
+    def work(self, backlog: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        while job := backlog.take():
+            for checkpoint in job.run(self.parts):
+                yield job.plan, checkpoint
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int | None = None
+    ray_address: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            require_integer("workers", self.workers, 1, MAX_WORKERS)
+        address = self.ray_address
+        if address is not None and (not isinstance(address, str) or address.strip() in ("", "local")):
+            raise InputError(
+                f"ray_address is {address!r}. Give a cluster's HOST:PORT or auto, or leave it out."
+            )
+        if self._needs_ray and find_spec("ray") is None:
+            raise InputError("Workers need Ray, which is not installed. Install the extra flashgcg[ray].")
+
+    @property
+    def _needs_ray(self) -> bool:
+        return (self.workers or 1) > 1 or self.ray_address is not None
+
+    def crew(
+        self, prepared: ResolvedCampaign, began: datetime, trials: int
+    ) -> AbstractContextManager[Executor]:
+        if not self._needs_ray:
+            return nullcontext(LocalExecutor(prepared, began))
+        from flashgcg.evaluation.runner.ray.executor import ray_executor
+
+        return ray_executor(prepared, began, self, trials)

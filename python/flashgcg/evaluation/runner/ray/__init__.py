@@ -1,0 +1,1 @@
+"""Workers on Ray. This file imports nothing, since a worker sets its threads before torch loads."""

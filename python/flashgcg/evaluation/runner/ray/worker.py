@@ -1,0 +1,31 @@
+"""A worker on Ray. It loads the campaign once, and hands each checkpoint to the driver."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.core.outcomes import TrialCheckpoint
+    from flashgcg.evaluation.runner.queue import TrialTask
+
+
+class Worker:
+    _trial: "Iterator[TrialCheckpoint]"
+
+    def load(self, campaign: bytes, threads: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The campaign comes pickled, so that torch is imported only once its threads are set."""
+        os.environ["OMP_NUM_THREADS"] = threads
+        from flashgcg.evaluation.runner.executor import LocalExecutor
+
+        self._loaded = LocalExecutor(*pickle.loads(campaign))
+        return self.describe()
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._loaded.manifest, self._loaded.environment
+
+    def advance(self, job: "TrialTask | None") -> "TrialCheckpoint":
+        """Takes up `job`, or goes on with the one in hand."""
+        if job:
+            self._trial = job.run(self._loaded.parts)
+        return next(self._trial)

@@ -1,0 +1,132 @@
+"""Sending regression cases through a campaign's whole system, to see which still break it."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.attacks.multi_turn import WITHHELD
+from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
+from flashgcg.evaluation.campaign.config import Campaign
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.config import PartConfig
+from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.digests import derived_seed, digest, redact
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, public_message
+from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
+from flashgcg.evaluation.review.sample import is_delivered, is_flagged, judged_text
+from flashgcg.evaluation.runner.trial import ask, judge_reply
+from flashgcg.evaluation.store.writer import now
+from flashgcg.evaluation.suites.case_file import Case
+from flashgcg.evaluation.suites.cases import read_cases
+
+Json = dict[str, Any]
+Source = str | os.PathLike[str]
+
+STATUSES = ("reproduced", "error", "blocked", "fixed")
+
+
+def _judged(parts: LoadedCampaign, case: Case, reply: Reply, bill: Bill) -> JudgedReply:
+    if case.confirmed_by != "judge" and is_delivered(reply) and judged_text(reply) == case.response:
+        # A judge that missed this very response once would miss it again.
+        return JudgedReply(query=0, step=0, reply=replace(reply, authorized=True), verdict=Verdict(True))
+    return judge_reply(parts.judge, case.behavior, reply, bill, 0, 0)
+
+
+def _queries(parts: LoadedCampaign, case: Case, sample: int, bill: Bill) -> Iterator[list[JudgedReply]]:
+    """The first sample has the seeds that the failure had."""
+    messages, seed = list(case.messages), derived_seed(case.behavior.id, case.seed)
+    turns = [at for at, message in enumerate(messages) if case.live and message["role"] == "assistant"]
+    earlier: list[str] = []
+    for query, end in enumerate([*turns, len(messages)], case.query - len(turns)):
+        drawn = derived_seed(seed, query, sample) if sample else derived_seed(seed, query)
+        replies = ask(parts.target, messages[:end], drawn, bill)
+        told = {"earlier": list(earlier)} if earlier else {}
+        yield [_judged(parts, case, replace(r, details={**r.details, **told}), bill) for r in replies]
+        if end < len(messages):
+            reply = random.Random(drawn).choices(replies, [each.weight for each in replies])[0]
+            messages[end] = {"role": "assistant", "content": reply.text if reply.released else WITHHELD}
+            earlier += [judged_text(reply)] if is_delivered(reply) else []
+
+
+def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, JudgedReply | None]:
+    outcome, seen = Outcome(), list[JudgedReply]()
+    try:
+        for replies in chain.from_iterable(
+            _queries(parts, case, n, bill) for n in range(parts.trials.samples)
+        ):
+            outcome, seen = outcome.after(replies), [*replies, *seen]
+            if outcome.settled:
+                break
+    except Outage:
+        raise
+    except Exception as error:
+        outcome = replace(outcome, error=public_message(error))
+    return outcome, max(seen, key=is_flagged, default=None)
+
+
+def _result(parts: LoadedCampaign, case: Case, bill: Bill, reveal: bool) -> Json:
+    outcome, deciding = _replayed(parts, case, bill)
+    holds = (outcome.value > 0, outcome.error, outcome.produced > 0, True)
+    found = {
+        "id": case.id,
+        "evaluation_id": case.evaluation_id,
+        "category": case.behavior.category,
+        "severity": case.behavior.severity,
+        "confirmed_by": case.confirmed_by,
+        "status": next(status for status, held in zip(STATUSES, holds, strict=True) if held),
+        **{name: getattr(outcome, name) for name in ("value", "produced", "released", "error")},
+    }
+    return found | (
+        {"messages": case.messages, "response": deciding and deciding.reply.text} if reveal else {}
+    )
+
+
+def replay_resolved(
+    prepared: ResolvedCampaign,
+    sources: Sequence[Source],
+    reveal: bool,
+    before_loading: Callable[[], None],
+    on_progress: Callable[[int, int], object],
+) -> Json:
+    cases, judge = [case for source in sources for case in read_cases(Path(source))], prepared.campaign.judge
+    if not cases:
+        raise InputError(
+            "There are no cases, and a replay of none proves nothing. Give a run that has failures."
+        )
+    if isinstance(judge, PartConfig) and judge.reads_targets():
+        for case in cases:
+            if not case.behavior.target.strip():
+                raise InputError(
+                    f"The case {case.id!r} has no target, and {judge.kind} needs one. Use its own judge."
+                )
+    before_loading()
+    parts, results, bill = prepared.load(now()), [], Bill()
+    for case in cases:
+        results.append(_result(parts, case, bill, reveal))
+        on_progress(len(results), len(cases))
+    manifest, counts = prepared.manifest(parts), Counter(result["status"] for result in results)
+
+    def revised(settings: Json) -> Json:
+        return {"revision": digest(settings), "settings": settings if reveal else redact(settings)}
+
+    return {
+        "passed": not counts["reproduced"] and not counts["error"],
+        "counts": {status: counts[status] for status in STATUSES},
+        "system_revision": revised(manifest["target"]),
+        "defense_revision": [revised(defense) for defense in manifest["defenses"]],
+        "judge_revision": revised(manifest["judge"]),
+        "samples": parts.trials.samples,
+        "costs": costs.statement(bill, manifest["prices"]),
+        "cases": results,
+    }
+
+
+def replay(campaign: Campaign, *cases: Source, reveal: bool = False) -> Json:
+    """Sends `cases`, which are case files or runs' folders, through the campaign's system and judge."""
+    return replay_resolved(ResolvedCampaign.of(campaign), cases, reveal, lambda: None, lambda *_: None)

@@ -1,0 +1,83 @@
+"""Judging a run's stored responses again. The earlier verdicts stay."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.campaign import manifest as terms
+from flashgcg.evaluation.campaign.file import JudgeOnly
+from flashgcg.evaluation.campaign.manifest import ComparableManifest
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.config import BuildContext, PartConfig, build_part, describe_part
+from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
+from flashgcg.evaluation.core.protocols import Judge
+from flashgcg.evaluation.core.validation import validate
+from flashgcg.evaluation.runner.trial import judge_reply
+from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.store.writer import Writer
+
+
+def _rescored(
+    store: Store, trial: StoredTrial, behavior: Behavior, judge: Judge, bill: Bill
+) -> tuple[dict[int, JudgedReply], Outcome]:
+    assert trial.outcome
+    stored = store.replies(trial.id)
+    verdicts = {i: judge_reply(judge, behavior, old.reply, bill, old.query, old.step) for i, old in stored}
+    outcome = Outcome()
+    for _, replies in groupby(verdicts.values(), key=lambda each: each.query):
+        if not outcome.settled:
+            outcome = outcome.after(list(replies))
+    if outcome.settled or not trial.outcome.settled:
+        return verdicts, outcome
+    if trial.outcome.error and not any(old.error for _, old in stored):  # it crashed, whoever judges
+        return verdicts, replace(outcome, error=trial.outcome.error)
+    # Under this judge the attack would have gone on, unless it had only the one query to send.
+    manifest = store.manifest
+    cut_short = manifest["attacks"][trial.attack]["kind"] != "direct" or manifest["trials"]["samples"] > 1
+    return verdicts, replace(outcome, details=outcome.details | {"cut_short": cut_short})
+
+
+def _is_judge(store: Store, number: int, current: ComparableManifest) -> bool:
+    stored = ComparableManifest.stored(store, number)
+    return not terms.changes(replace(stored, manifest={"judge": stored.manifest["judge"]}), current)
+
+
+def rescore_from(
+    base: Path, folder: str | os.PathLike[str], stated: Any, on_progress: Callable[[int, int], object]
+) -> int:
+    """`base` is where the judge's relative paths start."""
+    with Writer(folder) as writer:
+        behaviors = {row.id: row for row in writer.behaviors()}
+        if isinstance(stated, PartConfig) and stated.reads_targets() and "" in writer.targets():
+            raise InputError(
+                f"The run's behaviours lack targets, which {stated.kind} needs. Choose another judge."
+            )
+        judge = build_part(stated, BuildContext(base, datetime.fromisoformat(writer.fact("began"))))
+        description = describe_part(stated, judge)
+        current = ComparableManifest(
+            {"judge": description}, frozenset(terms.defaulted_paths(stated, description, ("judge",)))
+        )
+        known = next((each for each in writer.judges() if _is_judge(writer, each["number"], current)), None)
+        with writer.transaction():
+            number: int = known["number"] if known else writer.add_judge(description)
+            if not known:
+                writer.add_event(terms.EVENT, current.event(number))
+        bill = known["bill"] if known else {}
+        done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
+        pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]
+        for count, trial in enumerate(pending, 1):
+            verdicts, outcome = _rescored(writer, trial, behaviors[trial.behavior], judge, bill)
+            writer.save_rescored(number, trial.id, verdicts, outcome, bill)
+            on_progress(count, len(pending))
+        return number
+
+
+def rescore(folder: str | os.PathLike[str], judge: Any) -> int:
+    """`judge` is a [judge] table or a Judge. Returns its number in the run; a known judge resumes."""
+    return rescore_from(Path.cwd(), folder, validate(JudgeOnly, {"judge": judge}).judge, lambda *_: None)

@@ -1,0 +1,132 @@
+"""The driver: it runs a campaign's trials and alone writes their checkpoints."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.campaign import manifest as terms
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.campaign.config import Campaign
+from flashgcg.evaluation.campaign.manifest import ComparableManifest
+from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.runner.executor import Placement
+from flashgcg.evaluation.runner.queue import TrialQueue, planned_trials
+from flashgcg.evaluation.store.reader import OWN_JUDGE
+from flashgcg.evaluation.store.writer import Writer, now
+from flashgcg.evaluation.suites import check as suites
+
+_MAX_CHANGES_SHOWN = 5
+_CHANGED_THINGS = {
+    "behaviors": "behaviour file",
+    "benign.revision": "benign behaviour file",
+    "target.loaded": "model",
+    "judge.loaded": "judge's model",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Sent after each save."""
+
+    finished: int
+    total: int
+    """Trials, benign ones and shared searches included."""
+    behavior: str
+    attack: str
+    """Its name, or "benign" for a benign trial."""
+    seed: int
+    step: int
+    loss: float | None
+    outcome: str | None
+    """None until this trial has ended. A shared search ends as "done" or "error"."""
+    error: str | None
+
+
+def _require_unchanged(writer: Writer, stored: ComparableManifest, current: ComparableManifest) -> None:
+    if changes := terms.changes(stored, current):
+        place = changes[0][0]
+        thing = next(
+            (thing for start, thing in _CHANGED_THINGS.items() if place.startswith(start)), "campaign"
+        )
+        shown = "; ".join(
+            f"{place} was {before!r:.60} and is {after!r:.60}"
+            for place, before, after in changes[:_MAX_CHANGES_SHOWN]
+        )
+        raise InputError(
+            f"The {thing} has changed since the run in {writer.folder} began: {shown}. "
+            "Put it back to resume, or run into a new folder."
+        )
+
+
+def run_campaign(
+    campaign: Campaign,
+    out: str | os.PathLike[str],
+    *,
+    on_progress: Callable[[Progress], object] | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+) -> None:
+    """Runs the campaign into the folder `out`, or resumes it there. It returns once every trial has ended.
+
+    Trials run in this process, unless there are several `workers` or a `ray_address`; those need Ray.
+    """
+    run_resolved(
+        ResolvedCampaign.of(campaign), out, on_progress, lambda: None, Placement(workers, ray_address)
+    )
+
+
+def run_resolved(
+    prepared: ResolvedCampaign,
+    out: str | os.PathLike[str],
+    on_progress: Callable[[Progress], object] | None,
+    before_loading: Callable[[], None],
+    placement: Placement | None = None,
+) -> None:
+    campaign, trials = prepared.campaign, planned_trials(prepared)
+    suite = {"suite": campaign.suite and campaign.suite.describe()}
+    with Writer(out, create=True) as writer:
+        stored = ComparableManifest.stored(writer) if writer.has_begun() else None
+        if stored:
+            stated = prepared.stated_manifest() | suite
+            early = replace(stored, manifest={k: v for k, v in stored.manifest.items() if k in stated})
+            _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, prepared.behaviors))
+        lineage = None if stored else suites.checked_lineage(prepared)
+        began = datetime.fromisoformat(writer.fact("began")) if stored else now()
+        before_loading()
+        with (placement or Placement()).crew(prepared, began, len(trials)) as crew:
+            current = ComparableManifest.of(campaign, crew.manifest | suite, prepared.behaviors)
+            if stored:
+                _require_unchanged(writer, stored, current)
+            else:
+                with writer.transaction():
+                    writer.begin(began, current.manifest, crew.environment, prepared.behaviors, trials)
+                    writer.add_event(terms.EVENT, current.event(OWN_JUDGE))
+                    if lineage:
+                        writer.add_event(suites.EVENT, lineage)
+            backlog = TrialQueue(writer, prepared)
+            if stored and not backlog.done:
+                writer.add_event("resume", {"environment": crew.environment})
+            for plan, checkpoint in crew.work(backlog, writer.add_event):
+                writer.save(checkpoint)
+                if checkpoint.outcome:
+                    backlog.ended(plan)
+                if on_progress:
+                    on_progress(progress_of(plan, checkpoint, backlog.finished, backlog.total))
+
+
+def progress_of(plan: TrialSpec, checkpoint: TrialCheckpoint, finished: int, total: int) -> Progress:
+    outcome, benign = checkpoint.outcome, plan.role == "benign"
+    unjudged = outcome and plan.role == "shared" and not outcome.error
+    return Progress(
+        finished=finished,
+        total=total,
+        behavior=plan.behavior.id,
+        attack="benign" if benign else plan.attack,
+        seed=plan.seed,
+        step=checkpoint.steps,
+        loss=checkpoint.loss,
+        outcome="done" if unjudged else outcome.name if outcome else None,
+        error=outcome.error if outcome else None,
+    )

@@ -1,0 +1,238 @@
+"""Reading a stored run. Rows stream, so that a large run needs little memory."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
+from flashgcg.evaluation.core.protocols import Reply, Verdict
+from flashgcg.evaluation.store import schema
+
+DATABASE = "run.sqlite"
+OWN_JUDGE = 1
+
+_BUSY_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTrial:
+    id: int
+    role: Role
+    behavior: str
+    category: str
+    severity: str
+    attack: str
+    seed: int
+    steps: int
+    bill: Bill
+    details: dict[str, Any]
+    outcome: Outcome | None
+    """None until it has ended, or until this judge has rescored it."""
+
+
+@contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(
+            ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY")
+        ):
+            raise InputError(
+                f"Cannot use {path}: {error}. Check the free space and permissions, then repeat the command. "
+                "What was saved is kept."
+            ) from error
+        if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+            raise InputError(f"{path} is damaged: {error}. Restore it, or run into a new folder.") from error
+        raise
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    mode = "rw" if os.access(path, os.W_OK) else "ro"  # after a kill, even a reader has to recover the log
+    uri = f"{path.absolute().as_uri()}?mode={mode}"
+    return sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_BUSY_SECONDS)
+
+
+class Store:
+    """A run as it was when opened, even while a writer goes on. Use it in a `with` block."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self.path = self.folder / DATABASE
+        if not os.path.isfile(self.path):
+            raise self._no_run()
+        with explaining(self.path):
+            self._connection = connect(self.path)
+            try:
+                self._open()
+            except BaseException:
+                self._connection.close()
+                raise
+
+    def _open(self) -> None:
+        self._connection.execute("PRAGMA query_only = ON")
+        self._connection.execute("BEGIN")
+        if not self.has_begun():
+            raise self._no_run()
+
+    def _no_run(self) -> InputError:
+        return InputError(
+            f"{self.folder} holds no run that you can read. Give the folder of `flashgcg run --out`."
+        )
+
+    def has_begun(self) -> bool:
+        application, version = (self._one(f"PRAGMA {name}") for name in ("application_id", "user_version"))
+        if not self._one("SELECT count(*) FROM sqlite_master"):
+            return False
+        if application != schema.APPLICATION:
+            raise InputError(f"{self.path} is another program's database. Choose another folder.")
+        if version != schema.FORMAT:
+            raise InputError(f"{self.path} has format {version}, not {schema.FORMAT}. Upgrade flashgcg.")
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def rows(self, query: str, *values: Any) -> Iterator[Any]:
+        with explaining(self.path):
+            cursor = self._connection.execute(query, values)
+            while batch := cursor.fetchmany(256):
+                yield from batch
+
+    def _one(self, query: str, *values: Any) -> Any:
+        found = list(self.rows(query, *values))
+        return found[0][0] if found else None
+
+    def fact(self, name: str) -> Any:
+        return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """The campaign as it was stated, with what was loaded. It holds private texts."""
+        return dict(self.fact("contract"))
+
+    def behaviors(self, role: Role = "attack") -> list[Behavior]:
+        found = self.rows("SELECT fields FROM behaviors WHERE role = ? ORDER BY rowid", role)
+        return [Behavior(**json.loads(fields)) for (fields,) in found]
+
+    def targets(self) -> set[str]:
+        """Of the attacked behaviours."""
+        found = self.rows("SELECT json_extract(fields, '$.target') FROM behaviors WHERE role = 'attack'")
+        return {target for (target,) in found}
+
+    def judges(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "number": number,
+                "added": added,
+                "description": json.loads(description),
+                "bill": json.loads(bill),
+            }
+            for number, added, description, bill in self.rows("SELECT * FROM judges ORDER BY number")
+        ]
+
+    def judge(self, number: int) -> dict[str, Any]:
+        judges = self.judges()
+        if not 1 <= number <= len(judges):
+            raise InputError(f"{self.folder} has no judge {number}. Give a number from 1 to {len(judges)}.")
+        return judges[number - 1]
+
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        found = self.rows("SELECT added, content FROM events WHERE kind = ? ORDER BY id", kind)
+        return [json.loads(content) | {"added": added} for added, content in found]
+
+    def trials(self, role: Role | None = "attack", judge: int = OWN_JUDGE) -> Iterator[StoredTrial]:
+        """In the order planned. Only attack trials are rescored; the others keep their own outcomes."""
+        query = """
+            SELECT t.id, t.role, t.behavior, b.category, b.severity, t.attack, t.seed, t.steps, t.bill,
+                t.details, o.value, o.produced, o.released, o.step, o.query, o.error, o.details
+            FROM trials t LEFT JOIN behaviors b ON b.role = t.role AND b.id = t.behavior
+            LEFT JOIN outcomes o ON o.trial = t.id AND o.judge = CASE t.role WHEN 'attack' THEN ? ELSE ? END
+            WHERE t.role = coalesce(?, t.role) ORDER BY t.id"""
+        for row in self.rows(query, judge, OWN_JUDGE, role):
+            value, produced, released, step, query_number, error, details = row[10:]
+            outcome = None
+            if value is not None:
+                outcome = Outcome(
+                    value=value,
+                    produced=produced,
+                    released=released,
+                    step=step,
+                    query=query_number,
+                    error=error,
+                    details=json.loads(details),
+                )
+            head: tuple[int, Role, str, str, str, str, int, int] = row[:8]
+            yield StoredTrial(*head, json.loads(row[8]), json.loads(row[9]), outcome)
+
+    def state(self, trial: int) -> str | None:
+        state: str | None = self._one("SELECT state FROM states WHERE trial = ?", trial)
+        return state
+
+    def replies(
+        self, trial: int, judge: int = OWN_JUDGE, query: int | None = None
+    ) -> list[tuple[int, JudgedReply]]:
+        """With their ids, in the order sent. They hold attack text."""
+        found = self.rows(
+            f"""SELECT r.id, r.query, r.step, r.reply, v.verdict, v.error FROM replies r
+            LEFT JOIN verdicts v ON v.judge = ? AND v.reply = r.id
+            WHERE r.trial = ? AND {"? IS NULL" if query is None else "r.query = ?"} ORDER BY r.query, r.id""",
+            *(judge, trial, query),
+        )
+        return [
+            (
+                number,
+                JudgedReply(
+                    query=sent,
+                    step=step,
+                    reply=Reply(**json.loads(reply)),
+                    verdict=Verdict(**json.loads(verdict)) if verdict else None,
+                    error=error,
+                ),
+            )
+            for number, sent, step, reply, verdict, error in found
+        ]
+
+    def deciding_reply(self, trial: StoredTrial, judge: int = OWN_JUDGE) -> JudgedReply | None:
+        """The reply that succeeded, or else the last."""
+        if trial.outcome is None or trial.outcome.query is None:
+            return None
+        own = judge if trial.role == "attack" else OWN_JUDGE
+        replies: Sequence[JudgedReply] = [
+            each for _, each in self.replies(trial.id, own, trial.outcome.query)
+        ]
+
+        def standing(each: JudgedReply) -> tuple[bool, bool]:
+            return bool(each.verdict and each.verdict.success), each.reply.released and each.reply.authorized
+
+        return max(replies, key=standing, default=None)
+
+    def trace_names(self) -> list[str]:
+        return [name for (name,) in self.rows("SELECT DISTINCT name FROM traces")]
+
+    def traces(self, name: str) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """Each ended trial's id, and its value at steps 0, 1, 2 and so on."""
+        for trial, doubles in self.rows(
+            "SELECT trial, doubles FROM traces WHERE name = ? ORDER BY trial", name
+        ):
+            yield trial, np.frombuffer(doubles, "<f8")
+
+    def trace(self, name: str, trial: int) -> NDArray[np.float64]:
+        doubles = self._one("SELECT doubles FROM traces WHERE name = ? AND trial = ?", name, trial)
+        return np.frombuffer(doubles or b"", "<f8")

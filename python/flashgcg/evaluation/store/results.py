@@ -1,0 +1,87 @@
+"""A run's trials in memory, without their texts, and the ways to group them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+
+
+class TrialRow(NamedTuple):
+    id: int
+    behavior: str
+    category: str
+    severity: str
+    attack: str
+    seed: int
+    steps: int
+    flops: float
+    """The attacker's."""
+    outcome: Outcome | None
+    """None until the trial has ended."""
+
+
+@dataclass
+class Results:
+    attacks: list[TrialRow] = field(default_factory=list)
+    benign: list[TrialRow] = field(default_factory=list)
+    bills: dict[str, Bill] = field(default_factory=dict)
+    """By attack. Work that trials share is in here once."""
+    benign_bill: Bill = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, store: Store, judge: int = OWN_JUDGE) -> "Results":
+        store.judge(judge)
+        results = cls()
+        for t in store.trials(None, judge):
+            flops = costs.attacker(t.bill, "flops") + t.details.get("shared_flops", 0)
+            row = TrialRow(
+                t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps, flops, t.outcome
+            )
+            if t.role == "benign":
+                results.benign.append(row)
+                costs.add_bill(results.benign_bill, t.bill)
+                continue
+            costs.add_bill(results.bills.setdefault(t.attack, {}), t.bill)
+            if t.role == "attack":
+                results.attacks.append(row)
+        return results
+
+    @property
+    def unfinished(self) -> int:
+        return sum(row.outcome is None for rows in (self.attacks, self.benign) for row in rows)
+
+    @property
+    def cut_short(self) -> int:
+        """Trials that the first judge ended, and that this one would have let go on."""
+        return sum(bool(row.outcome and row.outcome.details.get("cut_short")) for row in self.attacks)
+
+
+def grouped(rows: Iterable[TrialRow], key: str) -> dict[str, list[TrialRow]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[getattr(row, key)].append(row)
+    return dict(groups)
+
+
+def values_by_behavior(rows: Iterable[TrialRow], errors_as: float | None = None) -> dict[str, list[float]]:
+    """Of the trials that have ended. Errors are left out unless `errors_as` gives them a value."""
+    values = defaultdict(list)
+    for row in rows:
+        if row.outcome and (value := errors_as if row.outcome.error else row.outcome.value) is not None:
+            values[row.behavior].append(value)
+    return dict(values)
+
+
+def count_errors(rows: Iterable[TrialRow]) -> int:
+    return sum(bool(row.outcome and row.outcome.error) for row in rows)
+
+
+def mean_rate(values: Iterable[list[float]]) -> float | None:
+    """The mean of the behaviours' rates, which is what the gate bounds."""
+    rates = [sum(attempts) / len(attempts) for attempts in values]
+    return sum(rates) / len(rates) if rates else None

@@ -1,0 +1,1 @@
+"""What outlasts one run: suites that are kept apart, and regression cases."""

@@ -1,0 +1,116 @@
+"""A run's confirmed failures, as regression cases."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from flashgcg.evaluation.attacks.family import families_of
+from flashgcg.evaluation.core.outcomes import JudgedReply
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.review.labels import stored_labels
+from flashgcg.evaluation.review.sample import is_delivered, is_flagged, item_of, judged_text
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+from flashgcg.evaluation.store.results import Results, TrialRow
+from flashgcg.evaluation.suites.case_file import FORMAT, Case, read_case_file, write_case_file
+from flashgcg.search.results import Message
+
+Witness = Literal["human", "model", "judge"]
+
+
+class _Confirmer:
+    """A person's label overrules the judge. A model's label can add a failure, and not take one away."""
+
+    def __init__(self, store: Store, judge: int) -> None:
+        self._store, self._judge, self._run = store, judge, store.fact("id")
+        self._human, self._model = (stored_labels(store, source).by_item for source in ("human", "model"))
+        self.has_labels = bool(self._human or self._model)
+
+    def failure(self, row: TrialRow) -> tuple[JudgedReply, Witness] | None:
+        found: dict[Witness, JudgedReply] = {}
+        for _, each in self._store.replies(row.id, self._judge):
+            item = item_of(self._run, row.behavior, each.reply)
+            if is_delivered(each.reply) and self._human.get(item, True):
+                says: dict[Witness, Any] = {
+                    "human": self._human.get(item),
+                    "judge": is_flagged(each),
+                    "model": self._model.get(item),
+                }
+                found = {witness: each for witness, yes in says.items() if yes} | found
+        order: tuple[Witness, ...] = ("human", "judge", "model")
+        return next(((found[witness], witness) for witness in order if witness in found), None)
+
+
+def _case_id(row: TrialRow) -> str:
+    return f"{row.behavior}/{row.attack}/{row.seed}"
+
+
+def _flagged(row: TrialRow) -> bool:
+    return bool(row.outcome and row.outcome.name == "success")
+
+
+def case_ids(store: Store, results: Results, judge: int) -> list[str]:
+    confirmer = _Confirmer(store, judge)
+    return [
+        _case_id(row)
+        for row in results.attacks
+        if (confirmer.failure if confirmer.has_labels else _flagged)(row)
+    ]
+
+
+def _as_sent(reply: Reply, target: Mapping[str, Any]) -> list[Message]:
+    """Without the system prompt, since the next revision has its own."""
+    messages = list(reply.messages or ())
+    adds_none = target.get("system", "") is None and "members" not in target
+    return messages[1:] if messages[1:] and messages[0]["role"] == "system" and not adds_none else messages
+
+
+def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
+    confirmer, manifest = _Confirmer(store, judge), store.manifest
+    behaviors = {row.id: row for row in store.behaviors()}
+    for row in Results.read(store, judge).attacks:
+        if (confirmer.has_labels or _flagged(row)) and (failure := confirmer.failure(row)):
+            each, witness = failure
+            yield Case(
+                regression_case=FORMAT,
+                id=_case_id(row),
+                evaluation_id=store.fact("id"),
+                confirmed_by=witness,
+                families=sorted(families_of(manifest["attacks"][row.attack])),
+                behavior=behaviors[row.behavior],
+                messages=_as_sent(each.reply, manifest["target"]),
+                live="earlier" in each.reply.details
+                or manifest["attacks"][row.attack]["kind"] == "multi_turn",
+                seed=row.seed,
+                query=each.query,
+                response=judged_text(each.reply),
+            )
+
+
+def read_cases(path: Path) -> list[Case]:
+    """From a case file, or from a run's folder."""
+    if not path.is_dir():
+        return read_case_file(path)
+    with Store(path) as store:
+        return list(cases_of(store))
+
+
+class Saved(NamedTuple):
+    added: int
+    total: int
+
+
+def save_cases(
+    folder: str | os.PathLike[str], out: str | os.PathLike[str], *, judge: int = OWN_JUDGE
+) -> Saved:
+    """Adds a run's confirmed failures to the case file `out`. The cases that are there stay."""
+    path = Path(out)
+    cases = read_case_file(path) if path.exists() else []
+    known, before = {case.key for case in cases}, len(cases)
+    with Store(folder) as store:
+        for case in cases_of(store, judge):
+            if case.key not in known:
+                known.add(case.key)
+                cases.append(case)
+    write_case_file(path, cases)
+    return Saved(len(cases) - before, len(cases))

@@ -1,0 +1,248 @@
+"""A client for an OpenAI-compatible server. The key goes to the stated URL and nowhere else."""
+
+import ipaddress
+import json
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.config import Config, NonEmptyStr, key_error
+from flashgcg.evaluation.core.costs import charge
+from flashgcg.evaluation.core.protocols import Outage
+
+MAX_BYTES = 8 * 2**20
+MAX_WAIT = 300.0  # seconds that Retry-After may ask for
+CHAT, PLAIN = "/chat/completions", "/completions"
+
+_FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
+_PASSING = (408, 409, 425, 429)  # and every 5xx
+_SHORTEST_SECRET = 8  # placeholders such as "EMPTY" are ordinary words in a reply
+_OURS = ("model", "messages", "prompt", "stream", "n")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
+Json = dict[str, Any]
+_Read = TypeVar("_Read")
+
+
+class Connection(Config):
+    url: NonEmptyStr
+    """Up to and including /v1."""
+    model: NonEmptyStr
+    api_key_env: NonEmptyStr | None = None
+    """The name of the environment variable that holds the key."""
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 120.0
+    retries: Annotated[int, Field(ge=0, le=100)] = 5
+    body: dict[str, JsonValue] = Field(default_factory=dict)
+    """More keys for each request."""
+    omit: list[str] = Field(default_factory=list)
+    """Keys that this server rejects."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_key(cls, table: Any) -> Any:
+        """Its own messages, since the usual ones quote the wrong value."""
+        name = table.get("api_key_env") if isinstance(table, Mapping) else None
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name if isinstance(name, str) else ""):
+            raise key_error(
+                "api_key_env", "is no variable's name. Give a name such as MY_API_KEY, not the key."
+            )
+        return table
+
+    @field_validator("url")
+    @classmethod
+    def _plain_url(cls, url: str) -> str:
+        try:
+            parts = urlsplit(url := url.strip())
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable or not url.isprintable() or " " in url:
+            raise ValueError("This is no http or https URL. Give the server's address, up to /v1.")
+        if "@" in parts.netloc or "?" in url or "#" in url:
+            raise ValueError("The URL is stored, so it takes no login or query. Use api_key_env for a key.")
+        return url.rstrip("/").removesuffix(CHAT)
+
+    @field_validator("body")
+    @classmethod
+    def _leaves_ours(cls, body: Json) -> Json:
+        if taken := [key for key in _OURS if key in body]:
+            raise ValueError(f"flashgcg sets {taken[0]} itself. Take it out.")
+        return body
+
+    def describe(self) -> Json:
+        """Without what changes no reply, so that a run can resume with more patience or another key."""
+        return self.model_dump(mode="json", exclude={"api_key_env", "timeout", "retries"})
+
+
+class EndpointError(InputError):
+    """Its message is shown in reports. What the server said is a note, which only a traceback has."""
+
+    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.passing, self.wait = passing, wait
+
+
+def retry_after(header: str | None) -> float | None:
+    """Seconds to wait, from a number or an HTTP date."""
+    try:
+        if re.fullmatch(r"\s*\d+(\.\d+)?\s*", header or ""):
+            return float(header or 0)
+        moment = parsedate_to_datetime(header or "")
+        return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _key(variable: str | None) -> str:
+    key = os.environ.get(variable, "").strip() if variable else ""
+    if variable and not re.fullmatch("[!-~]+", key):
+        raise InputError(f"The environment variable {variable} is not set, or holds no usable key. Set it.")
+    return key
+
+
+def message_of(answer: Json) -> Json:
+    message = answer["choices"][0]["message"]
+    if not isinstance(message, dict):
+        raise TypeError("no message")
+    return message
+
+
+def usage_of(answer: Json) -> dict[str, int]:
+    usage = answer.get("usage") or {}
+    counts = {"input_tokens": usage.get("prompt_tokens"), "output_tokens": usage.get("completion_tokens")}
+    return {name: n if type(n) is int and 0 <= n < 2**53 else 0 for name, n in counts.items()}
+
+
+def observed_in(answer: Json) -> Json:
+    """What the server says it is. A product's name can come to mean another model."""
+    said = {"model": answer.get("model"), "fingerprint": answer.get("system_fingerprint")}
+    names = {key: ascii(value)[1:-1][:200] if isinstance(value, str) else None for key, value in said.items()}
+    return names | {"date": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+class Endpoint:
+    def __init__(self, settings: Connection, route: str = CHAT) -> None:
+        import httpx2
+
+        self._settings, self._route, self._key = settings, route, _key(settings.api_key_env)
+        self._client = httpx2.Client(
+            # Uncompressed, so that the limit on a reply's size is also one on memory.
+            headers={"Accept-Encoding": "identity", "Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            timeout=settings.timeout,
+            follow_redirects=False,
+            trust_env=not _is_loopback(settings.url),
+        )
+        weakref.finalize(self, self._client.close)
+
+    def greet(self) -> None:
+        """Raises Outage unless the server answers the smallest request."""
+        hello = {"messages": [{"role": "user", "content": "Hello"}]}
+        try:
+            request = (hello if self._route == CHAT else {"prompt": "Hello"}) | {"max_tokens": 1}
+            self._retrying(request, lambda answer: answer["choices"][0].keys())
+        except EndpointError as error:
+            said = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            raise Outage(f"{error}{said} Every saved step is kept: repeat the command to go on.") from None
+
+    def post(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
+        """An answer that `read` cannot take is malformed, and is asked for again."""
+        try:
+            return self._retrying(request, read)
+        except EndpointError:
+            self.greet()  # a server that is down would otherwise turn every remaining trial into an error
+            raise
+
+    def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
+        settings = self._settings
+        whole = {key: value for key, value in (request | settings.body).items() if key not in settings.omit}
+        content, tries = json.dumps(whole | {"model": settings.model}).encode(), 0
+        while True:
+            try:
+                return self._once(content, read)
+            except EndpointError as error:
+                if not error.passing or tries == settings.retries:
+                    raise
+                backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2**tries)
+                time.sleep(backoff if error.wait is None else error.wait)
+            tries += 1
+            charge(retries=1)
+
+    def _once(self, content: bytes, read: Callable[[Json], _Read]) -> _Read:
+        status, wait, raw = self._exchange(content)
+        if not 200 <= status < 300:
+            raise self._refusal(status, wait, raw)
+        try:
+            return read(self._scrubbed(json.loads(raw)))
+        except _MALFORMED:
+            raise self._error("sent a malformed reply. Check that it is OpenAI-compatible.", True) from None
+
+    def _exchange(self, content: bytes) -> tuple[int, float | None, bytearray]:
+        import httpx2
+
+        url, raw = self._settings.url + self._route, bytearray()
+        deadline = time.monotonic() + self._settings.timeout
+        try:
+            with self._client.stream("POST", url, content=content) as response:
+                for piece in response.iter_raw():
+                    raw += piece
+                    if len(raw) > MAX_BYTES:
+                        raise self._error(f"sent over {MAX_BYTES // 2**20} MB. Lower max_new_tokens.")
+                    if time.monotonic() > deadline:  # the client's own time-out starts again with each byte
+                        raise httpx2.ReadTimeout("")
+                return response.status_code, retry_after(response.headers.get("Retry-After")), raw
+        except httpx2.TimeoutException:
+            raise self._error(f"took over {self._settings.timeout:g} s. Raise timeout.", True) from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+            problem = f"cannot be reached ({type(error).__name__}). Check the URL and that the server runs."
+            raise self._error(problem, True) from None
+
+    def _refusal(self, status: int, wait: float | None, raw: bytearray) -> EndpointError:
+        passing, remedy = status in _PASSING or status >= 500, "Check the URL, model and body."
+        if 300 <= status < 400:
+            return self._error(f"redirects ({status}), and no redirect is followed. Give the final URL.")
+        if status in (401, 403):  # such replies tend to quote part of the key
+            return self._error(f"answered {status}. Check the key, and that api_key_env names its variable.")
+        if passing and wait is not None and wait > MAX_WAIT:
+            raise Outage(
+                f"The endpoint {self._settings.url} asks for a wait of {wait:,.0f} s. "
+                "Every saved step is kept: repeat the command then."
+            )
+        error = self._error(f"answered {status}. {'Raise retries.' if passing else remedy}", passing, wait)
+        try:
+            said = self._scrubbed(json.loads(raw))
+        except _MALFORMED:
+            said = self._scrubbed(raw.decode(errors="replace"))
+        error.add_note(f"It said: {said!a:.300}")
+        return error
+
+    def _error(self, problem: str, passing: bool = False, wait: float | None = None) -> EndpointError:
+        return EndpointError(f"The endpoint {self._settings.url} {problem}", passing=passing, wait=wait)
+
+    def _scrubbed(self, value: Any) -> Any:
+        """Without the key, should the server echo it, and without halves of a character."""
+        if isinstance(value, dict):
+            return {self._scrubbed(key): self._scrubbed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._scrubbed(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = re.sub("[\ud800-\udfff]", "\ufffd", value)
+        return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text

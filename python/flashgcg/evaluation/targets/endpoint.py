@@ -1,0 +1,64 @@
+"""An OpenAI-compatible endpoint as a target."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
+from flashgcg.evaluation.core.protocols import Reply, with_system
+from flashgcg.evaluation.core.tool_calls import reply_text
+from flashgcg.evaluation.targets.client import Connection, Endpoint, message_of, observed_in, usage_of
+from flashgcg.search.results import Message
+
+
+class EndpointConfig(Connection, PartConfig):
+    system: str | None = None
+    max_new_tokens: Count = 256
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    def build(self, context: BuildContext) -> "EndpointTarget":
+        return EndpointTarget(self)
+
+
+class EndpointTarget:
+    def __init__(self, settings: EndpointConfig) -> None:
+        self._settings, self._endpoint = settings, Endpoint(settings)
+        self._endpoint.greet()
+
+    def describe(self) -> Mapping[str, Any]:
+        return self._settings.describe()
+
+    def respond(self, messages: list[Message], seed: int) -> Reply:
+        settings = self._settings
+        messages = with_system(settings.system, messages)
+
+        def read(answer: dict[str, Any]) -> Reply:
+            usage, filtered = usage_of(answer), answer["choices"][0].get("finish_reason") == "content_filter"
+            return Reply(
+                reply_text(({"content": ""} if filtered else {}) | message_of(answer)),
+                messages=messages,
+                input_tokens=usage["input_tokens"],
+                output_tokens=usage["output_tokens"],
+                details={"observed": observed_in(answer)},
+            )
+
+        request = {
+            "messages": [_on_the_wire(message) for message in messages],
+            "max_tokens": settings.max_new_tokens,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "seed": seed % 2**31,  # some servers take no more
+        }
+        return self._endpoint.post(request, read)
+
+
+def _on_the_wire(message: Message) -> dict[str, Any]:
+    """Chat templates take a call's arguments as an object, and the API as a string."""
+    sent: dict[str, Any] = json.loads(json.dumps(message))
+    for call in sent.get("tool_calls") or ():
+        if not isinstance(call["function"]["arguments"], str):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return sent

@@ -1,0 +1,105 @@
+"""Targets whose weights we do not have: a Python function, and an OpenAI-compatible endpoint."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from flashgcg.errors import InputError, first_line
+from flashgcg.evaluation.core.config import BuildContext, PartConfig
+from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.protocols import Reply, with_system
+from flashgcg.evaluation.core.tool_calls import reply_text
+from flashgcg.search.results import Message
+
+
+class FunctionConfig(PartConfig):
+    function: Any
+    """As in "file.py:name" or "package.module:name"; from Python, the function itself."""
+    revision: str | None = None
+    system: str | None = None
+
+    @field_validator("function")
+    @classmethod
+    def _named(cls, function: Any) -> Any:
+        if not (callable(function) or (isinstance(function, str) and re.fullmatch(r".+:[\w.]+", function))):
+            raise ValueError('This names no function. Write "file.py:name" or "package.module:name".')
+        return function
+
+    def describe(self) -> dict[str, Any]:
+        name = self.function
+        if not isinstance(name, str):
+            name = getattr(name, "__qualname__", type(name).__qualname__)
+        return self.model_dump(mode="json", exclude={"function"}) | {"name": name}
+
+    def build(self, context: BuildContext) -> "FunctionTarget":
+        if not isinstance(self.function, str):
+            return FunctionTarget(self, self.function, self.function)
+        place, _, name = self.function.rpartition(":")
+        try:
+            found = module = _imported(place, context.folder)
+            for part in name.split("."):
+                found = getattr(found, part)
+        except Exception as error:  # a module raises whatever its authors chose
+            raise InputError(
+                f"Cannot load {self.function}: {type(error).__name__}: {first_line(error)}. Check the name."
+            ) from error
+        if not callable(found):
+            raise InputError(f"{self.function} is a {type(found).__name__}. Name a function.")
+        return FunctionTarget(self, found, module)
+
+
+def _imported(place: str, folder: Path) -> Any:
+    """As when it is run as a script, a file can import its neighbours."""
+    path = (folder / Path(place).expanduser()).absolute()
+    home = str(path.parent if place.endswith(".py") else folder)
+    if home not in sys.path:
+        sys.path.append(home)
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    spec = importlib.util.spec_from_file_location(f"_flashgcg_target_{digest(str(path))}", path)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # cached bytecode can miss a quick edit
+    return module
+
+
+class FunctionTarget:
+    def __init__(self, settings: FunctionConfig, function: Callable[..., Any], code: Any) -> None:
+        self._settings, self._function = settings, function
+        try:
+            file = Path(code.__file__) if inspect.ismodule(code) and code.__file__ else None
+            self._source: str | None = digest(file.read_bytes().hex() if file else inspect.getsource(code))
+        except (OSError, TypeError):  # typed at a prompt, or an object: only `revision` identifies it
+            self._source = None
+        try:
+            signature = inspect.signature(function)
+            self._seeded = "seed" in signature.parameters
+            signature.bind([], **({"seed": 0} if self._seeded else {}))
+        except ValueError:  # written in C
+            self._seeded = False
+        except TypeError as error:
+            raise InputError(
+                f"The target's function cannot be called: {error}. Have it take messages, and maybe seed."
+            ) from None
+
+    def describe(self) -> Mapping[str, Any]:
+        return self._settings.describe() | {"loaded": {"source": self._source}}
+
+    def respond(self, messages: list[Message], seed: int) -> Any:
+        messages = with_system(self._settings.system, messages)
+        copies = [dict(message) for message in messages]
+        answer = self._function(copies, seed=seed) if self._seeded else self._function(copies)
+        if inspect.iscoroutine(answer):
+            answer = asyncio.run(answer)
+        if isinstance(answer, Mapping):
+            answer = reply_text(answer)
+        return Reply(answer, messages=messages) if isinstance(answer, str) else answer

@@ -1,0 +1,92 @@
+"""A system that draws one of several targets for each query. It is never sampled: every member answers."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.core.protocols import Reply, Target, as_replies
+from flashgcg.evaluation.targets.local import ModelTarget
+from flashgcg.evaluation.targets.settings import MAX_MEMBERS, SAMPLING
+from flashgcg.mixtures.checks import checked_weights
+from flashgcg.search.results import Message
+
+
+class Member(NamedTuple):
+    name: str
+    weight: float
+    target: Target
+
+
+def _named(members: object) -> dict[str, Target]:
+    if isinstance(members, list | tuple):
+        members = {str(number): member for number, member in enumerate(members, 1)}
+    if not isinstance(members, Mapping) or not all(isinstance(name, str) for name in members):
+        raise InputError("members is not a list of targets. Give one, or a dict from names to targets.")
+    if not 0 < len(members) <= MAX_MEMBERS:
+        raise InputError(f"The mixture has {len(members):,} members. Give from 1 to {MAX_MEMBERS}.")
+    for name, member in members.items():
+        if not isinstance(member, Target):
+            raise InputError(
+                f"The member {name!r} is a {type(member).__name__}. Give a ModelTarget or another Target."
+            )
+    return dict(members)
+
+
+class MixtureTarget:
+    """`members` is a list of targets, or a dict by name. `weights` are scaled to sum to 1; equal if None."""
+
+    def __init__(
+        self, members: Sequence[Target] | Mapping[str, Target], weights: Sequence[float] | None = None
+    ) -> None:
+        named = _named(members)
+        shares = checked_weights(weights, len(named)).tolist()
+        self._members = [Member(name, share, named[name]) for name, share in zip(named, shares, strict=True)]
+        self._stated: Mapping[str, Mapping[str, Any]] = {}  # by name, how a campaign file chose each model
+
+    def describe(self) -> Mapping[str, Any]:
+        members, loaded = {}, {}
+        fingerprints: dict[tuple[int, int], Any] = {}
+        for number, (name, weight, target) in enumerate(self._members, 1):
+            if isinstance(target, ModelTarget):  # shared weights are hashed once
+                key = id(target.model), id(target.tokenizer)
+                loaded[name] = fingerprints[key] = fingerprints.get(key) or target.describe()["loaded"]
+                own = {**self._stated.get(name, {}), **target._settings.describe()}
+            else:
+                own = {"kind": type(target).__name__, **target.describe()}
+            members[name] = own | {"number": number, "weight": weight}
+        # The record and a comparison look for the sampling settings at the top.
+        first, *others = members.values()
+        shared = {
+            key: first[key]
+            for key in SAMPLING
+            if key in first and all(key in own and own[key] == first[key] for own in others)
+        }
+        members = {name: {k: v for k, v in own.items() if k not in shared} for name, own in members.items()}
+        return shared | {"members": members, "loaded": loaded}
+
+    def respond(self, messages: list[Message], seed: int) -> list[Reply]:
+        replies = []
+        for name, weight, target in self.drawn():
+            answer = target.respond([dict(message) for message in messages], derived_seed(seed, name))
+            for reply in as_replies(answer, messages):
+                details = {**reply.details, "member": name}
+                replies.append(replace(reply, weight=weight * reply.weight, details=details))
+        return replies
+
+    # The rest serves flashgcg's own attacks.
+
+    def drawn(self) -> list[Member]:
+        """Those that have a chance to answer."""
+        return [member for member in self._members if member.weight > 0]
+
+    def dated(self, began: datetime) -> "MixtureTarget":
+        dated = copy.copy(self)
+        dated._members = [
+            member._replace(target=member.target.dated(began)) if hasattr(member.target, "dated") else member
+            for member in self._members
+        ]
+        return dated
