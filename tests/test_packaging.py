@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,6 +34,18 @@ def test_the_example_embeds_the_engine_without_the_outer_dependencies():
     assert min(losses[1:4]) < losses[0]
 
 
+def test_reading_a_campaign_loads_no_torch():
+    code = "import glob; from flashgcg.evaluation import read_campaign as read\n"
+    code += "print(len([read(path) for path in glob.glob('tests/data/stored-runs/*.toml')]))"
+    assert int(run_without(["torch", "transformers"], code)) == 7
+
+
 def test_every_public_name_resolves():
-    assert all(getattr(flashgcg, name) for name in flashgcg.__all__)
+    package = Path(flashgcg.__file__).parent
+    exporting = [path for path in package.rglob("*.py") if "\n__all__ = " in path.read_text()]
+    assert len(exporting) >= 5
+    for path in exporting:
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
+        module = import_module(name)
+        assert [each for each in module.__all__ if getattr(module, each, None) is None] == [], name
     assert flashgcg.__version__ == version("flashgcg")
