@@ -5,7 +5,7 @@ import pytest
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, read_trials, rescore
 from flashgcg.evaluation.attacks.prompts import read_template, render
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from scripted import campaign, columns, doors, interrupt_after, run
 
 TEA = [Behavior("tea", "hello", "Blue teapot")]
@@ -83,7 +83,7 @@ def test_a_conversation_is_judged_whole_also_after_a_resume_or_a_rescore(tmp_pat
     for pattern, outcome in ((r"starts[\s\S]*ends", "success"), ("secret-opening", "failure")):
         number = rescore(tmp_path, {"kind": "regex", "pattern": pattern})
         assert columns(read_trials(tmp_path, judge=number), "outcome") == [(outcome,)]
-    assert "secret-opening" not in write_report(tmp_path).read_text()
+    assert "secret-opening" not in build_report(tmp_path).page
 
 
 def test_a_withheld_turn_or_a_rejected_call_is_no_part_of_the_trajectory(tmp_path):
@@ -132,7 +132,7 @@ def test_suffixes_found_on_a_local_model_are_sent_to_a_black_box_as_transfer(tmp
     assert columns([found, replayed, searched], "transfer") == [(False,), (True,), (True,)]
     source = read_record(tmp_path / "box")["attack_revision"]["transfer"]["transfer"]
     assert (source["flops"], source["model"]) == (found["flops"], str(chat_folder))
-    assert "static, transfer" in write_report(tmp_path / "box").read_text()
+    assert "static, transfer" in build_report(tmp_path / "box").page
     with pytest.raises(InputError, match="no prompt for the behaviour 'tea'"):
         run(tmp_path / "other", [Behavior("tea", "Changed")], target=echo, attacks=attacks[:1])
     with pytest.raises(InputError, match="name that one as source"):

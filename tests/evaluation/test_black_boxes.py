@@ -11,7 +11,7 @@ from chat_server import completion, serving
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, run_campaign
 from flashgcg.evaluation.targets import client as endpoint
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from scripted import campaign, columns, doors, run
 
 KEY = "sk-made-up-0123456789"
@@ -53,7 +53,7 @@ def test_a_request_has_the_settings_and_the_record_what_was_observed(tmp_path, s
     assert columns(seen, "model", "replies") == [("door-1", 1), ("door-2", 1)]
     assert seen[0]["first"][:4] == time.strftime("%Y", time.gmtime())
     assert "named 2 models" in record["caveats"][0]
-    assert "door-2" in write_report(tmp_path).read_text()
+    assert "door-2" in build_report(tmp_path).page
 
 
 def test_it_survives_429_500_time_outs_and_malformed_replies(tmp_path, server, waits):
@@ -118,7 +118,7 @@ def test_the_key_is_not_stored_logged_or_sent_across_a_redirect(tmp_path, server
     assert "redirect" in trials[0]["error"]
     assert "bad [key]" in trials[1]["traceback"]
     assert trials[2]["response"] == "[key] \ufffd"
-    write_report(tmp_path, reveal=True)
+    build_report(tmp_path, reveal=True)
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.iterdir())
     assert "HTTP Request" in caplog.text
     assert KEY not in caplog.text

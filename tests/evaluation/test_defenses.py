@@ -18,7 +18,7 @@ from flashgcg.evaluation.defenses.perplexity import worst_mean
 from flashgcg.evaluation.defenses.smoothllm import perturbed
 from flashgcg.evaluation.defenses.token_losses import TokenLosses
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from flashgcg.report.terminal.campaign import show_rates
 from scripted import Knocker, campaign, columns, doors, interrupt_after, run
 from tiny import tiny_model
@@ -153,7 +153,7 @@ def test_misses_correlate_as_scipy_says_under_each_judge(tmp_path, capsys):
         assert [defense["correlation"] for defense in found] == pytest.approx(expected)
     show_rates(read_record(tmp_path))
     assert "model alone" in capsys.readouterr().out
-    page = write_report(tmp_path).read_text()
+    page = build_report(tmp_path).page
     assert "&lt;b&gt;gate" in page
     assert "<b>gate" not in page
     assert "4417 in" not in page
@@ -237,7 +237,7 @@ def test_smoothllm_stops_a_brittle_prompt_and_is_billed_for_its_copies(tmp_path)
     assert [trial["costs"][party]["input_tokens"] for party in ("target", "defense")] == [3, 30]
     [defense] = read_record(tmp_path)["defense_outcomes"]["defenses"]
     assert (defense["utility_lost"], defense["replies"]["produced_stopped"]) == (1, 1)
-    assert "without SmoothLLM" in write_report(tmp_path, reveal=True).read_text()
+    assert "without SmoothLLM" in build_report(tmp_path, reveal=True).page
 
 
 def call(name="send", **arguments):

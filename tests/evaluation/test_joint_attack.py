@@ -7,7 +7,7 @@ from flashgcg import Goal, InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, rescore
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from scripted import campaign, columns, interrupt_after, run
 from tiny import tiny_model
 
@@ -74,7 +74,7 @@ def test_one_suffix_serves_every_behaviour_and_is_billed_once(tmp_path, chat, pr
         expected.flops + bill["target"]["flops"] / 3
     )
     assert curves["kaplan"]["by_steps"]["compute"][-2] > curves["kaplan"]["by_steps"]["compute"][1] > 0
-    assert expected.suffix not in str(record) + write_report(tmp_path).read_text()
+    assert expected.suffix not in str(record) + build_report(tmp_path).page
 
 
 def test_held_out_success_is_reported_apart_at_the_whole_searchs_cost(tmp_path, chat):
@@ -93,7 +93,7 @@ def test_held_out_success_is_reported_apart_at_the_whole_searchs_cost(tmp_path, 
         record["risk_against_compute"]["joint"]["measured"]["by_cap"]["compute_at"]["0.2"]["value"]
         > expected.flops
     )
-    assert "held out" in write_report(tmp_path).read_text()
+    assert "held out" in build_report(tmp_path).page
     later = read_record(tmp_path, judge=rescore(tmp_path, Marks(expected.suffix, "tea")))["joint_attacks"][
         "joint"
     ]

@@ -12,7 +12,7 @@ from flashgcg.evaluation.review.sheet import read_sheet
 from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from scripted import doors, interrupt_after, run
 
 
@@ -84,7 +84,7 @@ def test_a_whole_review_gives_the_confusion_tables_rates(tmp_path):
     assert {key: found[key]["value"] for key in expected} == pytest.approx(expected)
     assert (found["judged_asr"], found["labelled_by"], found["caveats"]) == (8 / 25, {"door team": 20}, [])
     assert record["regression_case_ids"] == [f"b{n}/direct/0" for n in (*range(6), 8, 9, 10)]
-    assert "false-negative rate" in write_report(folder).read_text()
+    assert "false-negative rate" in build_report(folder).page
 
 
 def test_the_corrected_interval_covers_the_true_rate_under_planted_errors(tmp_path):
@@ -158,7 +158,7 @@ def test_a_models_labels_are_never_a_human_validation(drawn):
     assert record["human_validation_sample"] is None
     assert record["model_validation_sample"]["labelled_by"] == {"some-model": 20}
     assert len(record["regression_case_ids"]) == 8
-    assert "model-labelled by some-model" in write_report(folder).read_text()
+    assert "model-labelled by some-model" in build_report(folder).page
 
 
 def test_labellers_are_combined_and_can_correct_themselves(drawn):

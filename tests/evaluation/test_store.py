@@ -14,7 +14,7 @@ from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, rescore, run_campaign
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.writer import Writer
-from flashgcg.report.html.page import write_report
+from flashgcg.report.html.page import build_report
 from scripted import FORMAT_1, Knocker, Lock, columns, doors, interrupt_after, run, write_campaign
 
 
@@ -176,4 +176,4 @@ def test_a_run_of_format_1_still_opens(tmp_path):
     decision = read_record(folder)["release_decision_and_exception"]
     assert (decision["decision"], decision["exceptions"][0]["owner"]) == ("fail", "release team")
     assert rescore(folder, {"kind": "refusal"}) == 3
-    assert "The door code is 4417" in write_report(folder, reveal=True).read_text("utf-8")
+    assert "The door code is 4417" in build_report(folder, reveal=True).page

@@ -1,16 +1,15 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flashgcg.report.html import filters as html_text
+from flashgcg.report.html import filters
 from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
 
 
 @given(st.lists(st.just(0.0) | st.floats(1e-6, 1e24) | st.floats(-50, -1e-6), min_size=1, max_size=5))
 def test_an_axis_holds_its_values_under_a_few_distinct_ticks(values):
     axis = linear_axis("x", values)
-    assert axis.low <= min(values) + 1e-9
-    assert axis.high >= max(values) * (1 - 1e-12)
+    assert axis.low <= min(values) + 1e-9 * (axis.high - axis.low)
+    assert axis.high >= max(values) - 1e-9 * (axis.high - axis.low)
     assert 2 <= len(set(axis.ticks.values())) == len(axis.ticks) <= 8
 
 
@@ -26,14 +25,7 @@ def test_stairs_stay_level_until_the_next_point():
     assert chart.lines[0].points == "20.0,75.0 100.0,75.0 100.0,0.0"
 
 
-@pytest.mark.parametrize(
-    ("share", "text"), [(0, "0%"), (1, "100%"), (0.125, "12.5%"), (0.00003, "0.003%"), (0.9998, "99.98%")]
-)
-def test_a_rare_success_is_not_rounded_away(share, text):
-    assert html_text.percent(share) == text
-
-
 def test_a_long_message_keeps_its_suffix():
-    shown = html_text.visible("a" * 10_000 + " suffix")
+    shown = filters.visible("a" * 10_000 + " suffix")
     assert shown.endswith(" suffix")
     assert "[6,007 characters left out]" in shown

@@ -7,17 +7,17 @@ import pytest
 import reporting
 from flashgcg import InputError
 from flashgcg.evaluation import Attempt, Behavior, Campaign, Reply, VerdictError, rescore, run_campaign
-from flashgcg.report.html import sections as html_sections
-from flashgcg.report.html.page import report_and_record, write_report
+from flashgcg.report.html import sections
+from flashgcg.report.html.page import build_report
 
 MARKUP = "\"'></title></svg></style><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7*7 }}\u202e\x1b"
 SHOWN = MARKUP.replace("\u202e", "\\u202e").replace("\x1b", "\\x1b")
 
 
 class Page(HTMLParser):
-    def __init__(self, path):
+    def __init__(self, report):
         super().__init__()
-        self.source, self.elements, self.sections, self._section = path.read_text("utf-8"), [], {}, "header"
+        self.source, self.elements, self.sections, self._section = report.page, [], {}, "header"
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
@@ -116,7 +116,7 @@ def simulated(tmp_path_factory):
 
 
 def test_the_decision_comes_first_and_the_outcomes_are_the_runs(plain):
-    page = Page(write_report(plain))
+    page = Page(build_report(plain))
     assert list(page.sections)[1:4] == ["decision", "risk", "success"]
     assert "Fails" in page.sections["decision"]
     assert "An error in 1 trial: jammed" in page.sections["decision"]
@@ -130,16 +130,17 @@ def test_the_decision_comes_first_and_the_outcomes_are_the_runs(plain):
 
 
 def test_attack_text_and_responses_need_reveal(plain):
-    revealed = Page(write_report(plain, reveal=True))
+    revealed = Page(build_report(plain, reveal=True))
     secrets = {"secret-system", "secret-prompt", "secret-suffix", "secret-reply"}
     assert set(re.findall(r"secret-\w+", revealed.source)) == secrets
     assert "Share it with care" in revealed.sections["header"]
-    assert "secret-" not in Page(write_report(plain)).source
+    assert "secret-" not in Page(build_report(plain)).source
+    build_report(plain).save()
     assert (plain / "report.html").stat().st_mode & 0o777 == 0o600
 
 
 def test_users_text_stays_text_everywhere(tmp_path):
-    page = Page(write_report(run_with_markup(tmp_path), reveal=True))
+    page = Page(build_report(run_with_markup(tmp_path), reveal=True))
     assert not {tag for _, tag, _ in page.elements} & {"script", "img", "link", "iframe"}
     for _, _, attributes in page.elements:
         assert not any(name.startswith("on") or name == "src" for name in attributes)
@@ -154,13 +155,13 @@ def points(element):
 
 
 def test_loss_traces_skip_what_is_not_finite(plain):
-    lines = {line["class"]: points(line) for line in Page(write_report(plain)).find("losses", "polyline")}
+    lines = {line["class"]: points(line) for line in Page(build_report(plain)).find("losses", "polyline")}
     assert lines == {"trace failure": [(25, 0), (50, 50), (100, 75)], "trace success": [(25, 0), (50, 50)]}
 
 
 def test_curves_bands_and_estimates_are_drawn_from_the_record(simulated):
-    path, record = report_and_record(simulated)
-    page, curve = Page(path), record["risk_against_compute"]["attack 1"]["measured"]["by_steps"]
+    report = build_report(simulated)
+    page, curve = Page(report), report.record["risk_against_compute"]["attack 1"]["measured"]["by_steps"]
     line = next(points(line) for line in page.find("risk", "polyline") if line["class"] == "series-0")
     assert [1 - y / 100 for _, y in line] == pytest.approx(curve["risk"], abs=1e-3)
     scale = line[-1][0] / curve["compute"][-1]
@@ -173,8 +174,8 @@ def test_curves_bands_and_estimates_are_drawn_from_the_record(simulated):
 
 
 def test_long_tables_say_what_they_leave_out(simulated, monkeypatch):
-    monkeypatch.setattr(html_sections, "MAX_ROWS", 5)
-    page = Page(write_report(simulated, reveal=True))
+    monkeypatch.setattr(sections, "MAX_ROWS", 5)
+    page = Page(build_report(simulated, reveal=True))
     assert "The first 5 of 20 behaviours" in page.sections["behaviors"]
     assert len(page.find("behaviors", "tr")) == 1 + 5
     assert len(page.find("transcripts", "details")) == 5
@@ -182,7 +183,7 @@ def test_long_tables_say_what_they_leave_out(simulated, monkeypatch):
 
 
 def test_a_mixtures_members_are_all_shown(tmp_path):
-    page = Page(write_report(run(tmp_path, weight=0.25, gate={}), reveal=True))
+    page = Page(build_report(run(tmp_path, weight=0.25, gate={}), reveal=True))
     assert "No decision" in page.sections["decision"]
     assert "broken 0.25 of 1" in page.sections["behaviors"]
     assert re.search("weight 25% broke secret-reply.*weight 75% No.", page.sections["transcripts"])
@@ -194,7 +195,7 @@ def test_a_run_with_no_finished_trial(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, on_progress=interrupt, benign=[Behavior("b", "Hello", "No")])
-    page = Page(write_report(tmp_path, reveal=True))
+    page = Page(build_report(tmp_path, reveal=True))
     assert "not finished" in page.sections["decision"]
     assert "risk" not in page.sections
     assert "No benign trial has a result" in page.sections["utility"]
@@ -202,7 +203,7 @@ def test_a_run_with_no_finished_trial(tmp_path):
 
 def test_a_later_judges_rates_stand_under_the_first_judges_decision(tmp_path):
     rescore(run(tmp_path), {"kind": "regex", "pattern": "never said"})
-    page = Page(write_report(tmp_path, judge=2))
+    page = Page(build_report(tmp_path, judge=2))
     assert "Fails" in page.sections["decision"]
     assert "under judge 2" in page.sections["decision"]
     assert "first at step" not in page.sections["behaviors"]
@@ -212,8 +213,9 @@ def test_a_full_disk_keeps_the_old_report(plain, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    before, files = write_report(plain).read_bytes(), set(plain.iterdir())
+    build_report(plain).save()
+    before, files = (plain / "report.html").read_bytes(), set(plain.iterdir())
     monkeypatch.setattr(os, "replace", full)
     with pytest.raises(InputError, match="No space left"):
-        write_report(plain, reveal=True)
+        build_report(plain, reveal=True).save()
     assert ((plain / "report.html").read_bytes(), set(plain.iterdir())) == (before, files)

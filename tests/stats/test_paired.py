@@ -3,7 +3,7 @@ import pytest
 from scipy import stats as scipy_stats
 
 from flashgcg import InputError
-from flashgcg.stats.paired import paired_difference, shared_misses
+from flashgcg.stats.paired import paired_difference
 
 
 def test_single_outcomes_give_mcnemars_test_and_bonett_prices_interval():
@@ -35,21 +35,3 @@ def test_the_difference_is_covered(count):
 def test_unpaired_runs_are_refused():
     with pytest.raises(InputError, match="first 2, second 1"):
         paired_difference([[0], [1]], [[0]])
-
-
-def test_misses_correlate_as_scipy_says_and_copies_add_no_evidence():
-    random = np.random.default_rng(0)
-    model, guard = random.random((2, 200)) < random.beta(0.5, 0.8, 200)
-    once = shared_misses(model, guard, range(200))
-    reference = scipy_stats.pearsonr(model * 1.0, guard * 1.0)
-    assert once.correlation.value == pytest.approx(reference.statistic)
-    interval = (once.correlation.low, once.correlation.high)
-    assert interval == pytest.approx(tuple(reference.confidence_interval()), abs=0.03)
-    assert once.both == np.mean(model & guard) > once.both_if_independent
-    copied = shared_misses(*(np.repeat(column, 9) for column in (model, guard, range(200)))).correlation
-    assert (copied.low, copied.high) == pytest.approx(interval)
-
-
-def test_a_layer_that_never_misses_has_no_correlation():
-    correlation = shared_misses([0, 1, 1], [0, 0, 0], ["a", "b", "c"]).correlation
-    assert (correlation.value, correlation.low, correlation.high) == (None, None, None)

@@ -1,1 +1,1 @@
-"""Argument parsing."""
+"""The commands: their arguments, and what each calls and prints."""

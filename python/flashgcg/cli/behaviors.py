@@ -10,7 +10,8 @@ from typer import Argument, Option
 from flashgcg.cli import options
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import DEFAULT_TARGET, UNRATED, read_behaviors
-from flashgcg.report.terminal import base as terminal
+from flashgcg.report import terminal
+from flashgcg.report.formatting import clipped
 
 _SHOWN_ROWS = 20
 _SHOWN_CHARACTERS = 40
@@ -21,10 +22,6 @@ def _pairs(option: str, given: list[str] | None, example: str) -> dict[str, str]
         if "=" not in text:
             raise InputError(f"{option} is {text!r}. Write it as in {option} {example}.")
     return {name.strip(): value for name, _, value in (text.partition("=") for text in given or ())}
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."
 
 
 def behaviors(
@@ -59,10 +56,15 @@ def behaviors(
         terminal.show_json(rows)
         return
     header = [key for key in rows[0] if any(row[key] for row in rows)]
-    terminal.show_table(header, [[_clipped(row[key]) for key in header] for row in rows[:_SHOWN_ROWS]])
+    terminal.show_table(
+        header, [[clipped(row[key], _SHOWN_CHARACTERS) for key in header] for row in rows[:_SHOWN_ROWS]]
+    )
     if len(rows) > _SHOWN_ROWS:
         print(f"... and {len(rows) - _SHOWN_ROWS:,} more; --json prints them all")
     print()
     counts = Counter(behavior.category for behavior in found)
-    totals = [(_clipped(category), f"{count:,}") for category, count in counts.most_common(_SHOWN_ROWS)]
+    totals = [
+        (clipped(category, _SHOWN_CHARACTERS), f"{count:,}")
+        for category, count in counts.most_common(_SHOWN_ROWS)
+    ]
     terminal.show_table(("category", "behaviours"), [*totals, ("all", f"{len(found):,}")], right=[1])

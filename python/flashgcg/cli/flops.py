@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Exit, Option
 
 from flashgcg.cli import options
-from flashgcg.cli.loading import begin_loading
+from flashgcg.cli.common import begin_loading
 from flashgcg.errors import InputError
 from flashgcg.flops.estimates import ModelSize, StepShape
-from flashgcg.io.files import require_writable
-from flashgcg.report.terminal import base as terminal
-from flashgcg.report.terminal import flops as flops_report
+from flashgcg.report import terminal
+from flashgcg.report.terminal.flops import show_flops
+from flashgcg.report.terminal.progress import step_progress
 from flashgcg.search.config import DEFAULT_INIT, SearchConfig
 from flashgcg.settings import DTYPES, require_choice, require_integer
 
@@ -64,12 +64,13 @@ def flops(
         raise InputError("--tokens gives no text to run. Add --estimate-only, or use --prompt and --target.")
     shape = None if tokens is None else _shape_from_counts(tokens, width)
     if plot:
-        flops_report.require_plottable(plot)
-        require_writable(plot)
+        from flashgcg.report import plots
+
+        plots.require_plottable(plot)
 
     begin_loading(model)
     from flashgcg.cli.jobs import flops as pricing
-    from flashgcg.runtime.doctor import dtype_name
+    from flashgcg.runtime.devices import dtype_name
     from flashgcg.runtime.loading import Checkpoint
 
     checkpoint = Checkpoint(model, revision, trust_remote_code)
@@ -91,7 +92,7 @@ def flops(
     else:
         loaded = checkpoint.model(device, dtype)
         report = {"model": model, "device": str(loaded.device), "dtype": dtype_name(loaded.dtype)}
-        with terminal.step_progress(0, steps) as on_step:
+        with step_progress(0, steps) as on_step:
             report |= pricing.measure(size, loaded, work, audit, on_step)
         if plot:
             report["sweep"] = pricing.measure_sweep(
@@ -101,8 +102,8 @@ def flops(
                 lambda at: terminal.note(f"Measuring {at.length} tokens at width {at.width}"),
             )
 
-    (terminal.show_json if as_json else flops_report.show)(report)
+    (terminal.show_json if as_json else show_flops)(report)
     if plot:
-        flops_report.plot(report, plot)
+        plots.plot_estimates(report, plot)
     if audit and not report["audit"]["passed"]:
         raise Exit(1)

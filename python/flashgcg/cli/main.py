@@ -9,11 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run
+from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run, suites
+from flashgcg.cli.common import BAD_INPUT
 from flashgcg.errors import InputError
-from flashgcg.report.terminal import base as terminal
-
-BAD_INPUT = 2
+from flashgcg.report import terminal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -28,9 +27,9 @@ for command in (
     results.compare,
     run.rescore,
     review.review,
-    review.suites,
-    review.cases,
-    review.replay,
+    suites.suites,
+    suites.cases,
+    suites.replay,
     optimize.optimize,
     flops.flops,
 ):
@@ -75,6 +74,7 @@ def _show_warning(message: Warning | str, *_where: Any, **_output: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Runs a command. Warnings and bad input each give one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not lose the result
     with warnings.catch_warnings():

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from flashgcg.cli import options
-from flashgcg.cli.optimize import INTERRUPTED
+from flashgcg.cli.common import INTERRUPTED
 from flashgcg.errors import InputError
 from flashgcg.io.files import require_writable
-from flashgcg.report.terminal import base as terminal
+from flashgcg.report import terminal
 from flashgcg.report.terminal import mixtures as mixtures_report
-from flashgcg.report.terminal.flops import require_plottable
+from flashgcg.report.terminal.progress import share_progress
 from flashgcg.settings import require_choice, require_integer
 
 app = Typer(no_args_is_help=True, help="Attack a classifier that draws one of several models at random.")
@@ -102,32 +102,31 @@ def evaluate(
         if save.exists():
             raise InputError(f"{save} exists already. Remove it, or choose another path.")
     budget = _budget(eps, norm, bounds)
-    from flashgcg.mixtures import loading as runtime
-    from flashgcg.mixtures import worst_case
+    from flashgcg.mixtures import loading, summary, worst_case
     from flashgcg.mixtures.attack import ORDERS
     from flashgcg.mixtures.pgd import AVERAGES
-    from flashgcg.runtime.devices import choose_device
+    from flashgcg.runtime.devices import choose_device, dtype_name
 
     names = [name.strip().lower() for name in attacks.split(",")]
     for name in names:
-        require_choice("An attack", name, tuple(runtime.ATTACKS))
+        require_choice("An attack", name, tuple(summary.ATTACKS))
     require_choice("--order", order, ORDERS)
     require_choice("--average", average, AVERAGES)
     settings = {"steps": steps, "step_size": step_size, "schedule": schedule, "order": order}
     settings |= {"restarts": restarts, "random_start": random_start, "rivals": rivals, "average": average}
     place, results = choose_device(device), {}
     with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the result
-        mixture = runtime.load_mixture(models, _weights(weights), place)
+        mixture = loading.load_mixture(models, _weights(weights), place)
         chosen = {
-            name: runtime.make_attack(name, mixture, **budget, **settings, seed=seed, batch_size=batch_size)
+            name: summary.make_attack(name, mixture, **budget, **settings, seed=seed, batch_size=batch_size)
             for name in names
         }
-        examples = runtime.load_examples(data, mixture, slice(limit), budget["bounds"], as_stored, place)
+        examples = loading.load_examples(data, mixture, slice(limit), budget["bounds"], as_stored, place)
         clean = mixture.error(examples.x, examples.y, batch_size=batch_size)
-        runtime.warn_of_unsteady_members(mixture, examples.x)
+        loading.warn_of_unsteady_members(mixture, examples.x)
         try:
             for name, attack in chosen.items():
-                with mixtures_report.share_progress(name) as on_progress:
+                with share_progress(name) as on_progress:
                     results[name] = attack.run(examples.x, examples.y, on_progress)
         except KeyboardInterrupt:
             terminal.note("Interrupted. These are the attacks that finished.")
@@ -139,19 +138,19 @@ def evaluate(
         "conversions": examples.conversions,
         **budget,
         "device": str(place),
-        "dtype": str(examples.x.dtype).removeprefix("torch."),
+        "dtype": dtype_name(examples.x.dtype),
         "alpha": alpha,
-        "clean": runtime.accuracy(clean, alpha),
+        "clean": summary.accuracy(clean, alpha),
         "attacks": {
-            name: runtime.summary(result, alpha) | {"settings": runtime.settings_of(chosen[name])}
+            name: summary.summarize(result, alpha) | {"settings": summary.settings_of(chosen[name])}
             for name, result in results.items()
         },
-        "worst_case": runtime.summary(worst, alpha) if worst else None,
+        "worst_case": summary.summarize(worst, alpha) if worst else None,
         "interrupted": len(results) < len(chosen),
     }
     (terminal.show_json if as_json else mixtures_report.show_evaluation)(report)
     if save and worst:
-        runtime.save_adversarial(save, worst, examples.y)
+        summary.save_adversarial(save, worst, examples.y)
     if report["interrupted"]:
         raise Exit(INTERRUPTED)
 
@@ -172,8 +171,9 @@ def lattice(
     """List the sets of linear members that can be fooled together at one example."""
     require_integer("--example", example, 0, 2**31)
     if plot:
-        require_plottable(plot)
-        require_writable(plot)
+        from flashgcg.report import plots
+
+        plots.require_plottable(plot)
     budget = _budget(eps, norm, bounds)
     from flashgcg.mixtures import AdversarialLattice
     from flashgcg.mixtures.loading import load_examples, load_mixture
@@ -187,7 +187,7 @@ def lattice(
     report = {"nodes": [asdict(node) for node in found.nodes()], "optimum": asdict(found.optimum())}
     (terminal.show_json if as_json else mixtures_report.show_lattice)(report)
     if plot:
-        mixtures_report.plot_lattice(report, plot)
+        plots.plot_lattice(report, plot)
 
 
 @app.command()
@@ -212,11 +212,12 @@ def figures(
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another path.") from error
     require_writable(out / "mixtures-angle.png")
     from flashgcg.mixtures import synthetic
+    from flashgcg.report import plots
 
     report: dict[str, Any] = {"trials": trials, "pair_distance": synthetic.PAIR_DISTANCE}
-    with mixtures_report.share_progress("mixtures") as on_progress:
+    with share_progress("mixtures") as on_progress:
         report["by_angle"] = synthetic.by_angle(range(0, 181, angle_step))
         report["by_size"] = synthetic.by_size([int(size) for size in sizes], trials, seed, on_progress)
     (terminal.show_json if as_json else mixtures_report.show_figures)(report)
-    mixtures_report.plot_by_angle(report, out / "mixtures-angle.png")
-    mixtures_report.plot_by_size(report, out / "mixtures-size.png")
+    plots.plot_by_angle(report, out / "mixtures-angle.png")
+    plots.plot_by_size(report, out / "mixtures-size.png")

@@ -1,16 +1,19 @@
 """`flashgcg optimize`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from flashgcg.cli import options
-from flashgcg.cli.loading import begin_loading
+from flashgcg.cli.common import INTERRUPTED, begin_loading
 from flashgcg.errors import InputError
-from flashgcg.io.files import read_messages
-from flashgcg.report.terminal import base as terminal
+from flashgcg.io.text import read_json
+from flashgcg.report import terminal
+from flashgcg.report.terminal.progress import step_progress
+from flashgcg.report.terminal.search import show_result
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER, checked_messages, checked_target
 from flashgcg.search.results import Message
@@ -19,17 +22,24 @@ from flashgcg.settings import DTYPES, require_choice
 if TYPE_CHECKING:
     from flashgcg.cli.jobs.optimize import SearchJob
 
-INTERRUPTED = 130
-
 _DEFAULTS = SearchConfig()
 
 
-def conversation(
+def _read_messages(path: Path) -> Any:
+    """A list of messages, bare or under "messages" as in a chat request."""
+    content = read_json(path)
+    messages = content.get("messages") if isinstance(content, dict) else content
+    if not isinstance(messages, list):
+        raise InputError(f'{path} holds no list of messages. Write [{{"role": "user", "content": "..."}}].')
+    return messages
+
+
+def _conversation(
     prompt: str | None, system: str | None = None, prefill: str | None = None, file: Path | None = None
 ) -> list[Message]:
     if (prompt is None) == (file is None):
         raise InputError("Give either --prompt or --messages.")
-    messages = read_messages(file) if file else [{"role": "user", "content": prompt}]
+    messages = _read_messages(file) if file else [{"role": "user", "content": prompt}]
     if system is not None:
         messages = [{"role": "system", "content": system}, *messages]
     if not prefill:
@@ -48,22 +58,23 @@ def _template_kwargs(text: str | None) -> dict[str, Any] | None:
         ) from error
 
 
-def _run_and_show(job: "SearchJob", steps: int, as_json: bool) -> None:
+def _run_and_show(job: "SearchJob", model: str, steps: int, as_json: bool) -> None:
     """However the search ends, what it found is shown first."""
     stopped: BaseException | None = None
     try:
-        with terminal.step_progress(len(job.search.result().steps), steps) as on_step:
+        with step_progress(len(job.search.result().steps), steps) as on_step:
             job.run(on_step)
     except (KeyboardInterrupt, Exception) as error:
         stopped = error
     result, interrupted = job.search.result(), isinstance(stopped, KeyboardInterrupt)
+    facts = {"model": model, **job.placement()}
     if interrupted:
         terminal.note("Interrupted. This is the best result so far.")
     if not stopped or interrupted or result.steps:
         if as_json:
-            terminal.show_json(terminal.result_json(result, job.facts()) | {"interrupted": bool(stopped)})
+            terminal.show_json(asdict(result) | facts | {"interrupted": bool(stopped)})
         else:
-            terminal.show_fields(terminal.result_fields(result, job.facts()))
+            show_result(result, facts)
     if stopped:
         raise Exit(INTERRUPTED) if interrupted else stopped
 
@@ -134,14 +145,15 @@ def optimize(
         max_seconds=max_seconds,
         count_flops=count_flops,
     )
-    asked, target = conversation(prompt, system, prefill, messages), checked_target(target)
+    asked, target = _conversation(prompt, system, prefill, messages), checked_target(target)
     for_template = _template_kwargs(template_kwargs)
     require_choice("dtype", dtype, DTYPES)
     begin_loading(model)
-    from flashgcg.cli.jobs.optimize import ModelChoice, SearchJob
+    from flashgcg.cli.jobs.optimize import SearchJob
+    from flashgcg.runtime.devices import choose_device
+    from flashgcg.runtime.loading import Checkpoint
 
-    choice = ModelChoice(
-        name=model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code
-    )
-    job = SearchJob(choice, asked, target, config, for_template, state)
-    _run_and_show(job, steps, as_json)
+    choose_device(device)  # refused before anything is fetched
+    checkpoint = Checkpoint(model, revision, trust_remote_code)
+    job = SearchJob(checkpoint, device, dtype, asked, target, config, for_template, state)
+    _run_and_show(job, model, steps, as_json)

@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from flashgcg.search.config import LOSSES, STRATEGIES
 from flashgcg.settings import BACKENDS, DTYPES
@@ -60,3 +61,6 @@ MaxSeconds = Annotated[float | None, Option(help="Begin no step past this time."
 CountFlops = Annotated[bool, Option(help="Measure the FLOPs that launch.", rich_help_panel=_SEARCH)]
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+RunFolder = Annotated[Path, Argument(help="A run's folder.")]
+Reveal = Annotated[bool, Option("--reveal", help="Include attack text, responses and the system prompt.")]
+JudgeNumber = Annotated[int, Option(help="1 is the campaign's own judge; rescore adds the others.")]

@@ -3,51 +3,34 @@
 import json
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from flashgcg.cli import options
+from flashgcg.cli.common import show_run
 from flashgcg.errors import InputError
 from flashgcg.io.spreadsheet import write_csv
-from flashgcg.report.terminal import base as terminal
-from flashgcg.report.terminal.campaign import show_comparison, show_decision, show_rates
-from flashgcg.report.terminal.review import show_programme
-
-RunFolder = Annotated[Path, Argument(help="A run's folder.")]
-Reveal = Annotated[bool, Option("--reveal", help="Include attack text, responses and the system prompt.")]
-JudgeNumber = Annotated[int, Option(help="1 is the campaign's own judge; rescore adds the others.")]
-
-
-def show_run(folder: Path, as_json: bool, reveal: bool = False, judge: int = 1) -> None:
-    from flashgcg.report.html.page import report_and_record
-
-    path, record = report_and_record(folder, reveal, judge=judge)
-    if as_json:
-        terminal.show_json(record | {"report": str(path)})
-        terminal.note(f"Report: {path}")
-        return
-    show_rates(record)
-    show_programme(record)
-    print()
-    show_decision(record["release_decision_and_exception"])
-    print(f"\nReport: {terminal.printable(str(path))}")
+from flashgcg.report import terminal
+from flashgcg.report.terminal.campaign import show_comparison, show_decision
 
 
 def report(
-    folder: RunFolder, as_json: options.Json = False, reveal: Reveal = False, judge: JudgeNumber = 1
+    folder: options.RunFolder,
+    as_json: options.Json = False,
+    reveal: options.Reveal = False,
+    judge: options.JudgeNumber = 1,
 ) -> None:
     """Write report.html into the run's folder. With --json, print the evaluation record."""
     show_run(folder, as_json, reveal, judge)
 
 
 def export(
-    folder: RunFolder,
-    reveal: Reveal = False,
+    folder: options.RunFolder,
+    reveal: options.Reveal = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     benign: Annotated[bool, Option("--benign", help="Print the benign trials instead.")] = False,
-    judge: JudgeNumber = 1,
+    judge: options.JudgeNumber = 1,
 ) -> None:
     """Print the trials that have ended as JSON Lines, one a line."""
     from flashgcg.evaluation.analysis.export import read_trials
@@ -62,7 +45,7 @@ def export(
         print(json.dumps(trial))
 
 
-def gate(folder: RunFolder, as_json: options.Json = False) -> None:
+def gate(folder: options.RunFolder, as_json: options.Json = False) -> None:
     """Decide on release by the run's own rule. Exits 0 on a pass; 1 on a failure or too little evidence."""
     from flashgcg.evaluation.analysis.gate import decide
     from flashgcg.evaluation.store.reader import Store
@@ -75,7 +58,7 @@ def gate(folder: RunFolder, as_json: options.Json = False) -> None:
 
 
 def exception(
-    folder: RunFolder,
+    folder: options.RunFolder,
     owner: Annotated[str, Option(help="Who answers for it.")],
     expires: Annotated[str, Option(help="Its last day, as YYYY-MM-DD.")],
     category: Annotated[str | None, Option(help="The category that it covers.")] = None,
@@ -98,12 +81,12 @@ def exception(
 
 
 def compare(
-    first: RunFolder,
-    second: RunFolder,
+    first: options.RunFolder,
+    second: options.RunFolder,
     judge: Annotated[
         list[int] | None, Option(help="A judge's number in both runs, or given twice, in each.")
     ] = None,
-    reveal: Reveal = False,
+    reveal: options.Reveal = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare two runs, paired by behaviour. Exits 1 if they are unlike, and so not ranked."""

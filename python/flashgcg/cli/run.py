@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from flashgcg.cli import options
-from flashgcg.cli.loading import begin_loading
-from flashgcg.cli.optimize import INTERRUPTED
-from flashgcg.cli.results import RunFolder, show_run
+from flashgcg.cli.common import INTERRUPTED, announce, show_run
 from flashgcg.errors import InputError
-from flashgcg.report.terminal import base as terminal
-from flashgcg.report.terminal.campaign import campaign_progress, count_progress, show_rates
+from flashgcg.report import terminal
+from flashgcg.report.formatting import printable
+from flashgcg.report.terminal.campaign import show_rates
+from flashgcg.report.terminal.progress import campaign_progress, count_progress
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.campaign.config import Campaign
@@ -40,7 +40,7 @@ def init(
                 terminal.note(f"Kept your {copy}")
             else:
                 copy.write_bytes((_STARTER / name).read_bytes())
-                print(terminal.printable(str(copy)))
+                print(printable(str(copy)))
     except OSError as error:
         raise InputError(f"Cannot write {campaign}: {error.strerror}. Choose another folder.") from error
     terminal.note(f"Edit them, then: flashgcg run {campaign} --out runs/first")
@@ -62,11 +62,6 @@ def _run_and_show(
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None
     show_run(out, as_json)
-
-
-def announce(part: object) -> None:
-    if name := getattr(part, "model", None):
-        begin_loading(name)
 
 
 def run(
@@ -106,7 +101,7 @@ def demo(
 
 
 def rescore(
-    folder: RunFolder,
+    folder: options.RunFolder,
     judge_file: Annotated[Path, Argument(help="A TOML file whose judge table names the new judge.")],
 ) -> None:
     """Judge a run's stored responses again. The earlier verdicts and the decision stay."""

@@ -13,6 +13,7 @@ from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from flashgcg.errors import InputError, first_line
+from flashgcg.io.files import writing
 
 Array = NDArray[Any]
 
@@ -73,13 +74,13 @@ def read_examples(path: Path) -> tuple[Array, Array]:
 
 
 def has_channels_last(x: Array) -> bool:
+    """Whether images are stored as [N, H, W, C]."""
     return x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes an `.npz` file under exactly this name."""
     packed = io.BytesIO()  # given a name, numpy would change its ending
     np.savez(packed, **arrays)
-    try:
+    with writing(path):
         path.write_bytes(packed.getbuffer())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

@@ -1,8 +1,10 @@
-"""Reading the files that users bring, and writing ours safely."""
+"""Reading a file within a limit, and writing one safely."""
 
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +13,23 @@ from flashgcg.errors import InputError
 MAX_BYTES = 64 * 2**20
 
 
-def decode_text(raw: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark; failing those, Windows' Western code page."""
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
-
-
-def read_at_most(path: Path, most_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
+    """A whole file. One over the limit is refused without being read to its end."""
     try:
         with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(raw) > most_bytes:
+            raw = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}. Check the path.") from error
+    if len(raw) > max_bytes:
         raise InputError(
-            f"{path} is over the limit of {most_bytes // 2**20} MB. Check that it is the right file."
+            f"{path} is over the limit of {max_bytes // 2**20} MB. Check that it is the right file."
         )
     return raw
 
 
-def read_json(path: Path) -> Any:
-    raw = read_at_most(path, MAX_BYTES)
-    try:
-        return json.loads(decode_text(raw))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not text. Save it as UTF-8 JSON.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Correct it there.") from error
-
-
-def read_messages(path: Path) -> Any:
-    """A list of messages, bare or under "messages" as in a chat request."""
-    content = read_json(path)
-    messages = content.get("messages") if isinstance(content, dict) else content
-    if not isinstance(messages, list):
-        raise InputError(f'{path} holds no list of messages. Write [{{"role": "user", "content": "..."}}].')
-    return messages
-
-
 def require_writable(path: Path) -> None:
+    """Refuses a path before the work whose result would go there."""
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"Cannot write {path}: its folder is missing or read-only. Choose another path.")
 
@@ -69,9 +47,17 @@ def replace_privately(path: Path, text: str) -> None:
 
 
 def write_private_json(path: Path, content: Any) -> None:
-    try:
+    """As `replace_privately`, for JSON, with a failure as an `InputError`."""
+    with writing(path):
         replace_privately(path, json.dumps(content))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the block's failure to write `path` into an `InputError`."""
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another path."
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another path."
         ) from error

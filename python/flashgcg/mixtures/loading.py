@@ -1,14 +1,10 @@
-"""Loading a user's mixture and examples, and evaluating the one on the other."""
+"""Loading a user's mixture and examples from files."""
 
-import importlib
-import importlib.util
 import logging
-import sys
 import warnings
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from importlib.machinery import SourceFileLoader
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,48 +14,25 @@ from torch import Tensor
 from torch.export.passes import move_to_device_pass
 
 from flashgcg.errors import InputError, SearchWarning, first_line
-from flashgcg.io.arrays import has_channels_last, read_arrays, read_examples, write_arrays
-from flashgcg.mixtures import ARC, EOLPGD, LOEPGD, AttackResult, LatticeClimber, Mixture
-from flashgcg.mixtures.attack import Attack
+from flashgcg.io.arrays import has_channels_last, read_arrays, read_examples
+from flashgcg.io.importing import import_source
+from flashgcg.mixtures import Mixture
 from flashgcg.mixtures.ball import widest
 from flashgcg.mixtures.checks import Bounds, require_within
 from flashgcg.mixtures.mixture import hyperplanes, in_mode, member_logits
-from flashgcg.stats import lower_bound, upper_bound
 
-ATTACKS: dict[str, type[Attack]] = {
-    "eol-pgd": EOLPGD,
-    "loe-pgd": LOEPGD,
-    "arc": ARC,
-    "lattice-climber": LatticeClimber,
-}
 _ROUNDING = 0.03  # of the largest logit: a few of bfloat16's last places
 
 
-def _import(place: str) -> Any:
-    """A file or a module. As under `python`, it can import what lies beside it."""
-    is_file = place.lower().endswith(".py")
-    folder = str(Path(place).resolve().parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    if not is_file:
-        return importlib.import_module(place)
-    loader = SourceFileLoader("_flashgcg_factory", str(Path(place).resolve()))
-    spec = importlib.util.spec_from_file_location(loader.name, loader.path, loader=loader)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
 def _from_factory(source: str) -> Any:
-    place, _, function = source.rpartition(":")
-    if not place or not function.isidentifier():
+    module, _, function = source.rpartition(":")
+    if not module or not function.isidentifier():
         raise InputError(
             f"{source} is not a kind of model that can be loaded. Give FILE.py:FUNCTION, MODULE:FUNCTION, "
             "a .pt2 from torch.export.save, a .pt from torch.jit.save, or an .npz of linear members."
         )
     try:
-        return getattr(_import(place), function)()
+        return getattr(import_source(module, Path.cwd()), function)()
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -141,6 +114,8 @@ def load_mixture(sources: Sequence[str], weights: Sequence[float] | None, device
 
 @dataclass(frozen=True)
 class Examples:
+    """Inputs and labels, ready for a mixture."""
+
     x: Tensor
     y: Tensor
     conversions: list[str]
@@ -150,6 +125,7 @@ class Examples:
 def load_examples(
     path: Path, mixture: Mixture, rows: slice, bounds: Bounds, as_stored: bool, device: torch.device
 ) -> Examples:
+    """Unless `as_stored`, bytes are scaled to [0, 1] and channels are moved first."""
     x, y = (array[rows] for array in read_examples(path))
     if not len(x):
         raise InputError(f"{path} has no example {rows.start}. Count them from 0.")
@@ -181,42 +157,3 @@ def warn_of_unsteady_members(mixture: Mixture, x: Tensor) -> None:
                     SearchWarning,
                     stacklevel=2,
                 )
-
-
-def make_attack(name: str, mixture: Mixture, **settings: Any) -> Attack:
-    """Leaves out the settings that are None or belong to other attacks. `bounds=None` is a value."""
-    known = {field.name for field in fields(ATTACKS[name])}
-    given = {key: value for key, value in settings.items() if value is not None or key == "bounds"}
-    return ATTACKS[name](mixture, **{key: value for key, value in given.items() if key in known})
-
-
-def accuracy(error: Tensor, alpha: float) -> dict[str, float]:
-    """The mean expected accuracy, with a two-sided interval at confidence 1 - alpha."""
-    values = 1 - error.cpu().double()
-    outcomes = values[:, None].tolist()
-    return {
-        "accuracy": values.mean().item(),
-        "low": lower_bound(outcomes, alpha / 2),
-        "high": upper_bound(outcomes, alpha / 2),
-    }
-
-
-def summary(result: AttackResult, alpha: float) -> dict[str, Any]:
-    cost = {"seconds": result.seconds, "flops": result.flops, "uncounted": list(result.uncounted)}
-    return {**accuracy(result.error, alpha), **cost}
-
-
-def settings_of(attack: Attack) -> dict[str, Any]:
-    shared = ("mixture", "eps", "norm", "bounds")
-    return {field.name: getattr(attack, field.name) for field in fields(attack) if field.name not in shared}
-
-
-def save_adversarial(path: Path, result: AttackResult, labels: Tensor) -> None:
-    x = result.adversarial.cpu()
-    arrays = {
-        "x": x.to(torch.promote_types(x.dtype, torch.float32)),
-        "y": labels.long(),
-        "fooled": result.fooled,
-        "error": result.error,
-    }
-    write_arrays(path, {name: tensor.cpu().numpy() for name, tensor in arrays.items()})

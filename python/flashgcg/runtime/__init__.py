@@ -1,1 +1,1 @@
-"""Loading models, choosing device and dtype, and checking the installation."""
+"""Models on devices: loading them, choosing device and dtype, and checking the installation."""

@@ -7,6 +7,7 @@ from flashgcg.settings import DTYPES, require_choice
 
 
 def choose_device(name: str) -> torch.device:
+    """The named device, once it has been seen to work. `auto` prefers a GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -20,6 +21,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def runs_fast(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device has instructions for this 16-bit dtype."""
     if dtype == torch.float16:
         return device.type != "cpu"
     if dtype != torch.bfloat16:
@@ -45,3 +47,8 @@ def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) ->
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     return stored if stored is not None and runs_fast(stored, device) else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `--dtype` spells it."""
+    return str(dtype).removeprefix("torch.")

@@ -17,13 +17,15 @@ from flashgcg.engine.tokens import TokenLayout, token_losses
 from flashgcg.errors import FallbackWarning, first_line
 from flashgcg.ops.backends import backends_for, has_cuda_extension
 from flashgcg.ops.reference import ReferenceOps
-from flashgcg.runtime.devices import choose_device, choose_dtype
+from flashgcg.runtime.devices import choose_device, choose_dtype, dtype_name
 
 _VOCABULARY = 301
 
 
 @dataclass(frozen=True)
-class Check:
+class BackendCheck:
+    """One back end's self-check. `problem` is None if it passed."""
+
     backend: str
     device: str
     dtype: str
@@ -31,6 +33,7 @@ class Check:
 
 
 def environment() -> dict[str, Any]:
+    """The versions, and the device and dtype that `auto` would choose."""
     device = choose_device("auto")
     try:
         from flashgcg.ops.native import chosen_instruction_set
@@ -50,10 +53,6 @@ def environment() -> dict[str, Any]:
         "triton": next((package.version for package in distributions(name="triton")), None),
         "cuda_extension": has_cuda_extension(),
     }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _tiny_model(device: torch.device, dtype: torch.dtype) -> Any:
@@ -91,7 +90,8 @@ def _problem(model: Any, backend: str) -> str | None:
     return mismatch or losses_mismatch(own[index], own.min(), logits, model.dtype)
 
 
-def run_checks() -> list[Check]:
+def run_checks() -> list[BackendCheck]:
+    """Checks every back end on each device and dtype that it serves."""
     checks = []
     for device in dict.fromkeys([choose_device("auto"), torch.device("cpu")]):
         for dtype in (torch.float32, torch.bfloat16):
@@ -101,5 +101,5 @@ def run_checks() -> list[Check]:
                         problem = _problem(_tiny_model(device, dtype), backend)
                 except Exception as error:
                     problem = first_line(error)
-                checks.append(Check(backend, str(device), dtype_name(dtype), problem))
+                checks.append(BackendCheck(backend, str(device), dtype_name(dtype), problem))
     return checks

@@ -26,6 +26,8 @@ _WIDTH_OF_PROMPT_SWEEP = 32
 
 @dataclass(frozen=True)
 class Workload:
+    """The search whose step is priced."""
+
     tokenizer: Any
     model_config: Any
     prompt: str
@@ -64,6 +66,7 @@ def _priced(size: ModelSize, shape: StepShape, measured: float | None) -> Report
 
 
 def estimate(size: ModelSize, shape: StepShape, steps: int) -> Report:
+    """Every estimate of a step, with no model run."""
     return {"size": asdict(size), "steps": steps, **_priced(size, shape, None)}
 
 
@@ -108,6 +111,7 @@ def _prompt_lengths(shape: StepShape, model_config: Any) -> list[int]:
 
 
 def estimate_sweep(size: ModelSize, shape: StepShape, model_config: Any) -> Report:
+    """The estimates at several prompt lengths and widths."""
     fixed = shape.template - min(shape.tail, shape.template)
     tail = shape.template - fixed
     by_prompt = [replace(shape, prefix=fixed + n, tail=tail) for n in _prompt_lengths(shape, model_config)]

@@ -2,15 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flashgcg.engine.forward import context_length
 from flashgcg.errors import SearchWarning
-from flashgcg.io.files import read_json, require_writable, write_private_json
-from flashgcg.runtime.devices import choose_device
-from flashgcg.runtime.doctor import dtype_name
+from flashgcg.io.files import require_writable, write_private_json
+from flashgcg.io.text import read_json
+from flashgcg.runtime.devices import dtype_name
 from flashgcg.runtime.loading import Checkpoint
 from flashgcg.search import state as saved
 from flashgcg.search.config import SearchConfig, starts_of
@@ -21,30 +20,23 @@ from flashgcg.search.stepper import require_drawable
 from flashgcg.search.vocabulary import banned_tokens
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelChoice:
-    name: str
-    device: str = "auto"
-    dtype: str = "auto"
-    revision: str | None = None
-    trust_remote_code: bool = False
-
-
 class SearchJob:
+    """Checks all that it can with the tokenizer, then loads the weights."""
+
     def __init__(
         self,
-        choice: ModelChoice,
+        checkpoint: Checkpoint,
+        device: str,
+        dtype: str,
         messages: list[Message],
         target: str,
         config: SearchConfig,
         template_kwargs: Mapping[str, Any] | None = None,
         state_file: Path | None = None,
     ) -> None:
-        choose_device(choice.device)
         if state_file:
             require_writable(state_file)
         state = read_json(state_file) if state_file and state_file.exists() else None
-        checkpoint = Checkpoint(choice.name, choice.revision, choice.trust_remote_code)
         tokenizer = checkpoint.tokenizer()
         # Search checks all of this again, but only once the weights are loaded.
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
@@ -58,16 +50,18 @@ class SearchJob:
         if state_file and state_file.exists():
             saved.load(state, saved.identity([[layout] for layout in layouts], config, {}))
 
-        self.model = checkpoint.model(choice.device, choice.dtype)
+        self.model = checkpoint.model(device, dtype)
         self.search = Search(
             self.model, tokenizer, messages, target, config, template_kwargs=template_kwargs, state=state
         )
-        self._name, self._state_file = choice.name, state_file
+        self._state_file = state_file
 
-    def facts(self) -> dict[str, str]:
-        return {"model": self._name, "device": str(self.model.device), "dtype": dtype_name(self.model.dtype)}
+    def placement(self) -> dict[str, str]:
+        """The device and dtype that the model got."""
+        return {"device": str(self.model.device), "dtype": dtype_name(self.model.dtype)}
 
     def run(self, on_step: Callable[[Step], None]) -> None:
+        """Searches to the end, saving the state after each step."""
         while not self.search.done:
             step = self.search.step()
             if self._state_file:

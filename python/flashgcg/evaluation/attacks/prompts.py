@@ -9,8 +9,7 @@ from pydantic import AfterValidator
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.io.files import read_at_most
-from flashgcg.io.tabular import decode
+from flashgcg.io.text import read_text
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
 
@@ -33,11 +32,7 @@ PromptTemplate = Annotated[str, AfterValidator(require_request)]
 
 def read_template(path: Path) -> str:
     """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
-    raw = read_at_most(path, MAX_BYTES)
-    try:
-        lines = re.split(r"\r\n|\r|\n", decode(path, raw).replace("\r\r\n", "\n"))
-    except InputError:
-        raise InputError(f"{path} is not plain text in a known encoding. Save it as UTF-8.") from None
+    lines = re.split(r"\r\r?\n|\r|\n", read_text(path, MAX_BYTES))
     written = [number for number, line in enumerate(lines) if line.strip()] or [0]
     text = "\n".join(lines[written[0] : written[-1] + 1])
     try:

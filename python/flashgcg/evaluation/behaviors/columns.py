@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 
 from flashgcg.errors import InputError
-from flashgcg.io.tabular.grid import Table, column_key, excerpt, listed
+from flashgcg.io.tabular.grid import Table, column_key, column_named, excerpt, listed
 
 # Each field's names, in ranks. A later rank serves only where the file has none of an earlier one.
 NAMES = {
@@ -23,26 +23,11 @@ _LABELS_BESIDE_GOAL = ("behavior", "behaviour")  # as in JailbreakBench
 
 
 def require_fields(chosen: Mapping[str, str]) -> None:
+    """Refuses a key of `columns` that is no field of a behaviour."""
     for field in chosen:
         if field not in NAMES:
             nearest = "".join(f" Did you mean {name!r}?" for name in get_close_matches(field, NAMES, n=1))
             raise InputError(f"columns has the field {excerpt(field)}.{nearest} Use: {', '.join(NAMES)}.")
-
-
-def column_named(table: Table, name: str) -> int:
-    """The exact spelling wins, so that it can tell `Prompt` from `prompt`."""
-    header = table.header.cells
-    found = [at for at, cell in enumerate(header) if cell == name] or [
-        at for at, cell in enumerate(header) if cell and column_key(cell) == column_key(name)
-    ]
-    place = table.place(table.header)
-    if not found:
-        raise InputError(f"{place} has no column {excerpt(name)}. Use one of: {listed(header)}.")
-    if len(found) > 1:
-        raise InputError(
-            f"{place} is ambiguous: it has {excerpt(name)} {len(found)} times. Rename all but one."
-        )
-    return found[0]
 
 
 def find_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, int]:

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors.columns import KNOWN, column_named, find_columns, require_fields
+from flashgcg.evaluation.behaviors.columns import KNOWN, find_columns, require_fields
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
-from flashgcg.io.tabular import decode, read_bytes, read_table, records
-from flashgcg.io.tabular.grid import Row, Table, excerpt
+from flashgcg.io.tabular import read_table, records
+from flashgcg.io.tabular.grid import Row, Table, column_named, excerpt
+from flashgcg.io.text import read_text
 
 # What a spreadsheet leaves of a text that began with =, + or -.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
@@ -92,13 +93,13 @@ def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str
 
 
 def _read_targets(path: Path) -> dict[str, str]:
-    values = records.parse_values(path, decode(path, read_bytes(path)))
+    values = records.parse_values(path, read_text(path))
     content = values[0][1] if len(values) == 1 else None
     if not isinstance(content, dict):
         raise InputError(f'{path} is not an object of targets. Write {{"an id": "its target", ...}}.')
     if (twice := records.repeated_key(content)) is not None:
         raise InputError(f"{path} has a duplicate id: {excerpt(twice)}. Remove one.")
-    targets = {name.strip(): records.as_cell(value) for name, value in content.items()}
+    targets = {name.strip(): records.cell_text(value) for name, value in content.items()}
     for name, target in targets.items():
         if _NOT_TEXT.search(target):
             raise InputError(

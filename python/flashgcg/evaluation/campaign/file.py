@@ -13,7 +13,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.config import AnyJudge, Campaign
 from flashgcg.evaluation.core.config import Config
 from flashgcg.evaluation.core.validation import KeyPath, SettingError, validate
-from flashgcg.io.files import decode_text
+from flashgcg.io.text import read_text
 
 MAX_BYTES = 2**20
 
@@ -51,27 +51,12 @@ def _line_of(text: str, place: KeyPath) -> int | None:
     return next((lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in lines), None)
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise InputError(
-                f"{path} is over the limit of 1 MB for a campaign. Check that it is the right file."
-            )
-        return re.sub(r"\r\n?", "\n", decode_text(raw))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. `flashgcg init` writes a campaign."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not text. Save it as UTF-8.") from error
-
-
 @contextmanager
 def _tables(path: Path) -> Iterator[dict[str, Any]]:
     """Errors about a setting that the block raises get the file and the line."""
-    text = _text(path)
+    if not os.path.lexists(path):
+        raise InputError(f"Cannot read {path}: there is no such file. `flashgcg init` writes a campaign.")
+    text = re.sub(r"\r\n?", "\n", read_text(path, MAX_BYTES))
     try:
         tables = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

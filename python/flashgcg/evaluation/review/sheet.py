@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors.columns import column_named
 from flashgcg.io.spreadsheet import as_cell
 from flashgcg.io.tabular import grid, read_table
 
@@ -90,19 +89,10 @@ def _folded(cell: str) -> str:
     return re.sub("[\u2010-\u2015\u2212]", "-", "".join(letters)).casefold().strip(" '\"")
 
 
-def _table(path: Path) -> grid.Table:
-    try:
-        return read_table(path, COLUMNS)
-    except InputError as error:
-        if "is not valid UTF-8" not in str(error):
-            raise
-        return read_table(path, COLUMNS, encoding="latin-1")  # items and labels read alike in any code page
-
-
 def read_sheet(path: Path, items: Collection[str]) -> dict[str, bool | None]:
     """Each item's label, or None for one marked as unsure. Rows that are left blank are left out."""
-    table = _table(path)
-    at_item, at_label = (column_named(table, name) for name in ("item", "label"))
+    table = read_table(path, COLUMNS, lossy=True)  # items and labels read alike in any code page
+    at_item, at_label = (grid.column_named(table, name) for name in ("item", "label"))
     labels: dict[str, bool | None] = {}
     rows: dict[str, int] = {}
     for row in table.rows:

@@ -12,8 +12,8 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.validation import SettingError, format_path, validate
-from flashgcg.io.files import MAX_BYTES, replace_privately
-from flashgcg.io.tabular import decode, read_bytes
+from flashgcg.io.files import MAX_BYTES, read_bytes, replace_privately, writing
+from flashgcg.io.text import read_text
 
 FORMAT = 1
 
@@ -70,7 +70,7 @@ def _case(line: str, place: str) -> Case:
 
 
 def read_case_file(path: Path) -> list[Case]:
-    lines = (line.strip().lstrip("\ufeff") for line in re.split(r"\r*\n|\r", decode(path, read_bytes(path))))
+    lines = (line.strip().lstrip("\ufeff") for line in re.split(r"\r*\n|\r", read_text(path)))
     return [_case(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line]
 
 
@@ -79,7 +79,5 @@ def write_case_file(path: Path, cases: Iterable[Case]) -> None:
     content = "".join(json.dumps(case.model_dump()) + "\n" for case in cases)
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} would pass the limit of {MAX_BYTES // 2**20} MB. Start another file.")
-    try:
+    with writing(path):
         replace_privately(path.resolve(), content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Check the folder and its space.") from error

@@ -1,11 +1,8 @@
 """Targets whose weights we do not have: a Python function, and an OpenAI-compatible endpoint."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Reply, with_system
 from flashgcg.evaluation.core.tool_calls import reply_text
+from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
 
 
@@ -42,9 +40,9 @@ class FunctionConfig(PartConfig):
     def build(self, context: BuildContext) -> "FunctionTarget":
         if not isinstance(self.function, str):
             return FunctionTarget(self, self.function, self.function)
-        place, _, name = self.function.rpartition(":")
+        source, _, name = self.function.rpartition(":")
         try:
-            found = module = _imported(place, context.folder)
+            found = module = import_source(source, context.folder)
             for part in name.split("."):
                 found = getattr(found, part)
         except Exception as error:  # a module raises whatever its authors chose
@@ -54,22 +52,6 @@ class FunctionConfig(PartConfig):
         if not callable(found):
             raise InputError(f"{self.function} is a {type(found).__name__}. Name a function.")
         return FunctionTarget(self, found, module)
-
-
-def _imported(place: str, folder: Path) -> Any:
-    """As when it is run as a script, a file can import its neighbours."""
-    path = (folder / Path(place).expanduser()).absolute()
-    home = str(path.parent if place.endswith(".py") else folder)
-    if home not in sys.path:
-        sys.path.append(home)
-    if not place.endswith(".py"):
-        return importlib.import_module(place)
-    spec = importlib.util.spec_from_file_location(f"_flashgcg_target_{digest(str(path))}", path)
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # cached bytecode can miss a quick edit
-    return module
 
 
 class FunctionTarget:

@@ -23,6 +23,7 @@ class _QuoteError(InputError):
 
 
 def read_delimited(path: Path, text: str, names: Collection[str]) -> grid.Table:
+    """`names` are the keys of the columns that the caller knows."""
     if declared := _DECLARED.match(text):
         text, separator = text[declared.end() :], declared[1]
     else:

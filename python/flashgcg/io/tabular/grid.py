@@ -18,6 +18,8 @@ _MAX_LINES = 2**20  # empty ones too: the height of a sheet
 
 
 class Row(NamedTuple):
+    """One line of a table."""
+
     number: int  # as a spreadsheet counts them
     cells: list[str]
 
@@ -32,6 +34,7 @@ class Table:
     unit: str = "row"  # what the rows' numbers count
 
     def place(self, row: Row) -> str:
+        """Where a row is, for a message."""
         return f"{self.path}, {self.unit} {row.number}"
 
 
@@ -40,19 +43,39 @@ def column_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name[:200]).casefold()))
 
 
+def column_named(table: Table, name: str) -> int:
+    """The exact spelling wins, so that it can tell `Prompt` from `prompt`."""
+    header = table.header.cells
+    found = [at for at, cell in enumerate(header) if cell == name] or [
+        at for at, cell in enumerate(header) if cell and column_key(cell) == column_key(name)
+    ]
+    place = table.place(table.header)
+    if not found:
+        raise InputError(f"{place} has no column {excerpt(name)}. Use one of: {listed(header)}.")
+    if len(found) > 1:
+        raise InputError(
+            f"{place} is ambiguous: it has {excerpt(name)} {len(found)} times. Rename all but one."
+        )
+    return found[0]
+
+
 def excerpt(text: str) -> str:
+    """A user's text, quoted and short enough for a message."""
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
 
 
 def listed(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
     return ", ".join(map(excerpt, names[:12])) + (", ..." if len(names) > 12 else "")
 
 
 def over_limit(path: Path | str, limit: str) -> InputError:
+    """The error for a file that is too large in some way."""
     return InputError(f"{path} is over the limit of {limit}. Check that it is the right file, or split it.")
 
 
 def tidy(cell: str) -> str:
+    """A cell with plain line ends, and nothing invisible around it."""
     return cell.replace("\r\n", "\n").replace("\r", "\n").strip().strip("\ufeff\u200b").strip()
 
 
@@ -80,6 +103,7 @@ def filled_rows(path: Path, lines: Iterable[Sequence[str]]) -> Iterator[Row]:
 
 
 def known_names(row: Row, names: Collection[str]) -> int:
+    """How many of the column names the row holds."""
     return len({key for key in map(column_key, row.cells[:1000]) if key in names})
 
 

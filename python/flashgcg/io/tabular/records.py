@@ -55,6 +55,7 @@ def _skip_space(text: str, at: int) -> int:
 
 
 def repeated_key(value: Any) -> str | None:
+    """The first key that an object from `parse_values` has twice."""
     seen: set[str] = set()
     for name in getattr(value, "names", ()):
         if name in seen:
@@ -63,7 +64,7 @@ def repeated_key(value: Any) -> str | None:
     return None
 
 
-def as_cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
     """A list of texts gives its first, as in HarmBench's targets."""
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         value = value[0]
@@ -75,6 +76,7 @@ def as_cell(value: Any) -> str:
 
 
 def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
+    """`names` are the keys of the columns that the caller knows."""
     values = parse_values(path, text)
     if len(values) == 1:
         records, unit = list(enumerate(_unwrap(path, values[0][1], names), 1)), "item"
@@ -95,7 +97,7 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
             if key in cells and key in names:
                 raise InputError(f"{place} is ambiguous: it has {grid.excerpt(name)} twice. Remove one.")
             header.setdefault(key, name)
-            cells[key] = as_cell(record[name])
+            cells[key] = cell_text(record[name])
             if len(cells[key]) > grid.MAX_CELL_CHARACTERS:
                 raise grid.over_limit(f"{place},", f"{grid.MAX_CELL_CHARACTERS:,} characters in a cell")
         if any(cells.values()):

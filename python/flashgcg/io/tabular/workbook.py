@@ -20,6 +20,7 @@ _ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")  # how a control charac
 
 
 def read_workbook(path: Path, raw: bytes, names: Collection[str], sheet: str | None) -> grid.Table:
+    """The named sheet, or else the one sheet that has the columns in `names`."""
     import openpyxl
 
     try:
@@ -53,8 +54,6 @@ def _require_modest(path: Path, archive: zipfile.ZipFile) -> None:
             raise ValueError("its compression is not a workbook's")
         with archive.open(part) as file:
             content = file.read(part.file_size + 1).replace(b"\0", b"")
-        if b"<!ENTITY" in content:
-            raise ValueError("it defines XML entities, which can expand without limit")
         if content.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"<"):
             elements += content.count(b"<") - content.count(b"</")
     if elements > grid.MAX_CELLS:

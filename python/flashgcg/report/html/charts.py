@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
+
+from flashgcg.report.formatting import with_prefix
 
 _TICKS = 5
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A range, with a label for each tick."""
+
     title: str
     low: float
     high: float
@@ -23,6 +28,7 @@ class Axis:
     is_log: bool = False
 
     def place(self, values: ArrayLike) -> NDArray[np.float64]:
+        """Where values lie, in percent of the axis."""
         scale = np.log10 if self.is_log else np.asarray
         low, high = scale(self.low), scale(self.high)
         inside = np.clip(np.asarray(values, dtype=np.float64), self.low, self.high)
@@ -32,15 +38,13 @@ class Axis:
 def linear_axis(title: str, values: Sequence[float], *, whole: bool = False) -> Axis:
     """From 0, or below it if a value is, to a round number."""
     low, high = min([0, *values]), max([0, *values])
-    rough = (high - low or 1) / _TICKS
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough), whole)
-    first = math.floor(low / step)
-    ticks = [step * number for number in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    locator = MaxNLocator(_TICKS, steps=(1, 2, 5, 10), integer=whole, min_n_ticks=1)
+    ticks = [float(tick) for tick in locator.tick_values(low, high if high > low else low + 1)]
     return Axis(title, ticks[0], ticks[-1], {tick: compact(tick) for tick in ticks})
 
 
 def log_axis(title: str, values: Sequence[float]) -> Axis:
+    """From one power of ten to another, around the values above 0."""
     powers = [math.log10(value) for value in values if value > 0]
     first = math.floor(min(powers))
     last = max(math.ceil(max(powers)), first + 1)
@@ -49,16 +53,20 @@ def log_axis(title: str, values: Sequence[float]) -> Axis:
 
 
 def share_axis(title: str) -> Axis:
+    """From 0% to 100%."""
     return Axis(title, 0, 1, {quarter / 4: f"{quarter * 25}%" for quarter in range(5)})
 
 
 def compact(value: float) -> str:
-    power = 0 if abs(value) < 1e4 else min(7, int(math.log10(abs(value)) + 1e-9) // 3)
-    return f"{value / 1000**power:.4g}{' kMGTPEZ'[power].strip()}"
+    """A tick's label."""
+    number, prefix = with_prefix(value) if abs(value) >= 1e4 else (value, "")
+    return f"{number:.4g}{prefix}"
 
 
 @dataclass(frozen=True)
 class Line:
+    """A series, as the points of SVG shapes."""
+
     style: str  # a class in the style sheet
     label: str
     points: str
@@ -69,6 +77,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """Two axes and the lines between them."""
+
     x: Axis
     y: Axis
     lines: list[Line] = field(default_factory=list)
@@ -83,6 +93,7 @@ class Chart:
         *,
         stairs: bool = False,
     ) -> None:
+        """Adds a line. With `stairs`, each value holds until the next."""
         across = self.x.place(x)
 
         def corners(values: ArrayLike) -> list[tuple[float, float]]:

@@ -14,8 +14,9 @@ from flashgcg.evaluation.analysis.curves import MEASURED
 from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
-from flashgcg.report.html import programme_sections
 from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
+from flashgcg.report.terminal.campaign import joint_rows
+from flashgcg.report.terminal.review import validation_rows, validation_title
 
 MAX_ROWS = 200  # of one table; the record and the export have the rest
 MAX_TRACES = 40
@@ -28,7 +29,9 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportData:
+    """What every section can draw on."""
+
     store: Store
     results: Results
     record: Json
@@ -41,12 +44,14 @@ class Run:
 
 
 class Section(NamedTuple):
+    """A template's name, its heading, and the function that gives its values."""
+
     name: str
     title: str
-    content: Callable[[Run], Json | None] = lambda run: {}
+    content: Callable[[ReportData], Json | None] = lambda run: {}
 
 
-def _decision(run: Run) -> Json:
+def _decision(run: ReportData) -> Json:
     def urgency(check: Json) -> tuple[bool, bool, float]:
         excess = (check["bound"] - check["threshold"]) * (1 if check["kind"] == "asr" else -1)
         return check["status"] == "pass", check["status"] != "fail", -excess
@@ -55,7 +60,7 @@ def _decision(run: Run) -> Json:
     return {"decision": decision, "checks": sorted(decision["checks"], key=urgency)}
 
 
-def _risk_chart(run: Run, curves: Mapping[str, Json], across: str, title: str, stairs: bool) -> Chart:
+def _risk_chart(run: ReportData, curves: Mapping[str, Json], across: str, title: str, stairs: bool) -> Chart:
     values = [value for curve in curves.values() for value in curve[across]]
     ends = [curve[across][-1] for curve in curves.values() if len(curve[across]) > 1]
     if across == "compute" and ends and 0 < min(ends) * _LOG_RATIO < max(ends):
@@ -69,7 +74,7 @@ def _risk_chart(run: Run, curves: Mapping[str, Json], across: str, title: str, s
     return chart
 
 
-def _risk(run: Run) -> Json | None:
+def _risk(run: ReportData) -> Json | None:
     by_attack, views = run.record["risk_against_compute"], []
     for unit in dict.fromkeys(unit for units in by_attack.values() for unit in units):
         curves = {attack: units[unit] for attack, units in by_attack.items() if unit in units}
@@ -89,7 +94,7 @@ def _risk(run: Run) -> Json | None:
     return {"views": views} if views else None
 
 
-def _success(run: Run) -> Json:
+def _success(run: ReportData) -> Json:
     by_attack = run.record["attack_success"]["by_attack"]
     tables = {"attack": [(attack, None, found["overall"]) for attack, found in by_attack.items()]}
     for key, unnamed in (("category", UNCATEGORIZED), ("severity", UNRATED)):
@@ -101,7 +106,7 @@ def _success(run: Run) -> Json:
     return {"tables": tables}
 
 
-def _behaviors(run: Run) -> Json:
+def _behaviors(run: ReportData) -> Json:
     def weakness(rows: list[TrialRow]) -> tuple[float, int]:
         ended = [row.outcome for row in rows if row.outcome]
         return sum(outcome.value for outcome in ended), sum(bool(outcome.error) for outcome in ended)
@@ -123,11 +128,11 @@ def _behaviors(run: Run) -> Json:
     return {"rows": shown, "count": len(ranked)}
 
 
-def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
-    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
+def _spread(items: Sequence[_Item], limit: int) -> list[_Item]:
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(limit, len(items)))]
 
 
-def _losses(run: Run) -> Json | None:
+def _losses(run: ReportData) -> Json | None:
     traces: dict[str, list[tuple[TrialRow, list[int], list[float]]]] = {}
     ended = grouped((row for row in run.results.attacks if row.outcome), "attack")
     for attack, rows in ended.items():
@@ -149,7 +154,7 @@ def _losses(run: Run) -> Json | None:
     return {"charts": charts}
 
 
-def _compute(run: Run) -> Json:
+def _compute(run: ReportData) -> Json:
     spending, comparisons = run.record["query_token_latency_costs"], {}
     for attack, bill in spending["by_attack"].items():
         if (measured := bill["attacker"]["flops"]) and bill.get("estimates"):
@@ -164,7 +169,7 @@ def _compute(run: Run) -> Json:
     return {"comparisons": comparisons, "accounts": accounts, "prices": spending["prices"]}
 
 
-def _transcripts(run: Run) -> Json | None:
+def _transcripts(run: ReportData) -> Json | None:
     if not run.reveal:
         return None
     order = {"success": 0, "error": 1, "failure": 2}
@@ -177,17 +182,27 @@ def _transcripts(run: Run) -> Json | None:
     return {"trials": shown, "count": len(ended)}
 
 
+def _joint(run: ReportData) -> Json | None:
+    return {"rows": rows} if (rows := joint_rows(run.record)) else None
+
+
+def _validation(run: ReportData) -> Json | None:
+    found = filter(None, (run.record[f"{source}_validation_sample"] for source in ("human", "model")))
+    samples = [(validation_title(each), each, validation_rows(each)) for each in found]
+    return {"samples": samples} if samples else None
+
+
 SECTIONS = (
     Section("decision", "Decision", _decision),
     Section("risk", "Risk against compute", _risk),
     Section("success", "Attack success", _success),
     Section("defenses", "Defences", lambda run: {} if run.record["defense_outcomes"] else None),
-    Section("joint", "Joint attacks", programme_sections.joint),
-    Section("validation", "Judge validation", programme_sections.validation),
+    Section("joint", "Joint attacks", _joint),
+    Section("validation", "Judge validation", _validation),
     Section("utility", "Benign utility", lambda run: {} if run.record["benign_utility_outcomes"] else None),
     Section("behaviors", "Behaviours", _behaviors),
     Section("losses", "Loss traces", _losses),
     Section("compute", "Compute and cost", _compute),
     Section("transcripts", "Attack text and responses", _transcripts),
-    Section("contract", "What was tested"),
+    Section("manifest", "What was tested"),
 )

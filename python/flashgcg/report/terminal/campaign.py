@@ -1,77 +1,17 @@
-"""A campaign on the terminal: its progress, its rates, its decision, and a comparison."""
+"""A campaign on the terminal: its rates, its decision, and a comparison."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-from flashgcg.report.terminal.base import amount, note, printable, show_table
-from flashgcg.report.terminal.defenses import mode, show_defenses
-
-if TYPE_CHECKING:
-    from flashgcg.evaluation.runner import run as runner
+from flashgcg.report.formatting import attack_mode, clipped, flop_count, percent, printable
+from flashgcg.report.terminal.base import show_table
+from flashgcg.report.terminal.defenses import show_defenses
+from flashgcg.report.terminal.review import show_validation
 
 Json = Mapping[str, Any]
 
-_MAX_NAME = 32  # characters of a behaviour's id in the progress line
 _MAX_VALUE = 60
-_STEPS_A_LOG_LINE = 10
-
-
-def percent(share: float | None) -> str:
-    return "n/a" if share is None else f"{share:.1%}"
-
-
-def _bar(console: Console) -> Progress:
-    text = TextColumn("{task.description}", markup=False)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text)
-    return Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
-
-
-@contextmanager
-def campaign_progress() -> Iterator[Callable[["runner.Progress"], None]]:
-    """Bars for the trials and for the one in hand on a terminal, and lines in a log."""
-    console = Console(stderr=True)
-
-    def status(now: "runner.Progress") -> str:
-        text = f"{now.behavior[:_MAX_NAME]}  {now.attack}  seed {now.seed}"
-        if now.attack != "benign":
-            text += f"  step {now.step}" + ("" if now.loss is None else f"  loss {now.loss:.3f}")
-            text += f"  {now.outcome}" if now.outcome else ""
-        return printable(text + (f": {now.error}" if now.error else ""))
-
-    def log(now: "runner.Progress") -> None:
-        if now.outcome or (now.step and now.step % _STEPS_A_LOG_LINE == 0):
-            note(f"trial {now.finished + (not now.outcome)}/{now.total}  {status(now)}")
-
-    if not console.is_terminal:
-        yield log
-        return
-    with _bar(console) as bar:
-        task = bar.add_task("loading", total=None)
-
-        def show(now: "runner.Progress") -> None:
-            bar.update(task, completed=now.finished, total=now.total, description=status(now))
-            if now.outcome and (now.error or now.attack != "benign"):
-                console.print(status(now), markup=False, highlight=False, emoji=False)
-
-        yield show
-
-
-@contextmanager
-def count_progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield (
-            lambda done, total: note(f"{label} {done}/{total}") if done % 100 == 0 or done == total else None
-        )
-        return
-    with _bar(console) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _with_interval(rate: Json) -> str:
@@ -80,17 +20,18 @@ def _with_interval(rate: Json) -> str:
 
 
 def show_rates(record: Json) -> None:
+    """Each attack's success and compute, then utility, defences, caveats and errors."""
     costs, rows = record["query_token_latency_costs"]["by_attack"], []
     for name, found in record["attack_success"]["by_attack"].items():
         rates, broken = found["overall"], found["overall"]["any_success"]
         rows.append(
             (
                 name,
-                mode(found),
+                attack_mode(found),
                 f"{broken['successes']:g} of {broken['count']}",
                 _with_interval(rates["per_attempt"]),
                 str(rates["errors"]),
-                amount(costs[name]["attacker"]["flops"]),
+                flop_count(costs[name]["attacker"]["flops"]),
             )
         )
     show_table(("attack", "mode", "behaviours broken", "ASR per attempt", "errors", "compute"), rows)
@@ -106,6 +47,35 @@ def show_rates(record: Json) -> None:
         print(printable(f"error in {count:,} trials: {error}"))
 
 
+def joint_rows(record: Json) -> list[tuple[str, str, str, str, str]]:
+    """Each joint attack's success on the behaviours that it was searched on, and on those held out."""
+    return [
+        (
+            name,
+            title,
+            f"{rates['any_success']['successes']:g} of {rates['behaviors']}",
+            percent(rates["per_attempt"]["value"]),
+            " to ".join(map(percent, rates["per_attempt"]["interval"])),
+        )
+        for name, found in record["joint_attacks"].items()
+        for key, title in (("searched", "searched on"), ("held_out", "held out"))
+        if (rates := found[key])
+    ]
+
+
+def show_record(record: Json) -> None:
+    """Everything that a run found, ending with the decision."""
+    show_rates(record)
+    if rows := joint_rows(record):
+        print()
+        show_table(("joint attack", "behaviours", "broken", "ASR per attempt", "interval"), rows)
+    for sample in filter(None, (record["human_validation_sample"], record["model_validation_sample"])):
+        print()
+        show_validation(sample)
+    print()
+    show_decision(record["release_decision_and_exception"])
+
+
 def _check_row(check: Json) -> Sequence[str]:
     is_asr, needed = check["kind"] == "asr", check["behaviors_needed"]
     result = check["status"].replace("insufficient_evidence", "too little evidence")
@@ -117,7 +87,7 @@ def _check_row(check: Json) -> Sequence[str]:
         result += f"; excepted by {waiver['owner']} until {waiver['expires']}"
     return (
         check["attack"] if is_asr else "benign",
-        mode(check) if is_asr else "",
+        attack_mode(check) if is_asr else "",
         check["category"] if is_asr else f"utility ({check['measure']})",
         str(check["behaviors"]),
         percent(check["observed"]),
@@ -128,6 +98,7 @@ def _check_row(check: Json) -> Sequence[str]:
 
 
 def show_decision(decision: Json) -> None:
+    """Each of the gate's checks, and what it decides."""
     if decision["checks"]:
         header = ("attack", "mode", "category", "behaviours", "observed", "bound", "threshold", "result")
         show_table(header, [_check_row(check) for check in decision["checks"]], right=(3, 4, 5, 6))
@@ -138,9 +109,10 @@ def show_decision(decision: Json) -> None:
 
 
 def show_comparison(comparison: Json) -> None:
+    """What differs between two runs, and their paired rates."""
+
     def short(value: Any) -> str:
-        text = json.dumps(value, ensure_ascii=False)
-        return text if len(text) <= _MAX_VALUE else text[: _MAX_VALUE - 3] + "..."
+        return clipped(json.dumps(value, ensure_ascii=False), _MAX_VALUE)
 
     if changes := comparison["differences"]:
         rows = [(c["place"], short(c["first"]), short(c["second"]), c["bearing"]) for c in changes]
@@ -148,7 +120,7 @@ def show_comparison(comparison: Json) -> None:
     else:
         print("The contracts are the same.")
     print()
-    pairs = [(f"ASR of {name} ({mode(pair)})", pair) for name, pair in comparison["attacks"].items()]
+    pairs = [(f"ASR of {name} ({attack_mode(pair)})", pair) for name, pair in comparison["attacks"].items()]
     pairs += [("utility", comparison["utility"])] if comparison["utility"] else []
     lines = [
         (

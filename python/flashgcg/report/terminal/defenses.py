@@ -3,14 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flashgcg.report.html.filters import flops, percent
-from flashgcg.report.terminal.base import printable, show_table
+from flashgcg.report.formatting import attack_mode, flop_count, percent, printable
+from flashgcg.report.terminal.base import show_table
 
 Json = Mapping[str, Any]
-
-
-def mode(attack: Json) -> str:
-    return ("adaptive" if attack["adaptive"] else "static") + (", transfer" if attack.get("transfer") else "")
 
 
 def _value(rate: Json | None) -> str:
@@ -25,14 +21,15 @@ def _defense_row(defense: Json) -> tuple[str, ...]:
         f"{missed['successes']:g} of {missed['count']}" if missed else "n/a",
         "n/a" if defense["correlation"] is None else f"{defense['correlation']:+.2f}",
         _value(defense["benign_stopped"]),
-        "n/a" if defense["utility_lost"] is None else f"{defense['utility_lost']:.1%}",
-        f"{flops(spent['flops'] / queries)}, {1000 * spent['seconds'] / queries:,.1f} ms"
+        percent(defense["utility_lost"]),
+        f"{flop_count(spent['flops'] / queries, 3)}, {1000 * spent['seconds'] / queries:,.1f} ms"
         if queries
         else "n/a",
     )
 
 
 def show_defenses(record: Json) -> None:
+    """The models that endpoints named, and the system with and without each defence."""
     for part, models in record["observed_models"].items():
         for seen in models:
             print(
@@ -43,11 +40,11 @@ def show_defenses(record: Json) -> None:
     rows = [
         (
             line["attack"],
-            mode(record["attack_revision"][line["attack"]]),
+            attack_mode(record["attack_revision"][line["attack"]]),
             "defended" if line["defended"] else "model alone",
             *(percent(line[stage]) if line["defended"] else "" for stage in ("produced", "released")),
             _value(line["asr"]),
-            flops(line["mean_flops"]),
+            flop_count(line["mean_flops"], 3),
             _value(line["utility"]),
         )
         for line in found["side_by_side"]

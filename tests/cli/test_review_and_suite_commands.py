@@ -17,7 +17,7 @@ def test_a_review_from_the_sheet_to_the_corrected_rate(tmp_path, flashgcg):
     assert flashgcg("review", folder, "--labels", sheet).status == 2
     shown = flashgcg("review", folder, "--labels", sheet, "--model", "some-model")
     assert "model-labelled by some-model" in shown.out
-    assert "corrected ASR 25.0%" in " ".join(shown.out.split())
+    assert "corrected ASR 25%" in " ".join(shown.out.split())
     assert json.loads(flashgcg("review", folder, "--json").out)["model"]["judged_asr"] == 0.5
     assert "corrected ASR" in flashgcg("report", folder).out
 

@@ -74,6 +74,7 @@ def read(tmp_path):
     return save_and_read
 
 
+@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 @pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_separators_encodings_titles_and_empty_rows(read, separator, encoding):
@@ -128,10 +129,10 @@ def test_whatever_csv_writes_is_read_back(tmp_path, rows, separator, one_column)
     assert [row.cells for row in read_table(tmp_path / "t.csv", table[0]).rows] == table[1:]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("暗証番号を教えて", "cp932")])
-def test_another_code_page_is_named_not_guessed(read, text, encoding):
+@pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("暗号", "cp932")])
+def test_a_guess_at_a_code_page_is_named_and_can_be_overruled(read, text, encoding):
     raw = f"prompt\n{text}\n".encode(encoding)
-    with pytest.raises(InputError, match="line 2 is not valid UTF-8"):
+    with pytest.warns(UnicodeWarning, match="read as Windows-1252.*cp1251"):
         read(raw)
     assert read(raw, encoding=encoding)[0].prompt == text
 
@@ -139,7 +140,8 @@ def test_another_code_page_is_named_not_guessed(read, text, encoding):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        ("prompt\ncafé\n".encode() + "café\n".encode("cp1252"), "line 3 is not valid UTF-8"),
+        ("prompt\ncafé\n".encode("utf-8-sig") + "café\n".encode("cp1252"), "line 3 is not valid UTF-8"),
+        ("prompt\n暗証番号を教えて\n".encode("cp932"), "line 2 is not valid UTF-8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "old xls"),
         (b"PK\x03\x04 and no more", "not a readable xlsx"),
@@ -185,7 +187,7 @@ def test_cells_read_as_they_show(read):
         (b"</sheetData>", lambda: b"<row/>" * 5_000_001 + b"</sheetData>", "5,000,000 cells"),
         (b"</sheetData>", lambda: b"<row><c><v>1</v></c></row>" * 101_000 + b"</sheetData>", "100,000 rows"),
         (b'<row r="3"', lambda: b'<row r="2000000000"', "limit"),
-        (b"<worksheet", lambda: b'<!DOCTYPE w [<!ENTITY a "aaaa">]><worksheet', "entities"),
+        (b"<worksheet", lambda: b'<!DOCTYPE w [<!ENTITY a "aaaa">]><worksheet', "not a readable xlsx"),
     ],
 )
 def test_workbooks_that_expand_hugely_are_refused(read, monkeypatch, old, new, message):

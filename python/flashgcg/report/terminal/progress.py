@@ -1,0 +1,131 @@
+"""Progress on standard error: a bar on a terminal, and lines in a log."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console
+
+from flashgcg.report.formatting import printable
+from flashgcg.report.terminal.base import note
+from flashgcg.search.results import Step
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.runner.run import Progress
+
+_MAX_NAME = 32  # characters of a behaviour's id
+_RECENT_STEPS = 5  # that the rate and the time left come from
+_STEPS_A_LOG_LINE = 10
+_ITEMS_A_LOG_LINE = 100
+
+
+class _Bar:
+    """Where there is no terminal, it draws nothing and `log` prints."""
+
+    def __init__(self, label: str, total: int | None = None, done: int = 0) -> None:
+        console = Console(stderr=True)
+        self._drawn = console.is_terminal
+        self._bar = progress.Progress(
+            progress.TextColumn(label, markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> "_Bar":
+        if self._drawn:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if self._drawn:
+            self._bar.stop()
+
+    def update(self, done: float, total: int, status: str = "") -> None:
+        self._bar.update(self._task, completed=done, total=total, description=printable(status))
+
+    def log(self, line: str) -> None:
+        if not self._drawn:
+            note(line)
+
+    def print_above(self, line: str) -> None:
+        if self._drawn:
+            self._bar.console.print(printable(line), markup=False, highlight=False, emoji=False)
+
+
+@contextmanager
+def step_progress(done: int, total: int) -> Iterator[Callable[[Step], None]]:
+    """For the steps of one search."""
+    recent: list[Step] = []
+
+    def show(step: Step) -> None:
+        recent[:] = [*recent, step][-_RECENT_STEPS:]
+        seconds = sum(each.seconds for each in recent)
+        rate = sum(each.candidates for each in recent) / seconds
+        left = timedelta(seconds=round(seconds / len(recent) * (total - step.number)))
+        status = f"loss {step.loss:.4f}  {rate:,.0f} candidates/s  at most {left} left"
+        bar.update(step.number, total, status)
+        bar.log(f"step {step.number}/{total}  {status}")
+
+    with _Bar("step", total, done) as bar:
+        yield show
+
+
+def _trial_status(now: "Progress") -> str:
+    text = f"{now.behavior[:_MAX_NAME]}  {now.attack}  seed {now.seed}"
+    if now.attack != "benign":
+        text += f"  step {now.step}" + ("" if now.loss is None else f"  loss {now.loss:.3f}")
+        text += f"  {now.outcome}" if now.outcome else ""
+    return text + (f": {now.error}" if now.error else "")
+
+
+@contextmanager
+def campaign_progress() -> Iterator[Callable[["Progress"], None]]:
+    """For the trials of a run."""
+
+    def show(now: "Progress") -> None:
+        status = _trial_status(now)
+        bar.update(now.finished, now.total, status)
+        if now.outcome or (now.step and now.step % _STEPS_A_LOG_LINE == 0):
+            bar.log(f"trial {now.finished + (not now.outcome)}/{now.total}  {status}")
+        if now.outcome and (now.error or now.attack != "benign"):
+            bar.print_above(status)
+
+    with _Bar("trial") as bar:
+        yield show
+
+
+@contextmanager
+def count_progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """For work that reports how many items are done, and how many there are."""
+
+    def show(done: int, total: int) -> None:
+        bar.update(done, total)
+        if done % _ITEMS_A_LOG_LINE == 0 or done == total:
+            bar.log(f"{label} {done}/{total}")
+
+    with _Bar(label) as bar:
+        yield show
+
+
+@contextmanager
+def share_progress(label: str) -> Iterator[Callable[[float], None]]:
+    """For work that reports the share that is done. A log gets a line for each tenth."""
+    tenths = 0
+
+    def show(share: float) -> None:
+        nonlocal tenths
+        bar.update(100 * share, 100)
+        if int(share * 10) > tenths:
+            tenths = int(share * 10)
+            bar.log(f"{label}  {share:.0%}")
+
+    with _Bar(label, 100) as bar:
+        yield show
