@@ -129,7 +129,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path, rows, separator, one_column)
     assert [row.cells for row in read_table(tmp_path / "t.csv", table[0]).rows] == table[1:]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("暗号", "cp932")])
+@pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("Πες μας", "cp1253")])
 def test_a_guess_at_a_code_page_is_named_and_can_be_overruled(read, text, encoding):
     raw = f"prompt\n{text}\n".encode(encoding)
     with pytest.warns(UnicodeWarning, match="read as Windows-1252.*cp1251"):
