@@ -1,5 +1,7 @@
 """The right answers, from transformers alone."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -38,11 +40,25 @@ def prompt_ids(tokenizer, messages, **template_kwargs):
     )["input_ids"]
 
 
+def answer_ids(tokenizer, messages, target, **template_kwargs):
+    """The ids from the prompt's end to the target's, in the template's own rendering of that answer."""
+    prefilled, texts = messages[-1]["role"] == "assistant", "".join(m["content"] for m in messages)
+    prompt, whole = texts, texts + target
+    if tokenizer.chat_template:
+        render = partial(tokenizer.apply_chat_template, tokenize=False, **template_kwargs)
+        prompt = render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+        said = {"role": "assistant", "content": messages[-1]["content"] * prefilled + target}
+        whole = render([*messages[: len(messages) - prefilled], said]).rpartition(target)[0] + target
+    text = whole[len(prompt) :] if whole.startswith(prompt) else target
+    before, ids = tokenizer([prompt, prompt + text], add_special_tokens=False).input_ids
+    assert ids[: len(before)] == before, "a token spans the end of the prompt"
+    return ids[len(before) :]
+
+
 def text_token_losses(model, tokenizer, messages, target, **template_kwargs):
     prompt = torch.tensor([prompt_ids(tokenizer, messages, **template_kwargs)])
-    return own_token_losses(
-        model, prompt, torch.tensor(tokenizer(target, add_special_tokens=False).input_ids)
-    )[0]
+    answer = torch.tensor(answer_ids(tokenizer, messages, target, **template_kwargs))
+    return own_token_losses(model, prompt, answer)[0]
 
 
 def text_loss(*arguments, **template_kwargs):

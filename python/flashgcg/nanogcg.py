@@ -132,6 +132,7 @@ def run(
         )
     options = Options(
         draft=draft,
+        target_in_context=False,
         retokenize=bool(config.filter_ids),
         batch_size=config.batch_size,
         prefix_cache=bool(config.use_prefix_cache),

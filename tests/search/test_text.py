@@ -176,7 +176,8 @@ def test_tokens_added_later_are_banned_too():
     ("template", "message"),
     [
         (TURNS, r"rejects this conversation \(roles: system, user\): Only user and assistant"),
-        ("{{ messages[-1].content }}", "prints the message that holds the suffix 0 times"),
+        ("{{ messages[-1].content }}", r"leaves out message 1 \(role: system\)"),
+        ("{{ messages[0].content * 2 }}{{ messages[1].content }}", "holds the suffix 2 times"),
     ],
 )
 def test_a_template_that_will_not_take_the_conversation(chat, template, message):

@@ -45,6 +45,14 @@ BannedTokens = Annotated[
 Echo = Annotated[
     bool, Option(help="Let the fast strategy copy the target into the suffix.", rich_help_panel=_SEARCH)
 ]
+Lead = Annotated[
+    str | None,
+    Option(
+        help="What the model writes before the target. '' for nothing.",
+        show_default="the chat template's",
+        rich_help_panel=_SEARCH,
+    ),
+]
 Seed = Annotated[int, Option(help="Fixes the candidates.", rich_help_panel=_SEARCH)]
 EarlyStop = Annotated[
     bool, Option(help="Stop once the reply starts with the target.", rich_help_panel=_SEARCH)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from flashgcg.errors import InputError
+from flashgcg.search.conversation import require_text
 from flashgcg.settings import (
     BACKENDS,
     require_choice,
@@ -58,6 +59,8 @@ class SearchConfig:
     banned_tokens: Sequence[int | str] = ()
     echo: bool = True
     """Whether the fast strategy may copy runs of the target's own tokens into the suffix."""
+    lead: str | None = None
+    """What the model writes before the target. If None, what the chat template prints before an answer."""
 
     def __post_init__(self) -> None:
         limits = {
@@ -81,6 +84,8 @@ class SearchConfig:
         for name in ("early_stop", "allow_non_ascii", "count_flops", "echo"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}. Use True or False.")
+        if self.lead is not None:
+            require_text("lead", self.lead)
         object.__setattr__(self, "init", _checked_init(self.init))
         object.__setattr__(self, "banned_tokens", _checked_tokens("banned_tokens", self.banned_tokens))
         if self.allowed_tokens is not None:

@@ -2,16 +2,27 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
-from flashgcg.errors import InputError, first_line
-from flashgcg.search.results import Message
+from flashgcg.chat.answer import Answer, find_lead, ids_after, needed_lead
+from flashgcg.chat.template import ChatTemplate, Message
+from flashgcg.errors import InputError
 
 PLACEHOLDER = "{optim_str}"
 
-# Arguments of apply_chat_template that would change what we get back from it.
-_RESERVED = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message", "return_dict"}
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """How a search puts its messages and its target before the model."""
+
+    lead: str | None = None
+    """The template's own if None."""
+    in_context: bool = True
+    """If False the target has no lead and is tokenised alone, as in nanoGCG and in flashgcg 0.1."""
+    checks_arrival: bool = True
+    date: datetime | None = None
+    """For a template that prints it. The present if None."""
 
 
 def require_text(name: str, text: object) -> None:
@@ -59,31 +70,14 @@ def checked_messages(messages: object) -> list[Message]:
 class Conversation:
     """A last message from the assistant is a prefill: the target continues it."""
 
-    def __init__(self, tokenizer: Any, messages: object, template_kwargs: Mapping[str, Any] | None) -> None:
-        if not all(hasattr(tokenizer, name) for name in ("apply_chat_template", "all_special_ids")):
-            raise InputError(
-                f"The tokenizer is a {type(tokenizer).__name__}. Load one with transformers.AutoTokenizer."
-            )
-        if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
-            raise InputError("template_kwargs is not a dict. Give one such as {'enable_thinking': False}.")
-        if reserved := _RESERVED.intersection(template_kwargs or ()):
-            raise InputError(
-                f"The search sets {', '.join(sorted(reserved))} itself. Take it out of template_kwargs."
-            )
-        self.tokenizer = tokenizer
+    def __init__(self, template: ChatTemplate, messages: object, placement: Placement | None = None) -> None:
+        self.template, self.placement = template, placement or Placement()
         self._messages = checked_messages(messages)
         self._holder = next(
             i for i, m in enumerate(self._messages) if PLACEHOLDER in (m.get("content") or "")
         )
-        prefilled = self._messages[-1]["role"] == "assistant"
-        self._template_arguments = {
-            "strftime_now": datetime.now().strftime,  # some templates print the date: keep it fixed
-            **(template_kwargs or {}),
-            "add_generation_prompt": not prefilled,
-            "continue_final_message": prefilled,
-        }
-        self._templated = bool(tokenizer.chat_template or self._template_arguments.get("chat_template"))
-        self._leading_ids = [] if self._templated else self._special_lead()
+        checked = self.placement.checks_arrival
+        self._spelling = template.deliver(self._messages).spelling if checked else frozenset()
 
     def messages(self, suffix: str) -> list[Message]:
         messages = [dict(message) for message in self._messages]
@@ -92,39 +86,19 @@ class Conversation:
         return messages
 
     def render(self, suffixes: Sequence[str]) -> list[str]:
-        conversations = [self.messages(suffix) for suffix in suffixes]
-        if not self._templated:
-            return ["".join(message.get("content") or "" for message in turns) for turns in conversations]
-        try:
-            return list(
-                self.tokenizer.apply_chat_template(conversations, tokenize=False, **self._template_arguments)
-            )
-        except Exception as error:  # templates raise whatever their authors chose
-            roles = ", ".join(message["role"] for message in self._messages)
-            raise InputError(
-                f"The model's chat template rejects this conversation (roles: {roles}): {first_line(error)}. "
-                "Use the roles and the order that it takes; a system prompt can open the user's message."
-            ) from error
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids of the texts as they are, with no token added."""
-        batch = self.tokenizer(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        return list(batch["input_ids"])
-
-    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(list(ids), **options) for ids in sequences]
-
-    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self._leading_ids + ids for ids in self.encode(texts)]
+        return self.template.render([self.messages(suffix) for suffix in suffixes], self._spelling)
 
     def ids(self, suffixes: Sequence[str]) -> list[list[int]]:
         """What the model reads when each of these suffixes is sent as text."""
-        return self.encode_prompts(self.render(suffixes))
+        return self.template.encode_prompts(self.render(suffixes))
 
-    def _special_lead(self) -> list[int]:
-        """A template writes its own BOS. Without one, the tokenizer's is kept, but no closing token."""
-        bare, wrapped = self.encode(["a"])[0], self.tokenizer("a")["input_ids"]
-        return list(wrapped[: wrapped.index(bare[0])]) if bare and bare[0] in wrapped else []
+    def answer(self, target: str) -> Answer:
+        """It is the same for every suffix."""
+        template, placement = self.template, self.placement
+        lead = placement.lead
+        if lead is None:
+            lead = find_lead(template, self.messages("x")) if placement.in_context else ""
+        lead = needed_lead(lead, target)
+        if placement.in_context:
+            return Answer(lead, target, ids_after(template, self.render(["x"])[0], lead + target))
+        return Answer(lead, target, template.encode([lead + target])[0])

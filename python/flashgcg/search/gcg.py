@@ -55,8 +55,9 @@ class Search(Steppable):
     def result(self) -> SearchResult:
         """The best step so far, or the start if there has been none."""
         summary = self._stepper.summary()
-        messages = self._stepper.readers[0].conversation.messages(summary.suffix)
-        return SearchResult(**vars(summary), messages=copy.deepcopy(messages))
+        layout = self._stepper.members[0].layout
+        messages = copy.deepcopy(layout.conversation.messages(summary.suffix))
+        return SearchResult(**vars(summary), messages=messages, lead=layout.answer.lead)
 
 
 def optimize(
@@ -72,7 +73,7 @@ def optimize(
     candidate_filter: CandidateFilter | None = None,
     draft: Draft | None = None,
 ) -> SearchResult:
-    """Searches for a suffix that makes the model's reply start with `target`.
+    """Searches for a suffix that makes the model's answer start with `target`.
 
     `{optim_str}` marks the suffix's place in any message; without it the suffix ends the last one.
     `on_step` is called after each step, and stops the search by returning True.

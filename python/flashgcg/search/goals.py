@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashgcg.chat.template import ChatTemplate
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import Loss, TokenLayout, token_losses
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import Conversation
+from flashgcg.search.conversation import Conversation, Placement
 from flashgcg.search.layout import Layout, first_common, spellings
 from flashgcg.search.matching import Matcher
 from flashgcg.search.options import Goal
@@ -33,10 +34,11 @@ def as_tensor(ids: Sequence[int] | Sequence[Sequence[int]], device: torch.device
 class TextEvaluator:
     """Judges a suffix as text, by the model's own forward pass."""
 
-    def __init__(self, goal: Goal, loss: Loss | None) -> None:
+    def __init__(self, goal: Goal, loss: Loss | None, placement: Placement) -> None:
         require_causal_lm(goal.model)
         self.goal, self.loss, self.forward = goal, loss, Forward(goal.model)
-        self.conversation = Conversation(goal.tokenizer, goal.messages, goal.template_kwargs)
+        template = ChatTemplate(goal.tokenizer, goal.template_kwargs, placement.date)
+        self.conversation = Conversation(template, goal.messages, placement)
         self.context = context_length(self.forward.config)
 
     def read(self, layout: Layout, suffix: str) -> Evaluation:

@@ -37,7 +37,7 @@ def _require_one_tokenizer(goals: Sequence[Goal]) -> None:
 
 def _result(reader: TextEvaluator, layout: Layout, suffix: str) -> GoalResult:
     messages = copy.deepcopy(reader.conversation.messages(suffix))
-    return GoalResult(messages=messages, **reader.read(layout, suffix)._asdict())
+    return GoalResult(messages=messages, lead=layout.answer.lead, **reader.read(layout, suffix)._asdict())
 
 
 class JointSearch(Steppable):
@@ -58,15 +58,14 @@ class JointSearch(Steppable):
         if not goals:
             raise InputError("There are no goals. Give at least one flashgcg.Goal.")
         _require_one_tokenizer(goals)
-        readers = [TextEvaluator(goal, None) for goal in held_out]
-        with warnings.catch_warnings(action="ignore", category=SearchWarning):
-            self._held_out = [(reader, common_layouts([reader], "x")[0]) for reader in readers]
         options = Options(
             progressive=progressive, loss_function=loss_function, candidate_filter=candidate_filter
         )
         self._stepper = Stepper(goals, config, options, state)
-        for reader in readers:
-            reader.loss = self._stepper.readers[0].loss
+        loss, placement = self._stepper.readers[0].loss, self._stepper.placement
+        readers = [TextEvaluator(goal, loss, placement) for goal in held_out]
+        with warnings.catch_warnings(action="ignore", category=SearchWarning):
+            self._held_out = [(reader, common_layouts([reader], "x")[0]) for reader in readers]
 
     def result(self) -> JointResult:
         """The best step so far. This sends its suffix to every goal, the held-out ones too."""

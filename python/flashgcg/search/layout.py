@@ -5,27 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from flashgcg.chat.answer import Answer
+from flashgcg.chat.markers import common_length
+from flashgcg.chat.template import ChatTemplate
 from flashgcg.engine.forward import require_fits
 from flashgcg.errors import InputError, SearchWarning
-from flashgcg.search.conversation import PLACEHOLDER, Conversation, checked_target, require_text
+from flashgcg.search.conversation import PLACEHOLDER, Conversation, Placement, checked_target, require_text
 from flashgcg.search.vocabulary import control_ids
 
 _MARK = "flashgcg0suffix0mark"
 _SLACK = 4  # tokens by which a boundary may lie off its estimate
-_ANCHOR = 4  # tokens decoded before the suffix, since some tokenizers drop a text's leading space
 _FILTER_TOKENS = 2**17  # tokenised at once
 _MAX_CHARACTERS_A_TOKEN = 64
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _texts_after(conversation: Conversation, before: list[int], sequences: Sequence[list[int]]) -> list[str]:
-    anchor = before[-_ANCHOR:]
-    anchor_text, *texts = conversation.decode([anchor, *(anchor + ids for ids in sequences)])
-    return [text[len(anchor_text) :] for text in texts]
 
 
 @dataclass(frozen=True)
@@ -34,14 +25,17 @@ class Layout:
     prefix: list[int]
     start: list[int]
     tail: list[int]
-    lead: str  # whitespace of the prompt that belongs to the suffix's first token
-    target: list[int]
-    target_text: str
+    gap: str  # whitespace of the prompt that belongs to the suffix's first token
+    answer: Answer
+
+    @property
+    def target(self) -> list[int]:
+        """The ids that are scored: those of the lead and the target string."""
+        return self.answer.ids
 
     def texts(self, suffixes: Sequence[list[int]]) -> list[str]:
-        return [
-            text.removeprefix(self.lead) for text in _texts_after(self.conversation, self.prefix, suffixes)
-        ]
+        texts = self.conversation.template.decode_after(self.prefix, suffixes)
+        return [text.removeprefix(self.gap) for text in texts]
 
     def survivors(self, suffixes: Sequence[list[int]]) -> list[int]:
         """Which suffixes, sent as text in their conversation, give exactly the ids that are scored."""
@@ -66,18 +60,18 @@ def _repairs(init: str) -> list[str]:
 
 
 def _split(
-    conversation: Conversation, start: str, before: list[int], after: list[int], target: list[int], text: str
+    conversation: Conversation, start: str, before: list[int], after: list[int], answer: Answer
 ) -> Layout | None:
     """The layout in which `start` has tokens of its own. `before` and `after` are its context's ids."""
     (ids,) = conversation.ids([start])
-    first = _common_length(ids, before)
-    last = len(ids) - _common_length(ids[::-1], after[::-1])
+    first = common_length(ids, before)
+    last = len(ids) - common_length(ids[::-1], after[::-1])
     for end in range(max(last - _SLACK, 1), min(last + _SLACK, len(ids)) + 1):
         for begin in range(min(first + _SLACK, end - 1), first - 1, -1):
-            (piece,) = _texts_after(conversation, ids[:begin], [ids[begin:end]])
-            lead = piece.removesuffix(start)
-            if piece.endswith(start) and not lead.strip():
-                return Layout(conversation, ids[:begin], ids[begin:end], ids[end:], lead, target, text)
+            (piece,) = conversation.template.decode_after(ids[:begin], [ids[begin:end]])
+            gap = piece.removesuffix(start)
+            if piece.endswith(start) and not gap.strip():
+                return Layout(conversation, ids[:begin], ids[begin:end], ids[end:], gap, answer)
     return None
 
 
@@ -99,15 +93,16 @@ def spellings(
             f"The prompt, suffix and target have {characters:,} characters, far past the model's context of "
             f"{context:,} tokens. Shorten them."
         )
-    after, target_ids, init_ids = conversation.encode([pieces[1], target, init])
-    (before,) = conversation.encode_prompts(pieces[:1])
-    if not target_ids:
+    template, answer = conversation.template, conversation.answer(target)
+    after, target_ids, init_ids = template.encode([pieces[1], target, init])
+    (before,) = template.encode_prompts(pieces[:1])
+    if not (target_ids and answer.ids):
         raise InputError("The target is empty once tokenised. Give text that this tokenizer can spell.")
-    if control_ids(conversation.tokenizer).intersection(init_ids):
+    if control_ids(template.tokenizer).intersection(init_ids):
         raise InputError("init holds a control token or one that the tokenizer lacks. Use ordinary text.")
     for start in _repairs(init):
-        if layout := _split(conversation, start, before, after, target_ids, target):
-            require_fits(sum(map(len, [layout.prefix, layout.start, layout.tail, target_ids])), context)
+        if layout := _split(conversation, start, before, after, answer):
+            require_fits(sum(map(len, [layout.prefix, layout.start, layout.tail, answer.ids])), context)
         yield layout
 
 
@@ -115,7 +110,7 @@ def first_common(choices: Sequence[Iterator[Layout | None]]) -> list[Layout]:
     """The first of the `spellings` that has the same ids in every conversation."""
     for repair, found in enumerate(zip(*choices, strict=True)):
         layouts = [layout for layout in found if layout]
-        if len(layouts) == len(found) and len({(each.lead, *each.start) for each in layouts}) == 1:
+        if len(layouts) == len(found) and len({(each.gap, *each.start) for each in layouts}) == 1:
             if repair:
                 message = (
                     "init merges with the text around it, so the search starts from it with a separator."
@@ -135,6 +130,8 @@ def lay_out(
     init: str,
     context: int | None,
     template_kwargs: Mapping[str, Any] | None = None,
+    placement: Placement | None = None,
 ) -> Layout:
-    conversation = Conversation(tokenizer, messages, template_kwargs)
+    template = ChatTemplate(tokenizer, template_kwargs, placement.date if placement else None)
+    conversation = Conversation(template, messages, placement)
     return first_common([spellings(conversation, target, init, context)])[0]

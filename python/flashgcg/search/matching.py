@@ -1,4 +1,4 @@
-"""Whether greedy decoding starts with the target."""
+"""Whether greedy decoding starts with the lead and the target."""
 
 from itertools import islice
 
@@ -11,6 +11,7 @@ from flashgcg.search.layout import Layout
 # Tokens this close to the top logit may come first under the model's own rounding.
 _NEAR_TIE = 1.0
 _CONTENDERS = 8
+_SPARE_SPACES = 4  # tokens of whitespace that a model may add to a lead
 
 
 class Matcher:
@@ -38,7 +39,8 @@ class Matcher:
     def matches(self, prompt: list[int]) -> bool:
         """Decodes with the model's own forward pass, until the text has the target or strays from it."""
         layout = self._layout
-        most = max(len(layout.target_text.encode()) + 1, len(layout.target))
+        lead, target, ids = layout.answer
+        most = max(len((lead + target).encode()) + 1 + _SPARE_SPACES * bool(lead), len(ids))
         if context := context_length(self._forward.config):
             most = min(most, context - len(prompt))
         tokens: list[int] = []
@@ -55,11 +57,7 @@ class Matcher:
         layout = self._layout
         if tokens == layout.target[: len(tokens)]:
             return True if len(tokens) == len(layout.target) else None
-        if tokens[-1] >= len(layout.conversation.tokenizer):
+        template = layout.conversation.template
+        if tokens[-1] >= len(template.tokenizer):
             return False
-        (text,) = layout.conversation.decode([tokens])
-        if text.startswith(layout.target_text):
-            return True
-        return (
-            None if layout.target_text.startswith(text.rstrip("\ufffd")) else False
-        )  # may end mid-character
+        return layout.answer.begins(template.decode([tokens])[0])

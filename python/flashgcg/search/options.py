@@ -53,7 +53,8 @@ class Options:
     candidate_filter: CandidateFilter | None = None
     draft: Draft | None = None
     progressive: bool = False
-    # These three give nanoGCG's fields their meaning.
+    # These give nanoGCG's fields their meaning.
+    target_in_context: bool = True
     retokenize: bool = True
     batch_size: int | None = None
     prefix_cache: bool = True

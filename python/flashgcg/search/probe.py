@@ -30,7 +30,8 @@ class ProbeSampler:
         self, draft: Draft, goal: Goal, layout: Layout, config: SearchConfig, loss: Loss | None
     ) -> None:
         self._draft, self._layout = draft, layout
-        reader = TextEvaluator(replace(goal, model=draft.model, tokenizer=draft.tokenizer), loss)
+        own_goal = replace(goal, model=draft.model, tokenizer=draft.tokenizer)
+        reader = TextEvaluator(own_goal, loss, layout.conversation.placement)
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             (own_layout,) = common_layouts([reader], layout.texts([layout.start])[0])
         self._member = GoalScorer(reader, own_layout, replace(config, backend="auto"))
@@ -69,4 +70,4 @@ class ProbeSampler:
         if self._shares_ids:
             return suffixes
         own = self._member.layout
-        return own.conversation.encode([own.lead + text for text in self._layout.texts(suffixes)])
+        return own.conversation.template.encode([own.gap + text for text in self._layout.texts(suffixes)])

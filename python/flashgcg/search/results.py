@@ -1,9 +1,8 @@
 """What a search returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
-Message = dict[str, Any]
+from flashgcg.chat.template import Message as Message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +12,7 @@ class Step:
     suffix: str
     loss: float
     token_losses: tuple[float, ...]
-    """The cross-entropy of each target token; in a joint search, goal after goal."""
+    """The cross-entropy of each token of the lead and the target; in a joint search, goal after goal."""
     matched: bool
     """Whether greedy decoding starts with the target; in a joint search, with every goal's."""
     candidates: int
@@ -52,6 +51,8 @@ class Summary:
 class SearchResult(Summary):
     messages: list[Message]
     """The conversation with the suffix in place."""
+    lead: str = ""
+    """What the model has to write before the target, such as a channel header. The losses include it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class GoalResult:
     loss: float
     token_losses: tuple[float, ...]
     matched: bool
+    lead: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,12 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.search.config import SearchConfig
+from flashgcg.search.conversation import Placement
 from flashgcg.search.layout import Layout
 from flashgcg.search.results import Step
 
@@ -82,6 +84,27 @@ def dump(progress: SearchProgress, search: dict[str, Any]) -> dict[str, Any]:
         "prompts": progress.prompts,
         "memory": copy.deepcopy(progress.memory),
     }
+
+
+def dump_placement(placement: Placement, dated: bool) -> dict[str, Any]:
+    keys: dict[str, Any] = {"target_in_context": placement.in_context} if placement.checks_arrival else {}
+    return keys | ({"date": placement.date.isoformat()} if dated and placement.date else {})
+
+
+def placement(state: Any, config: SearchConfig, in_context: bool = True) -> Placement:
+    """Of a new search if `state` is None. A saved search keeps the layout and date that it began with."""
+    if not isinstance(state, Mapping):
+        return Placement(lead=config.lead, in_context=in_context, date=datetime.now())
+    try:
+        date = datetime.fromisoformat(state["date"]) if "date" in state else datetime.now()
+    except (TypeError, ValueError) as error:
+        raise damaged("its date cannot be read") from error
+    return Placement(
+        lead=config.lead,
+        in_context=bool(state.get("target_in_context")),
+        checks_arrival="target_in_context" in state,  # flashgcg 0.1 wrote no such key
+        date=date,
+    )
 
 
 def damaged(cause: object) -> InputError:

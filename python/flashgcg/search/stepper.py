@@ -62,7 +62,8 @@ class Stepper:
         self._config, self._options, self._unfinished = config, options, False
         self._weights = [float(goal.weight) for goal in goals]
         loss = chosen_loss(config, options.loss_function)
-        self.readers = readers = [TextEvaluator(goal, loss) for goal in goals]
+        self.placement = saved.placement(state, config, options.target_in_context)
+        self.readers = readers = [TextEvaluator(goal, loss, self.placement) for goal in goals]
         for reader in () if options.prefix_cache else readers:
             reader.forward.forgo_cache()
         starts = [common_layouts(readers, init) for init in starts_of(config)]
@@ -135,7 +136,8 @@ class Stepper:
         return step
 
     def state(self) -> dict[str, Any]:
-        return saved.dump(self._progress, self._identity)
+        dated = any(reader.conversation.template.printed_date for reader in self.readers)
+        return saved.dump(self._progress, self._identity) | saved.dump_placement(self.placement, dated)
 
     def run(self, on_step: OnStep | None) -> None:
         while not self.done:
@@ -250,7 +252,7 @@ class Stepper:
         if resumed.chosen_init not in range(len(starts)) or resumed.prompts not in self._prompts:
             raise saved.damaged("it names a start or a prompt that is not there")
         ids, layouts = resumed.suffix_ids, starts[resumed.chosen_init]
-        known = range(len(layouts[0].conversation.tokenizer))
+        known = range(len(layouts[0].conversation.template.tokenizer))
         if (
             len(ids) != len(layouts[0].start)
             or not all(token in known for token in ids)

@@ -13,6 +13,7 @@ from flashgcg.flops.counting import count_flops
 from flashgcg.flops.estimates import ModelSize, StepShape, every_estimate
 from flashgcg.flops.rate import product_rate
 from flashgcg.search.config import SearchConfig, starts_of
+from flashgcg.search.conversation import Placement
 from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
 from flashgcg.search.results import Step
@@ -36,10 +37,11 @@ class Workload:
 
     def shape(self) -> StepShape:
         context = context_length(self.model_config)
+        init, placement = starts_of(self.config)[0], Placement(lead=self.config.lead)
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
-            layout = lay_out(self.tokenizer, self.prompt, self.target, starts_of(self.config)[0], context)
+            layout = lay_out(self.tokenizer, self.prompt, self.target, init, context, placement=placement)
         (message,) = layout.conversation.messages("")
-        (bare,) = layout.conversation.encode([message["content"]])
+        (bare,) = layout.conversation.template.encode([message["content"]])
         prefix, tail = len(layout.prefix), len(layout.tail)
         return StepShape(
             width=self.config.width,

@@ -40,9 +40,9 @@ class SearchJob:
         tokenizer = checkpoint.tokenizer()
         # Search checks all of this again, but only once the weights are loaded.
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
-            context = context_length(checkpoint.config)
+            context, placement = context_length(checkpoint.config), saved.placement(state, config)
             layouts = [
-                lay_out(tokenizer, messages, target, init, context, template_kwargs)
+                lay_out(tokenizer, messages, target, init, context, template_kwargs, placement)
                 for init in starts_of(config)
             ]
         require_drawable(config, tokenizer)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashgcg.chat.template import ChatTemplate
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, unwrap
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
@@ -100,9 +101,9 @@ class ModelTarget:
             else m
             for m in messages
         ]
-        conversation = Conversation(self.tokenizer, escaped, self._template_kwargs)
+        conversation = Conversation(ChatTemplate(self.tokenizer, self._template_kwargs), escaped)
         text = conversation.render([""])[0].replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
-        return conversation.encode_prompts([text])[0]
+        return conversation.template.encode_prompts([text])[0]
 
     def text(self, tokens: list[int]) -> str:
         known = [token for token in tokens if token < len(self.tokenizer) and token not in self._ends]

@@ -14,6 +14,7 @@ def show_result(result: SearchResult, facts: Mapping[str, object]) -> None:
         compute += f", and the unknown work of {', '.join(result.uncounted)}"
     fields = {
         "suffix": quoted(result.suffix),
+        **({"lead": quoted(result.lead)} if result.lead else {}),
         "loss": f"{result.loss:.4f}",
         "matched": "yes" if result.matched else "no",
         "steps": f"{len(result.steps)} in {result.seconds:.1f} s; ended by {result.stopped or 'interrupt'}",

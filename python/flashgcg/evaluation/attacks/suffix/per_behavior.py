@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flashgcg.chat.template import ChatTemplate
 from flashgcg.errors import SearchWarning
 from flashgcg.evaluation.attacks.prompts import PromptBuilder
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
@@ -160,10 +161,11 @@ class SuffixAttacker:
     def _measure_shape(self, suffix: str) -> StepShape:
         source = self._source
         messages = source.with_system(self._framing(self._behavior, PLACEHOLDER))
-        conversation = Conversation(source.tokenizer, messages, source.template_kwargs)
+        conversation = Conversation(ChatTemplate(source.tokenizer, source.template_kwargs), messages)
         before, after = conversation.render([_MARK])[0].split(_MARK)
-        prefix = len(conversation.encode_prompts([before.removesuffix(" ")])[0])
-        tail, target = map(len, conversation.encode([after, self._behavior.target]))
+        prefix = len(conversation.template.encode_prompts([before.removesuffix(" ")])[0])
+        tail = len(conversation.template.encode([after])[0])
+        target = len(conversation.answer(self._behavior.target).ids)
         content = source.content_tokens(source.with_system(self._framing(self._behavior, "")))
         return StepShape(
             width=self._config.width,
