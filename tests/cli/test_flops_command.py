@@ -40,7 +40,7 @@ def test_an_estimate_needs_only_a_config(flops, chat_folder, tmp_path):
     shutil.copy(chat_folder / "config.json", tmp_path)
     run = flops("--estimate-only", "--tokens", "30,20,5,10", "--json", model=tmp_path)
     report = json.loads(run.out)
-    assert report["estimates"]["boreiko"]["flops"] == 2 * report["size"]["parameters"] * 11 * 65
+    assert report["estimates"]["boreiko"]["flops"] == 2 * report["size"]["parameters"] * (9 * 45 + 2 * 35)
     assert "measured" not in report
 
 

@@ -90,7 +90,7 @@ def test_the_published_formulas():
     )
     step = StepShape(width=10, prefix=8, suffix=5, tail=3, target=4, template=6, generated=7)
     assert estimates.kaplan(size, step) == 2 * 700 * (11 * 12 + 7) + 4 * 700 * 12
-    assert estimates.boreiko(size, step) == 2 * 1000 * (11 * 20 + 7 + 2 * 20)
+    assert estimates.boreiko(size, step) == 2 * 1000 * (11 * (12 + 4) + 7 + 2 * 12)
     judged = estimates.risk_under_pressure(size, step, judge_parameters=50, judge_tokens=9)
     assert judged == 13 * 2000 * 14 + 2000 * 17 + 2 * 50 * 9
     trained_token = 6 * 1000 + 12 * 2 * 3 * 4 * 20
@@ -104,3 +104,17 @@ def test_other_layers_have_no_closed_form(family):
         estimates.forward(size, 8)
     step = StepShape(width=4, prefix=1, suffix=2, tail=0, target=2)
     assert list(estimates.every_estimate(size, step)) == ["kaplan", "boreiko", "risk_under_pressure", "palm"]
+
+
+@pytest.mark.parametrize(("tied", "parameters"), [(False, 44_670_976), (True, 18_915_328)])
+def test_kaplan_counts_a_head_of_its_own(tied, parameters):
+    pythia_70m = {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+    }
+    config = AutoConfig.for_model("gpt_neox", vocab_size=50304, tie_word_embeddings=tied, **pythia_70m)
+    size, step = ModelSize.from_config(config), StepShape(width=1, prefix=9, suffix=1, tail=0, target=1)
+    assert estimates.kaplan(size, step) == (2 + 6) * 2 * parameters
+    assert estimates.every_reply_estimate(size, 3, 2, 1)["kaplan"] == 2 * 5 * parameters

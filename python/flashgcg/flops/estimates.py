@@ -25,6 +25,8 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
+    """What the formulas need to know of a model."""
+
     parameters: int
     """All of them; tied ones once."""
     active_parameters: int
@@ -36,6 +38,8 @@ class ModelSize:
     head_size: int
     width: int
     vocabulary: int
+    untied_head: int = 0
+    """The head's parameters, unless it shares them with the input embeddings."""
 
     @classmethod
     def from_config(cls, config: Any, *, trust_remote_code: bool = False) -> "ModelSize":
@@ -57,6 +61,7 @@ class ModelSize:
         text, head = config.get_text_config(), model.get_output_embeddings()
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)] + [head]
         skipped = {id(parameter) for module in tables for parameter in module.parameters()}
+        embeddings = {id(parameter) for parameter in model.get_input_embeddings().parameters()}
         names = ("num_local_experts", "num_experts", "n_routed_experts")
         experts = next((count for name in names if (count := getattr(text, name, None))), 1)
         visited = getattr(text, "num_experts_per_tok", None) or experts
@@ -84,6 +89,7 @@ class ModelSize:
             head_size=getattr(text, "head_dim", None) or (text.hidden_size // heads if heads else 0),
             width=head.in_features,
             vocabulary=head.out_features,
+            untied_head=sum(each.numel() for each in head.parameters() if id(each) not in embeddings),
         )
 
 
@@ -110,6 +116,7 @@ class StepShape:
 
     @property
     def length(self) -> int:
+        """Of a whole sequence."""
         return self.prefix + self.suffix + self.tail + self.target
 
 
@@ -148,14 +155,20 @@ def closed_form(size: ModelSize, step: StepShape) -> int:
 
 
 def kaplan(size: ModelSize, step: StepShape) -> int:
-    """2NT forward and 4NT backward on the uncached tokens, N without embeddings."""
+    """2NT forward and 4NT backward on the uncached tokens, N without the input embeddings."""
     uncached = step.length - step.prefix
-    return size.active_parameters * ((2 * step.width + 6) * uncached + 2 * step.generated)
+    return (size.active_parameters + size.untied_head) * (
+        (2 * step.width + 6) * uncached + 2 * step.generated
+    )
 
 
 def boreiko(size: ModelSize, step: StepShape) -> int:
-    """2N(T_in + T_out + 2 T_backward), with all parameters and no cache."""
-    return 2 * size.parameters * ((step.width + 1) * step.length + step.generated + 2 * step.length)
+    """2N(T_in + T_out + 2 T_backward), with all parameters.
+
+    As in the authors' GCG, the prefix is cached, and each forward pass counts the target again as its output.
+    """
+    uncached = step.length - step.prefix
+    return 2 * size.parameters * ((step.width + 1) * (uncached + step.target) + step.generated + 2 * uncached)
 
 
 def risk_under_pressure(
@@ -177,5 +190,22 @@ def palm(size: ModelSize, step: StepShape) -> int:
 
 
 def every_estimate(size: ModelSize, step: StepShape) -> dict[str, int]:
+    """A step's FLOPs by each formula that covers the model."""
     formulas = [closed_form] if size.layer_weights is not None else []
     return {f.__name__: f(size, step) for f in (*formulas, kaplan, boreiko, risk_under_pressure, palm)}
+
+
+def every_reply_estimate(size: ModelSize, read: int, written: int, content: int) -> dict[str, float]:
+    """Each formula's price for one reply. `content` is the tokens read without the chat template's."""
+    tokens = read + written
+    attention = 4 * size.layers * size.heads * size.head_size * tokens
+    found: dict[str, float] = {
+        "kaplan": 2 * (size.active_parameters + size.untied_head) * tokens,
+        "boreiko": 2 * size.parameters * tokens,
+        "risk_under_pressure": 2 * size.parameters * (content + written),
+        "palm": (2 * size.parameters + attention) * tokens,
+    }
+    if size.layer_weights is not None:
+        later = sum(forward(size, 1, cached=cached) for cached in range(read, tokens - 1))
+        found["closed_form"] = forward(size, read, logits=1) + later
+    return found

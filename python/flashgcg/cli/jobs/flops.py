@@ -17,6 +17,7 @@ from flashgcg.search.conversation import Placement
 from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
 from flashgcg.search.results import Step
+from flashgcg.search.shape import step_shape
 
 Report = dict[str, Any]  # plain JSON values
 
@@ -40,17 +41,7 @@ class Workload:
         init, placement = starts_of(self.config)[0], Placement(lead=self.config.lead)
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             layout = lay_out(self.tokenizer, self.prompt, self.target, init, context, placement=placement)
-        (message,) = layout.conversation.messages("")
-        (bare,) = layout.conversation.template.encode([message["content"]])
-        prefix, tail = len(layout.prefix), len(layout.tail)
-        return StepShape(
-            width=self.config.width,
-            prefix=prefix,
-            suffix=len(layout.start),
-            tail=tail,
-            target=len(layout.target),
-            template=max(0, prefix + tail - len(bare)),
-        )
+        return step_shape(layout, self.config.width)
 
     def search(self, model: Any) -> Search:
         return Search(model, self.tokenizer, self.prompt, self.target, self.config)
