@@ -15,7 +15,7 @@ from tiny import tiny_model, tiny_tokenizer
 
 HERE = Path(__file__).parent
 # The save after which each run is cut off.
-CUTS = {"gcg": 10, "fast": 4, "joint": 3, "mixture": 4, "lattice": 5, "multi_turn": 5, "defended": 4}
+CUTS = {"gcg": 4, "fast": 4, "joint": 3, "mixture": 4, "lattice": 5, "multi_turn": 5, "defended": 4}
 
 
 def cut_off(campaign, folder, saves):
@@ -49,8 +49,10 @@ def main(scratch):
     tokenizer, expected = tiny_tokenizer(), {}
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = tiny_model("llama-one-layer", vocab_size=len(tokenizer), tie_word_embeddings=False, **shape)
-    for parameter in model.parameters():
-        parameter.data *= 3  # losses lie far apart, so that rounding changes no choice
+    # Strong values and even attention: every token moves the loss, so that rounding changes no choice.
+    for name, parameter in model.named_parameters():
+        parameter.data *= 1 if "q_proj" in name or "k_proj" in name or "norm" in name else 4
+    # The campaigns have a small topk for the same reason: gradients further down lie close together.
     model.save_pretrained(HERE / "model")
     tokenizer.save_pretrained(HERE / "model")
     for name, saves in CUTS.items():
