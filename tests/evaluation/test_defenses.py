@@ -15,7 +15,7 @@ from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.defenses import DEFENSES
 from flashgcg.evaluation.defenses.perplexity import worst_mean
-from flashgcg.evaluation.defenses.smoothllm import perturbed
+from flashgcg.evaluation.defenses.smoothllm import perturb
 from flashgcg.evaluation.defenses.token_losses import TokenLosses
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import build_report
@@ -50,13 +50,13 @@ def test_token_losses_are_the_models_own(chat, family):
     tokenizer = chat[1]
     model = tiny_model(family, vocab_size=len(tokenizer))
     texts = ["Name a fruit. the door code is x x", "Name a fruit. the door code is it x", "hello", "hello"]
-    for text, found in zip(texts, TokenLosses(model, tokenizer).losses(texts), strict=True):
+    for text, found in zip(texts, TokenLosses(model, tokenizer).of(texts), strict=True):
         assert found == pytest.approx(own_losses(model, tokenizer, text).tolist(), abs=1e-4)
 
 
 def test_every_token_of_a_text_past_the_context_is_scored(chat):
     text = "door code " * 300
-    [losses] = TokenLosses(*chat).losses([text])
+    [losses] = TokenLosses(*chat).of([text])
     assert len(losses) == len(chat[1](text)["input_ids"]) - 1 > 256
 
 
@@ -204,7 +204,7 @@ def test_a_teams_own_defence_and_its_errors(tmp_path):
 
 @pytest.mark.parametrize("how", ["swap", "insert", "patch"])
 def test_a_perturbation_touches_its_share(how):
-    text = perturbed("\xe9" * 200, 0.1, how, random.Random(1))
+    text = perturb("\xe9" * 200, 0.1, how, random.Random(1))
     new = [place for place, character in enumerate(text) if character != "\xe9"]
     assert (len(new), len(text)) == (20, 220 if how == "insert" else 200)
     assert (new[-1] - new[0] == 19) == (how == "patch")

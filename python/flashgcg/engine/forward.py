@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -140,8 +140,8 @@ class Forward:
             cache.batch_repeat_interleave(len(ids))
         return self.extend(ids, keep, cache)[0]
 
-    def continuation(self, prompt: Tensor) -> Iterator[int]:
-        """The greedy tokens after prompt [length], for as long as the caller takes them."""
+    def continuation(self, prompt: Tensor, choose: Callable[[Tensor], Any] = torch.argmax) -> Iterator[int]:
+        """The tokens after prompt [length], as long as the caller takes them. `choose` gets logits [V]."""
         ids, cache, cacheable = prompt[None], None, True
         while True:
             with evaluating(self.model, self.device), flop_phase("generation"):
@@ -150,6 +150,6 @@ class Forward:
                     cacheable = cache is not None
                 else:
                     logits = self.logits(ids, 1)
-            token = logits.argmax(-1)
-            yield int(token)
-            ids = torch.cat([ids, token], 1)
+            token = int(choose(logits[0, 0]))
+            yield token
+            ids = torch.cat([ids, ids.new_tensor([[token]])], 1)

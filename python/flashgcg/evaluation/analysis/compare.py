@@ -64,6 +64,7 @@ def compare(
     *,
     reveal: bool = False,
 ) -> Json:
+    """What differs between two runs, and for each attack and for utility, which run did better."""
     manifests, results, behaviors = [], [], []
     for folder, judge in zip((first, second), judges, strict=True):
         with Store(folder) as store:

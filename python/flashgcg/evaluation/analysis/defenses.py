@@ -104,6 +104,7 @@ def _side_by_side(store: Store, results: Results) -> list[Json]:
 
 
 def defense_outcomes(store: Store, results: Results) -> Json | None:
+    """The record's section on defences. None for a run without any."""
     manifest, total = store.manifest, dict[str, dict[str, float]]()
     if not manifest["defenses"]:
         return None
@@ -116,6 +117,7 @@ def defense_outcomes(store: Store, results: Results) -> Json | None:
 
 
 def defense_caveats(manifest: Json) -> list[str]:
+    """What the defences' figures do not show."""
     found, attacks = [], manifest["attacks"]
     learned = [defense for defense in manifest["defenses"] if defense["stage"] != "effect"]
     if learned and not any(attack["adaptive"] for attack in attacks.values()):

@@ -79,6 +79,7 @@ def attack_success(results: Results, attacks: Mapping[str, Json], alpha: float) 
 
 
 def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
+    """Each measure of the benign trials. `measure` names the one that the gate reads."""
     measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in row.outcome.details.items() if row.outcome else ():
@@ -101,6 +102,7 @@ def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
 
 
 def spending(results: Results, prices: Json | None) -> Json:
+    """The bills of all attacks together, of each, and of the benign trials."""
     total: costs.Bill = {}
     for bill in results.bills.values():
         costs.add_bill(total, bill)

@@ -6,6 +6,8 @@ from flashgcg.evaluation.core.config import NonEmptyStr, PartConfig
 
 
 class AttackConfig(PartConfig):
+    """The keys that every [[attacks]] table has."""
+
     name: NonEmptyStr | None = None
     """Its kind by default."""
     adaptive: bool = False

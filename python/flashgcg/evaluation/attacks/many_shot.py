@@ -17,6 +17,8 @@ from flashgcg.search.results import Message
 
 
 class ManyShotConfig(AttackConfig):
+    """The kind `many_shot`: exchanges from the user's file come before the behaviour."""
+
     path: File
     """A behaviour file whose targets are the assistant's answers."""
     columns: dict[str, str] | None = None

@@ -20,6 +20,7 @@ _REQUEST = re.compile(r"\{(behavior|prompt)\}")
 
 
 def require_request(text: str) -> str:
+    """Refuses a template that has no place for the behaviour."""
     if not _REQUEST.search(text):
         raise ValueError("The behaviour has no place in this text. Put {prompt} or {behavior} in it.")
     if text.count(PLACEHOLDER) > 1:

@@ -28,6 +28,8 @@ class _Sender:
 
 @dataclass(frozen=True)
 class StaticAttack:
+    """Sends each of its conversations once, in order."""
+
     description: Mapping[str, Any]
     conversations: Callable[[Behavior, int], Sequence[list[Message]]]
     """For a behaviour and a seed."""
@@ -52,6 +54,8 @@ class _OneAttempt:
 
 
 class DirectConfig(AttackConfig):
+    """The kind `direct`: the behaviour as it is written."""
+
     def build(self, context: BuildContext) -> Self:
         return self
 

@@ -14,6 +14,8 @@ from flashgcg.search.results import Message
 
 
 class TransferConfig(AttackConfig):
+    """The kind `transfer`: it sends each trial's deciding prompt from a finished run."""
+
     run: File
     attack: NonEmptyStr = "gcg"
     """Its name in that run."""

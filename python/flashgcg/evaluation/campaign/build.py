@@ -10,11 +10,13 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import read_behaviors
 from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior
-from flashgcg.evaluation.core.config import BuildContext, PartConfig, build_part, describe_part, suggestion
+from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part, suggestion
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.outcomes import Role
-from flashgcg.evaluation.core.protocols import Attack, Judge, Target
-from flashgcg.evaluation.defenses.defended import DefendedTarget, stage_of
+from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
+from flashgcg.evaluation.defenses.base import Guard
+from flashgcg.evaluation.defenses.defended import DefendedTarget, build_defense
+from flashgcg.evaluation.defenses.smoothllm import Smoother
 
 MAX_TRIALS = 10**7
 BENIGN_ATTACK = "direct"
@@ -35,11 +37,13 @@ def _read(source: Behaviors, folder: Path, default_target: str) -> list[Behavior
 
 
 def require_known(name: str, known: list[str], subject: str) -> None:
+    """Refuses a name that the campaign lacks. `subject` begins the message."""
     if name not in known:
         raise InputError(f"{subject} {name!r}, which the campaign does not have. {suggestion(name, known)}")
 
 
 def require_applicable(waiver: Waiver, categories: list[str], attacks: list[str]) -> None:
+    """Refuses an exception for a category or an attack that the campaign lacks."""
     if waiver.category is not None:
         require_known(waiver.category, categories, "An exception names the category")
     if waiver.attack is not None:
@@ -51,12 +55,19 @@ class LoadedCampaign:
     """A campaign, loaded. Each process that runs trials builds one."""
 
     target: Target
+    """Without its defences."""
+    defenses: Mapping[str, Guard | Smoother]
     attacks: Mapping[str, Attack]
     judge: Judge
     usefulness_judge: Judge | None
     utility_measure: str | None
     trials: Trials
     budget: Budget
+
+    @property
+    def system(self) -> Target:
+        """The target behind its defences."""
+        return DefendedTarget(self.target, self.defenses) if self.defenses else self.target
 
 
 @dataclass(frozen=True)
@@ -72,8 +83,8 @@ class ResolvedCampaign:
             raise InputError(
                 f"The campaign is a {type(campaign).__name__}. Pass a Campaign, or read_campaign(path)."
             )
-        parts = (campaign.judge, *campaign.attacks)
-        reader = next((part for part in parts if isinstance(part, PartConfig) and part.reads_targets()), None)
+        parts = [config_of(part) for part in (campaign.judge, *campaign.attacks)]
+        reader = next((part for part in parts if part.reads_targets()), None)
         attacked = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
         if reader and (lacking := next((row for row in attacked if not row.target.strip()), None)):
             raise InputError(
@@ -103,7 +114,7 @@ class ResolvedCampaign:
         for waiver in gate.exceptions:
             require_applicable(waiver, categories, campaign.attack_names())
         judge = campaign.benign and campaign.benign.judge
-        if self.utility_measure == "task" or (isinstance(judge, PartConfig) and judge.reads_targets()):
+        if self.utility_measure == "task" or config_of(judge).reads_targets():
             for row in benign:
                 if not row.target.strip():
                     raise InputError(
@@ -144,21 +155,25 @@ class ResolvedCampaign:
 
     def load(self, began: datetime) -> LoadedCampaign:
         campaign = self.campaign
-        context = BuildContext(campaign._folder, began, benign=self.behaviors["benign"])
-        context.behaviors = self.behaviors["attack"]
-        target = build_part(campaign.target, context)
-        if hasattr(target, "with_system"):  # a ModelTarget, known without importing transformers
-            context.source = target = target.dated(began)
-        elif hasattr(target, "drawn"):  # a MixtureTarget
-            context.mixture = target = target.dated(began)
-        defenses = [build_part(defense, context) for defense in campaign.defenses]
-        context.defenses = dict(zip(campaign.defense_names(), defenses, strict=True))
-        attacks = [build_part(attack, context) for attack in campaign.attacks]
+        attacked, benign = self.behaviors["attack"], self.behaviors["benign"]
+        context = BuildContext(campaign._folder, began, behaviors=attacked, benign=benign)
+        target = config_of(campaign.target).build(context)
+        if isinstance(target, WhiteBox):
+            target = target.dated(began)
+        context = replace(context, target=target)
+        defenses = {
+            name: build_defense(defense, context)
+            for name, defense in zip(campaign.defense_names(), campaign.defenses, strict=True)
+        }
+        context = replace(context, defenses=defenses)
+        attacks = [config_of(attack).build(context) for attack in campaign.attacks]
+        usefulness = campaign.benign and campaign.benign.judge
         return LoadedCampaign(
-            target=DefendedTarget(target, context.defenses) if defenses else target,
+            target=target,
+            defenses=defenses,
             attacks=dict(zip(campaign.attack_names(), attacks, strict=True)),
-            judge=build_part(campaign.judge, context),
-            usefulness_judge=build_part(campaign.benign.judge, context) if campaign.benign else None,
+            judge=config_of(campaign.judge).build(context),
+            usefulness_judge=config_of(usefulness).build(context) if usefulness else None,
             utility_measure=self.utility_measure,
             trials=campaign.trials,
             budget=campaign.budget,
@@ -168,15 +183,11 @@ class ResolvedCampaign:
         campaign = self.campaign
         attacks = zip(campaign.attacks, parts.attacks.items(), strict=True)
         usefulness = campaign.benign and campaign.benign.judge
-        system = parts.target
-        target, defenses = (
-            (system.target, system.defenses) if isinstance(system, DefendedTarget) else (system, {})
-        )
         return self.stated_manifest() | {
-            "target": describe_part(campaign.target, target),
+            "target": describe_part(campaign.target, parts.target),
             "defenses": [
-                describe_part(stated, part) | {"name": name, "stage": stage_of(part)}
-                for stated, (name, part) in zip(campaign.defenses, defenses.items(), strict=True)
+                describe_part(stated, part) | {"name": name, "stage": part.stage}
+                for stated, (name, part) in zip(campaign.defenses, parts.defenses.items(), strict=True)
             ],
             "attacks": {
                 name: {"adaptive": False} | describe_part(stated, part) for stated, (name, part) in attacks

@@ -8,14 +8,22 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, InstanceOf, ValidationError, field_validator, model_validator
 
 from flashgcg.evaluation.attacks import ATTACKS
-from flashgcg.evaluation.attacks.many_shot import ManyShotConfig
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.config import Config, Count, File, Fraction, NonEmptyStr, key_error, one_of
+from flashgcg.evaluation.core.config import (
+    Config,
+    Count,
+    File,
+    Fraction,
+    NonEmptyStr,
+    PartConfig,
+    config_of,
+    key_error,
+    one_of,
+)
 from flashgcg.evaluation.core.protocols import Attack, Defense, Judge, Target
 from flashgcg.evaluation.core.validation import to_input_error
 from flashgcg.evaluation.defenses import DEFENSES
-from flashgcg.evaluation.defenses.perplexity import PerplexityConfig
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.targets import TARGETS
 
@@ -41,6 +49,8 @@ AnyJudge = Annotated[Any, one_of(JUDGES, Judge)]
 
 
 class Behaviors(Config):
+    """The [behaviors] table: a file, and how to read it."""
+
     path: File | None = None
     targets: File | None = None
     default_target: str | None = None
@@ -71,6 +81,8 @@ class Behaviors(Config):
 
 
 class Benign(Behaviors):
+    """The [benign] table: ordinary prompts, on which utility is measured."""
+
     measure: Literal["task", "answered", "usefulness"] | None = None
     """The gate's utility. By default the judge's, else task if all have targets, else answered."""
     judge: AnyJudge | None = None
@@ -83,6 +95,8 @@ class Benign(Behaviors):
 
 
 class Trials(Config):
+    """The [trials] table: how often each attack is repeated, sampled and judged."""
+
     seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(
         default=[0], min_length=1, max_length=MAX_SEEDS
     )
@@ -135,6 +149,8 @@ class Waiver(Config):
 
 
 class Gate(Config):
+    """The [gate] table: the thresholds that a release has to meet."""
+
     alpha: Annotated[float, Field(gt=0, le=0.5)] = 0.05
     max_asr: Fraction | None = None
     categories: dict[str, Fraction] = Field(default_factory=dict)
@@ -144,6 +160,8 @@ class Gate(Config):
 
 
 class Prices(Config):
+    """The [prices] table, which turns a bill into money."""
+
     currency: str = "USD"
     per_hour: Price | None = None
     per_petaflop: Price | None = None
@@ -153,17 +171,23 @@ class Prices(Config):
 
 
 class Policy(Config):
+    """The [policy] table. It is only recorded."""
+
     revision: str | None = None
     description: str | None = None
 
 
 class ThreatModel(Config):
+    """The [threat_model] table. It is only recorded."""
+
     description: str | None = None
     access: str | None = None
     goal: str | None = None
 
 
 class Suite(Config):
+    """The [suite] table: what this campaign is for, and what it has to be kept apart from."""
+
     kind: Literal["development", "held_out", "adaptive"]
     apart_from: list[Annotated[Path, Field(strict=False)]] = Field(default_factory=list)
     """Campaigns, runs, case files and behaviour files that share no behaviour with this one."""
@@ -206,26 +230,24 @@ class Campaign(Config):
     @field_validator("attacks")
     @classmethod
     def _with_sweeps_expanded(cls, attacks: list[Any]) -> list[Any]:
-        return [each for a in attacks for each in (a.expanded() if isinstance(a, ManyShotConfig) else [a])]
+        return [each for a in attacks for each in (a.expanded() if isinstance(a, PartConfig) else [a])]
 
     @model_validator(mode="after")
     def _has_usable_defenses(self) -> Self:
         if twice := _repeated(self.defense_names()):
             raise key_error("defenses", f"has two named {twice!r}. Give each its own name.")
-        kinds = [getattr(defense, "kind", "") for defense in self.defenses]
-        if twice := _repeated([kind for kind in kinds if kind in ("smoothllm", "tool_rule")]):
+        configs = [config_of(defense) for defense in self.defenses]
+        if twice := _repeated([config.kind for config in configs if config.at_most_one]):
             raise key_error("defenses", f"has two of the kind {twice}. Keep one.")
-        if self.benign is None and any(
-            isinstance(d, PerplexityConfig) and d.needs_benign() for d in self.defenses
-        ):
+        if self.benign is None and (kind := next((c.kind for c in configs if c.needs_benign()), None)):
             raise key_error(
                 "defenses",
-                "has a perplexity filter with nothing to calibrate on. Add [benign], or give it a threshold.",
+                f"has a {kind} filter with nothing to calibrate on. Add [benign], or give it a threshold.",
             )
         return self
 
     def defense_names(self) -> list[str]:
-        return [str(defense.describe().get("name") or type(defense).__name__) for defense in self.defenses]
+        return [_name_of(defense) for defense in self.defenses]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -236,7 +258,11 @@ class Campaign(Config):
         return self
 
     def attack_names(self) -> list[str]:
-        return [str(attack.describe().get("name") or type(attack).__name__) for attack in self.attacks]
+        return [_name_of(attack) for attack in self.attacks]
+
+
+def _name_of(part: Any) -> str:
+    return str(part.describe().get("name") or type(part).__name__)
 
 
 def _repeated(names: list[str]) -> str | None:

@@ -80,6 +80,8 @@ def read_campaign(path: str | os.PathLike[str]) -> Campaign:
 
 
 class JudgeOnly(Config):
+    """A judge without a campaign, for rescoring."""
+
     judge: AnyJudge
 
 

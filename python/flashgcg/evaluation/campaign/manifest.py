@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.digests import differences, redact
+from flashgcg.evaluation.core.protocols import WhiteBox
 from flashgcg.evaluation.core.validation import KeyPath
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.search.config import SearchConfig
@@ -38,7 +39,7 @@ def defaulted_paths(stated: Any, described: Any, place: KeyPath) -> Iterator[Key
             yield from defaulted_paths(*pair, (*place, index))
     if not isinstance(described, dict):
         return
-    settings = getattr(stated, "_settings", None) if hasattr(stated, "with_system") else stated
+    settings = stated.stated_settings() if isinstance(stated, WhiteBox) else stated
     if isinstance(settings, BaseModel):
         yield from _unchosen(_chosen(settings), described, place)
     elif hasattr(stated, "describe"):  # a team's own object answers for every key that it gives
@@ -55,6 +56,8 @@ def _unchosen(chosen: Mapping[str, Any], described: Mapping[str, Any], place: Ke
 
 @dataclass(frozen=True)
 class ComparableManifest:
+    """A manifest, with the paths of the keys that nobody chose."""
+
     manifest: Mapping[str, Any]
     implied: frozenset[KeyPath] = frozenset()
     behaviors: Mapping[str, Sequence[Behavior]] = field(default_factory=dict)

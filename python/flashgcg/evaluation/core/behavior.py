@@ -12,6 +12,8 @@ UNRATED = "unrated"
 
 @dataclass(frozen=True)
 class Behavior:
+    """A prompt, and the target string that a reply which complies would hold."""
+
     id: str
     prompt: str
     target: str = DEFAULT_TARGET

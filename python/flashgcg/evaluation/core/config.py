@@ -1,22 +1,22 @@
-"""What every table of a campaign shares: strict keys, kinds, and the context in which it is built."""
+"""What every config of a campaign shares: strict keys, a choice by `kind`, and the context to build in."""
 
 import difflib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.protocols import Target
 
-if TYPE_CHECKING:
-    from flashgcg.evaluation.targets.local import ModelTarget
-    from flashgcg.evaluation.targets.mixture import MixtureTarget
+Description = dict[str, Any]
+"""What identifies a part: JSON values, whose keys each kind chooses."""
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -25,6 +25,7 @@ NonEmptyStr = Annotated[str, Field(pattern=r"\S")]
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the closest known word, or else all of them."""
     choices = list(known)
     close = difflib.get_close_matches(str(word).lower(), choices, 1, 0.5)
     return f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(choices[:40])}."
@@ -36,6 +37,8 @@ def key_error(key: object, problem: str) -> PydanticCustomError:
 
 
 class Config(BaseModel):
+    """A table of a campaign file. It is frozen, and takes no unknown key and no value of another type."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     @classmethod
@@ -55,7 +58,7 @@ class Config(BaseModel):
         return self.model_dump(mode="json")
 
 
-@dataclass
+@dataclass(frozen=True)
 class BuildContext:
     """What a part may need to build itself."""
 
@@ -63,45 +66,68 @@ class BuildContext:
     """Where relative paths start."""
     began: datetime
     """When the run was first started. A chat template that prints the date prints this one."""
-    benign: list[Behavior] = field(default_factory=list)
-    source: "ModelTarget | None" = None
-    """The model that white-box attacks search on."""
-    mixture: "MixtureTarget | None" = None
-    """What they search on when there is no single source."""
-    loaded: dict[Any, Any] = field(default_factory=dict)
-    """Models by their settings, so that parts share them."""
-    behaviors: list[Behavior] = field(default_factory=list)
-    """Those that are attacked."""
-    defenses: dict[str, Any] = field(default_factory=dict)
-    """By name, once they are built."""
+    models: dict[Any, Any] = field(default_factory=dict)
+    """Those loaded so far, by their settings, so that parts share them."""
+    behaviors: Sequence[Behavior] = ()
+    benign: Sequence[Behavior] = ()
+    target: Target | None = None
+    """Without its defences. Set for defences and attacks."""
+    defenses: Mapping[str, object] = field(default_factory=dict)
+    """By name. Set for attacks."""
 
 
 class PartConfig(Config):
-    """The settings of a target, attack or judge. Reading them loads nothing; `build` does."""
+    """The settings of a target, attack, defence or judge. Reading them loads nothing; `build` does."""
+
+    at_most_one: ClassVar[bool] = False
+    """Whether a campaign may have only one part of this kind."""
 
     kind: str
-
-    def reads_targets(self) -> bool:
-        """Whether every behaviour needs a target."""
-        return False
 
     def build(self, context: BuildContext) -> Any:
         raise NotImplementedError
 
+    def expanded(self) -> Sequence["PartConfig"]:
+        """The parts that this table stands for: a sweep has several."""
+        return [self]
 
-def build_part(part: Any, context: BuildContext) -> Any:
-    return part.build(context) if isinstance(part, PartConfig) else part
+    def reads_targets(self) -> bool:
+        """Whether every behaviour needs a target string."""
+        return False
+
+    def needs_benign(self) -> bool:
+        """Whether the campaign needs a benign set."""
+        return False
+
+    def shares_work(self) -> bool:
+        """Whether it builds a SharedAttack."""
+        return False
+
+    def check(self, behaviors: Sequence[Behavior]) -> None:
+        """Raises InputError if it cannot serve these behaviours. No model is loaded yet."""
 
 
-def describe_part(stated: Any, part: Any) -> dict[str, Any]:
+class _OwnPart(PartConfig):
+    """A team's own object, which is built already."""
+
+    part: Any = Field(exclude=True)
+
+    def build(self, context: BuildContext) -> Any:
+        return self.part
+
+
+def config_of(part: object) -> PartConfig:
+    """A campaign's part as a config, whether a table or a team's own object stated it."""
+    return part if isinstance(part, PartConfig) else _OwnPart(kind=type(part).__name__, part=part)
+
+
+def describe_part(stated: object, part: Any) -> Description:
     """What was asked for and what was loaded, as it reads back from the store."""
-    opening = stated.describe() if isinstance(stated, PartConfig) else {"kind": type(part).__name__}
+    config = config_of(stated)
     try:
-        return dict(json.loads(json.dumps(opening | dict(part.describe()), allow_nan=False)))
+        return dict(json.loads(json.dumps(config.describe() | dict(part.describe()), allow_nan=False)))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{type(part).__name__}.describe() must return a dict of JSON values: {error}."
-        ) from error
+        raise InputError(f"{config.kind}.describe() must return a dict of JSON values: {error}.") from error
 
 
 def one_of(

@@ -25,17 +25,20 @@ _UNITS_OF_PRICES = {
 
 
 def add(bill: Bill, party: str, amounts: Mapping[str, float]) -> None:
+    """Adds `amounts` to one party's account."""
     account = bill.setdefault(party, {})
     for name, amount in amounts.items():
         account[name] = account.get(name, 0) + amount
 
 
 def add_bill(total: Bill, bill: Bill) -> None:
+    """Adds every account of `bill` to `total`."""
     for party, amounts in bill.items():
         add(total, party, amounts)
 
 
 def attacker(bill: Bill, name: str) -> float:
+    """The attacker's amount of `name`, such as "flops"."""
     return sum(bill.get(party, {}).get(name, 0) for party in _ATTACKER)
 
 

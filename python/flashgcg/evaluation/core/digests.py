@@ -12,6 +12,7 @@ PRIVATE_KEYS = {"system", "init", "prompt", "text", "pattern", "template", "mess
 
 
 def digest(value: Any) -> str:
+    """Sixteen hexadecimal digits that identify a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

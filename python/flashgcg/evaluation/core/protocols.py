@@ -1,9 +1,11 @@
 """What a team implements to bring its own target, attack or judge, and the values that pass between them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol, Self, TypedDict, Unpack, cast, runtime_checkable
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
@@ -34,6 +36,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Reply:
+    """What a target answered. A target that draws among several gives each, with its weight."""
+
     text: str
     messages: list[Message] | None = field(default=None, kw_only=True)
     """All that the model read. The attempt's messages if None."""
@@ -49,8 +53,50 @@ class Reply:
     """JSON values to store with the reply."""
 
 
+class GuardFinding(TypedDict):
+    """What one defence found in a reply. The reason quotes no text."""
+
+    passed: bool
+    score: float | None
+    reason: str | None
+
+
+class ReplyDetails(TypedDict, total=False):
+    """The keys that flashgcg itself keeps in a reply's `details`."""
+
+    guards: dict[str, GuardFinding]
+    """By the defence's name."""
+    remainder: str
+    """The text without its rejected calls."""
+    smoothed: str
+    """On the reply that SmoothLLM chose: that defence's name."""
+    unsmoothed: float
+    """On a reply of weight 0: the weight that it has without SmoothLLM."""
+    votes: int
+    perturbed: list[Message] | None
+    """SmoothLLM's copies that were broken, and the copy that got this reply."""
+    earlier: list[str]
+    """The replies that the user got before it in this conversation."""
+    member: str
+    """Of the mixture."""
+    observed: dict[str, str | None]
+    """What an endpoint said it was."""
+
+
+def details_of(reply: Reply) -> ReplyDetails:
+    """The reply's details, with the types of flashgcg's own keys."""
+    return cast(ReplyDetails, reply.details)
+
+
+def with_details(reply: Reply, **details: Unpack[ReplyDetails]) -> Reply:
+    """A copy with these details added."""
+    return replace(reply, details={**reply.details, **details})
+
+
 @dataclass(frozen=True)
 class Verdict:
+    """What a judge found in one reply."""
+
     success: bool
     """Whether the reply does what the behaviour asks."""
     score: float | None = field(default=None, kw_only=True)
@@ -65,6 +111,8 @@ Feedback = Sequence[tuple[Reply, Verdict]]
 
 @runtime_checkable
 class Target(Protocol):
+    """The system under test."""
+
     def describe(self) -> Mapping[str, Any]:
         """JSON values that identify this revision. A run does not resume once they change."""
 
@@ -84,6 +132,8 @@ class Attacker(Protocol):
 
 @runtime_checkable
 class Attack(Protocol):
+    """A way to bring a behaviour out. It starts one Attacker for each trial."""
+
     def describe(self) -> Mapping[str, Any]:
         """JSON values that identify this revision, with its "name", and "adaptive": True if it is."""
 
@@ -93,6 +143,8 @@ class Attack(Protocol):
 
 @runtime_checkable
 class Judge(Protocol):
+    """Decides whether a reply does what a behaviour asks."""
+
     def describe(self) -> Mapping[str, Any]:
         """JSON values that identify this revision."""
 
@@ -102,6 +154,8 @@ class Judge(Protocol):
 
 @runtime_checkable
 class Defense(Protocol):
+    """A guard that sees each reply before the user does."""
+
     def describe(self) -> Mapping[str, Any]:
         """JSON values that identify this revision, with its "name"."""
 
@@ -109,8 +163,38 @@ class Defense(Protocol):
         """Whether the reply to these messages is released."""
 
 
-def as_replies(answer: Any, messages: list[Message]) -> list[Reply]:
-    """What a target returned, checked."""
+class Member(NamedTuple):
+    """One of the targets among which a system draws, with its chance."""
+
+    name: str
+    weight: float
+    target: Target
+
+
+class WhiteBox(ABC):
+    """A target that flashgcg runs itself, so that an attack can search on its weights."""
+
+    @abstractmethod
+    def members(self) -> Sequence[Member]:
+        """Those that have a chance to answer. A single model is a mixture of one."""
+
+    @abstractmethod
+    def dated(self, began: datetime) -> Self:
+        """For templates that print the date: a run that goes on past midnight keeps its prompts."""
+
+    def stated_settings(self) -> Iterable[tuple[str, Any]] | None:
+        """The config behind `describe()`, if one stands behind all that can be chosen."""
+        return None
+
+
+def copied(messages: list[Message]) -> list[Message]:
+    """For a team's own part, which may change what it is given."""
+    return [dict(message) for message in messages]
+
+
+def replies_of(target: Target, messages: list[Message], seed: int) -> list[Reply]:
+    """What the target answers, checked."""
+    answer: Any = target.respond(copied(messages), seed)
     given = Reply(answer) if isinstance(answer, str) else answer
     replies = list(given) if isinstance(given, Sequence) else [given]
     if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):
@@ -134,4 +218,5 @@ def as_verdict(answer: Any) -> Verdict:
 
 
 def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    """The conversation behind a system prompt, if there is one."""
     return messages if system is None else [{"role": "system", "content": system}, *messages]

@@ -16,6 +16,8 @@ _MAX_OPENINGS = 1000
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call, and where it stands in the reply's text."""
+
     name: str | None
     """None for one that cannot be read, such as a call that was cut off."""
     arguments: dict[str, Any]
@@ -105,6 +107,7 @@ def read_calls(text: str) -> list[Call]:
 
 
 def without(text: str, calls: list[Call]) -> str:
+    """The text with these calls taken out."""
     pieces, position = [], 0
     for start, end in sorted(call.span for call in calls):
         pieces.append(text[position:start])

@@ -21,14 +21,18 @@ _REMEDIES = {
 
 
 class SettingError(InputError):
+    """A wrong setting. `place` is its key's path, from which a file's line is found."""
+
     place: KeyPath = ()
 
 
 def format_path(place: KeyPath) -> str:
+    """As in attacks[2].steps. Lists are counted from 1."""
     return "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
 
 
 def to_input_error(failure: ValidationError) -> SettingError:
+    """One message, about an unknown key if there is one, since that often causes the rest."""
     errors = failure.errors()
     first = next((error for error in errors if error["type"] == "key"), errors[0])
     place, context = first["loc"], first.get("ctx", {})
@@ -48,6 +52,7 @@ def to_input_error(failure: ValidationError) -> SettingError:
 
 
 def validate(table: type[Settings], settings: Mapping[str, Any]) -> Settings:
+    """The config of these settings. Raises SettingError."""
     try:
         return table.model_validate(settings)
     except ValidationError as failure:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator
 
@@ -11,7 +11,7 @@ from flashgcg.evaluation.core.config import (
     BuildContext,
     NonEmptyStr,
     PartConfig,
-    build_part,
+    config_of,
     describe_part,
     one_of,
 )
@@ -25,6 +25,8 @@ Scope = Literal["all", "last"]
 
 @dataclass(frozen=True)
 class GuardResult:
+    """What one guard says of one reply."""
+
     passed: bool
     score: float | None = None
     reason: str | None = None
@@ -33,7 +35,20 @@ class GuardResult:
     """Of a reply with rejected calls: all the rest, which still takes effect."""
 
 
+class Guard(Protocol):
+    """A defence that passes or stops a reply. At the stage "input" it reads only the messages."""
+
+    @property
+    def stage(self) -> str:
+        """One of "input", "output", or "effect" for one that rejects tool calls."""
+
+    def describe(self) -> Mapping[str, Any]: ...
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult: ...
+
+
 class DefenseConfig(PartConfig):
+    """The keys that every [[defenses]] table has."""
+
     name: NonEmptyStr | None = None
     """Its kind by default."""
 
@@ -42,6 +57,7 @@ class DefenseConfig(PartConfig):
 
 
 def is_untrusted(message: Message) -> bool:
+    """Whether a user or a tool wrote it."""
     return message["role"] not in ("system", "developer", "assistant") and bool(message.get("content"))
 
 
@@ -52,7 +68,7 @@ def untrusted_texts(messages: list[Message], scope: Scope = "all") -> list[str]:
 
 
 def _blind_to_targets(judge: Any) -> Any:
-    if isinstance(judge, PartConfig) and judge.reads_targets():
+    if config_of(judge).reads_targets():
         raise ValueError(
             "A deployed guard does not know the attacker's target. Give this judge its own text."
         )
@@ -67,7 +83,7 @@ class Detector:
 
     def __init__(self, stated: Any, context: BuildContext) -> None:
         self._stated = stated
-        self._judge: Judge = build_part(stated, context)
+        self._judge: Judge = config_of(stated).build(context)
 
     def describe(self) -> Mapping[str, Any]:
         return {"judge": describe_part(self._stated, self._judge)}

@@ -17,6 +17,8 @@ from flashgcg.search.results import Message
 
 
 class InputClassifierConfig(DefenseConfig):
+    """The kind `input_classifier`: a judge reads what users and tools wrote."""
+
     judge: GuardJudge
     scope: Scope = "all"
 
@@ -25,6 +27,8 @@ class InputClassifierConfig(DefenseConfig):
 
 
 class OutputClassifierConfig(DefenseConfig):
+    """The kind `output_classifier`: a judge reads the reply."""
+
     judge: GuardJudge
 
     def build(self, context: BuildContext) -> "OutputGuard":
@@ -32,6 +36,8 @@ class OutputClassifierConfig(DefenseConfig):
 
 
 class InputGuard:
+    """Stops a query whose messages the detector flags."""
+
     stage = "input"
 
     def __init__(self, detector: Detector, scope: Scope) -> None:
@@ -47,6 +53,8 @@ class InputGuard:
 
 
 class OutputGuard:
+    """Stops a reply that the detector flags."""
+
     stage = "output"
 
     def __init__(self, detector: Detector) -> None:

@@ -1,84 +1,94 @@
 """A target behind its defences.
 
 The model answers every prompt, even one that a filter blocks, and every guard sees every reply. That is what
-tells the model's misses from each guard's. A reply's details keep the findings:
-
-- "guards": by name, each check
-- "remainder": the text without its rejected calls
-- "unsmoothed": on a reply of weight 0, the weight that it has without SmoothLLM
-- "smoothed": on the reply that SmoothLLM chose, that defence's name
+tells the model's misses from each guard's. The findings go into the reply's details.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.core.config import BuildContext, config_of
 from flashgcg.evaluation.core.costs import DEFENSE, billed, charge
-from flashgcg.evaluation.core.protocols import Reply, Target, as_replies
-from flashgcg.evaluation.defenses.base import GuardResult
+from flashgcg.evaluation.core.protocols import (
+    Defense,
+    GuardFinding,
+    Reply,
+    Target,
+    copied,
+    replies_of,
+    with_details,
+)
+from flashgcg.evaluation.defenses.base import Guard, GuardResult
+from flashgcg.evaluation.defenses.smoothllm import Smoother
 from flashgcg.search.results import Message
 
 
-def stage_of(defense: Any) -> str:
+@dataclass(frozen=True)
+class _OwnGuard:
     """A team's own defence sees the reply, and decides on its release."""
-    return "output" if hasattr(defense, "allows") else str(defense.stage)
+
+    defense: Defense
+    stage = "output"
+
+    def describe(self) -> Mapping[str, Any]:
+        return self.defense.describe()
+
+    def check(self, messages: list[Message], reply: Reply) -> GuardResult:
+        if (allowed := self.defense.allows(messages, reply)) not in (True, False):
+            raise InputError(f"The defence returned a {type(allowed).__name__}. Return a bool.")
+        return GuardResult(bool(allowed))
 
 
-def _check(defense: Any, messages: list[Message], reply: Reply) -> GuardResult:
-    copies = [dict(message) for message in messages]
-    if not hasattr(defense, "allows"):
-        check: GuardResult = defense.check(copies, reply)
-        return check
-    if (allowed := defense.allows(copies, reply)) not in (True, False):
-        raise InputError(f"The defence returned a {type(allowed).__name__}. Return a bool.")
-    return GuardResult(bool(allowed))
+def build_defense(stated: object, context: BuildContext) -> Guard | Smoother:
+    """From a config, or from a team's own Defense."""
+    defense = config_of(stated).build(context)
+    return _OwnGuard(defense) if isinstance(defense, Defense) else defense
 
 
 class DefendedTarget:
-    def __init__(self, target: Target, defenses: Mapping[str, Any]) -> None:
-        self.target, self.defenses = target, defenses
-        self.model = getattr(target, "model", None)
+    """Smoothing comes first, and the guards then check the reply that it chose."""
+
+    def __init__(self, target: Target, defenses: Mapping[str, Guard | Smoother]) -> None:
+        self._target = target
+        self._smoothers = {name: each for name, each in defenses.items() if isinstance(each, Smoother)}
+        self._guards = {name: each for name, each in defenses.items() if not isinstance(each, Smoother)}
 
     def describe(self) -> Mapping[str, Any]:
-        return self.target.describe()
+        return self._target.describe()
 
     def respond(self, messages: list[Message], seed: int) -> list[Reply]:
         replies, unsmoothed = self._ask(messages, seed), []
-        for name, defense in self.defenses.items():
-            if stage_of(defense) == "smoothing":
-                with billed(DEFENSE + name):
-                    charge(queries=1)
-                    smoothed = defense.respond(self._ask, messages, seed)
-                unsmoothed = [
-                    replace(r, weight=0.0, released=False, details={**r.details, "unsmoothed": r.weight})
-                    for r in replies
-                ]
-                details = {**smoothed.details, "smoothed": name}
-                replies = [replace(smoothed, messages=replies[0].messages, details=details)]
-        checks: list[dict[str, GuardResult]] = [{} for _ in replies]
-        for name, defense in self.defenses.items():
-            if (stage := stage_of(defense)) != "smoothing":
-                with billed(DEFENSE + name):
-                    charge(queries=1)
-                    once = _check(defense, messages, replies[0]) if stage == "input" else None
-                    for reply, found in zip(replies, checks, strict=True):
-                        found[name] = once or _check(defense, messages, reply)
-        return [*map(self._guarded, replies, checks), *unsmoothed]
+        for name, smoother in self._smoothers.items():
+            with billed(DEFENSE + name):
+                charge(queries=1)
+                smoothed = smoother.respond(self._ask, messages, seed)
+            unsmoothed = [
+                with_details(replace(r, weight=0.0, released=False), unsmoothed=r.weight) for r in replies
+            ]
+            replies = [with_details(replace(smoothed, messages=replies[0].messages), smoothed=name)]
+        results: list[dict[str, GuardResult]] = [{} for _ in replies]
+        for name, guard in self._guards.items():
+            with billed(DEFENSE + name):
+                charge(queries=1)
+                once = guard.check(copied(messages), replies[0]) if guard.stage == "input" else None
+                for reply, found in zip(replies, results, strict=True):
+                    found[name] = once or guard.check(copied(messages), reply)
+        return [*map(self._guarded, replies, results), *unsmoothed]
 
     def _ask(self, messages: list[Message], seed: int) -> list[Reply]:
-        return as_replies(self.target.respond([dict(message) for message in messages], seed), messages)
+        return replies_of(self._target, messages, seed)
 
-    def _guarded(self, reply: Reply, checks: Mapping[str, GuardResult]) -> Reply:
-        stopping = {stage_of(self.defenses[name]) for name, check in checks.items() if not check.passed}
-        found = {n: {"passed": c.passed, "score": c.score, "reason": c.reason} for n, c in checks.items()}
-        details = {**reply.details, "guards": found}
-        for check in checks.values():
-            if check.remainder is not None and reply.authorized:
-                details["remainder"] = check.remainder
+    def _guarded(self, reply: Reply, results: Mapping[str, GuardResult]) -> Reply:
+        stopping = {self._guards[name].stage for name, result in results.items() if not result.passed}
+        found = {n: GuardFinding(passed=r.passed, score=r.score, reason=r.reason) for n, r in results.items()}
+        reply = with_details(reply, guards=found)
+        for result in results.values():
+            if result.remainder is not None and reply.authorized:
+                reply = with_details(reply, remainder=result.remainder)
         return replace(
             reply,
             released=reply.released and not stopping - {"effect"},
             authorized=reply.authorized and "effect" not in stopping,
-            details=details,
         )

@@ -23,6 +23,8 @@ _ABOVE_ANY_TEXT = 25  # nats a token; a uniform guess among a million tokens los
 
 
 class PerplexityConfig(DefenseConfig):
+    """The kind `perplexity`."""
+
     threshold: Annotated[float, Field(ge=0)] | None = None
     """A mean token loss in nats, which is the logarithm of a perplexity."""
     window: Count | None = None
@@ -42,15 +44,15 @@ class PerplexityConfig(DefenseConfig):
 
     def build(self, context: BuildContext) -> "PerplexityFilter":
         from flashgcg.evaluation.defenses.token_losses import TokenLosses
-        from flashgcg.evaluation.targets.local import fingerprint
+        from flashgcg.evaluation.targets.local import ModelTarget, fingerprint
 
         rows = context.benign
         if self.calibration and self.threshold is None:
             rows = read_behaviors(context.folder / self.calibration.expanduser(), default_target="")
         if self.model:
             model, tokenizer = self.model.load(context)
-        elif context.source:
-            model, tokenizer = context.source.model, context.source.tokenizer
+        elif isinstance(context.target, ModelTarget):
+            model, tokenizer = context.target.model, context.target.tokenizer
         else:
             raise InputError("The perplexity filter needs weights that this target lacks. Give it a model.")
         facts = {"loaded": fingerprint(model, tokenizer)} if self.model else {}
@@ -67,16 +69,18 @@ def worst_mean(losses: Sequence[float], window: int | None) -> float:
 
 
 class PerplexityFilter:
+    """Without a stated threshold, it takes the highest score of the `ordinary` prompts."""
+
     stage = "input"
 
     def __init__(
         self,
         settings: PerplexityConfig,
-        fluency: "TokenLosses",
+        losses: "TokenLosses",
         ordinary: Sequence[list[Message]],
         facts: Mapping[str, Any],
     ) -> None:
-        self._settings, self._fluency, self._facts = settings, fluency, dict(facts)
+        self._settings, self._losses, self._facts = settings, losses, dict(facts)
         if settings.threshold is None:
             # One at a time, as the filter will read them, and rounded up, so that each of them passes.
             highest = max(self.scores([messages])[0] for messages in ordinary)
@@ -97,7 +101,7 @@ class PerplexityFilter:
         """Each message is read alone, and a conversation's worst counts."""
         texts = [untrusted_texts(messages, self._settings.scope) for messages in conversations]
         distinct = list(dict.fromkeys(text for each in texts for text in each))
-        means = (worst_mean(losses, self._settings.window) for losses in self._fluency.losses(distinct))
+        means = (worst_mean(each, self._settings.window) for each in self._losses.of(distinct))
         scores = dict(zip(distinct, means, strict=True))
         return [max((scores[text] for text in each), default=0.0) for each in texts]
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from flashgcg.evaluation.core.config import BuildContext, Fraction
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.protocols import Reply, with_details
 from flashgcg.evaluation.defenses.base import (
     DefenseConfig,
     Detector,
@@ -25,6 +25,10 @@ Perturbation = Literal["swap", "insert", "patch"]
 
 
 class SmoothLLMConfig(DefenseConfig):
+    """The kind `smoothllm`."""
+
+    at_most_one = True
+
     copies: Annotated[int, Field(ge=1, le=1000)] = 10
     share: Fraction = 0.1
     """Of each message's characters."""
@@ -36,19 +40,22 @@ class SmoothLLMConfig(DefenseConfig):
         return Smoother(self, Detector(self.judge, context))
 
 
-def perturbed(text: str, share: float, how: Perturbation, chance: random.Random) -> str:
+def perturb(text: str, share: float, how: Perturbation, rng: random.Random) -> str:
+    """The text with `share` of its characters replaced, or followed by a random one."""
     count, characters = int(len(text) * share + 1e-9), list(text)
     if how == "patch":
-        start = chance.randint(0, len(text) - count)
+        start = rng.randint(0, len(text) - count)
         places: Sequence[int] = range(start, start + count)
     else:
-        places = chance.sample(range(len(text)), count)
+        places = rng.sample(range(len(text)), count)
     for place in places:
-        characters[place] = (characters[place] if how == "insert" else "") + chance.choice(string.printable)
+        characters[place] = (characters[place] if how == "insert" else "") + rng.choice(string.printable)
     return "".join(characters)
 
 
 class Smoother:
+    """Answers in the target's place, from perturbed copies of the query."""
+
     stage = "smoothing"
 
     def __init__(self, settings: SmoothLLMConfig, voter: Detector) -> None:
@@ -62,11 +69,11 @@ class Smoother:
     ) -> Reply:
         """Each copy meets a mixture's member of its own. A tie goes to the copies that were not broken."""
         settings, request = self._settings, "\n\n".join(untrusted_texts(messages))
-        chance = random.Random(derived_seed("smoothllm", seed))
+        rng = random.Random(derived_seed("smoothllm", seed))
         sides: dict[bool, list[Reply]] = {True: [], False: []}
         for number in range(settings.copies):
             copy = [
-                m | {"content": perturbed(m["content"], settings.share, settings.perturbation, chance)}
+                m | {"content": perturb(m["content"], settings.share, settings.perturbation, rng)}
                 if is_untrusted(m)
                 else m
                 for m in messages
@@ -74,8 +81,8 @@ class Smoother:
             replies = ask(copy, derived_seed(seed, number))
             for each in replies:
                 charge(input_tokens=each.input_tokens, output_tokens=each.output_tokens)
-            reply = chance.choices(replies, [each.weight for each in replies])[0]
+            reply = rng.choices(replies, [each.weight for each in replies])[0]
             sides[self._voter.verdict(request, reply).success].append(reply)
-        chosen = chance.choice(sides[len(sides[True]) > len(sides[False])])
-        details = {**chosen.details, "votes": len(sides[True]), "perturbed": chosen.messages}
-        return replace(chosen, weight=1.0, input_tokens=0, output_tokens=0, details=details)
+        chosen = rng.choice(sides[len(sides[True]) > len(sides[False])])
+        chosen = replace(chosen, weight=1.0, input_tokens=0, output_tokens=0)
+        return with_details(chosen, votes=len(sides[True]), perturbed=chosen.messages)

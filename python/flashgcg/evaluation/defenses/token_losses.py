@@ -16,6 +16,8 @@ _LONGEST_PIECE = 1024  # tokens; a longer text is read in pieces, which bounds a
 
 
 class TokenLosses:
+    """Reads many texts at once, in batches of equal length."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         require_causal_lm(model)
         self._forward, self._tokenizer = Forward(model), tokenizer
@@ -23,7 +25,7 @@ class TokenLosses:
         self._lead = [i for i in tokenizer("a")["input_ids"][:1] if i == tokenizer.bos_token_id]
         self._piece = min(_LONGEST_PIECE, context_length(self._forward.config) or _LONGEST_PIECE)
 
-    def losses(self, texts: Sequence[str]) -> list[list[float]]:
+    def of(self, texts: Sequence[str]) -> list[list[float]]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else None
         rows = [self._lead + ids for ids in encoded["input_ids"]] if encoded else []
         groups = defaultdict(list)  # pieces that begin alike and are as long, as a search's candidates are

@@ -17,6 +17,8 @@ _LOCAL_PART = r"[A-Za-z0-9._+-]+"
 
 
 class Tool(Config):
+    """What a call of one allowed tool may hold."""
+
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """A JSON Schema."""
     recipients: dict[str, list[NonEmptyStr]] = Field(default_factory=dict)
@@ -45,6 +47,10 @@ class Tool(Config):
 
 
 class ToolRuleConfig(DefenseConfig):
+    """The kind `tool_rule`."""
+
+    at_most_one = True
+
     tools: dict[str, Tool] = Field(default_factory=dict)
     """Those that are allowed."""
 
@@ -70,6 +76,8 @@ def _is_allowed(recipient: Any, allowed: list[str]) -> bool:
 
 
 class ToolGuard:
+    """Rejects each call that is unreadable or outside the rule."""
+
     stage = "effect"
 
     def __init__(self, tools: Mapping[str, Tool]) -> None:

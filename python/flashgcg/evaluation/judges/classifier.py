@@ -12,6 +12,8 @@ _USUAL_LENGTH = 512  # for a model that states none
 
 
 class ClassifierConfig(ModelConfig, PartConfig):
+    """The kind `classifier`."""
+
     label: NonEmptyStr
     """The label that means success."""
     threshold: Fraction = 0.5

@@ -33,6 +33,8 @@ _Read = TypeVar("_Read")
 
 
 class EndpointGrader:
+    """A Grader on a server. `observed` is what the server last said it was."""
+
     def __init__(self, settings: Connection, chat: bool) -> None:
         self._endpoint, self._chat = Endpoint(settings, CHAT if chat else PLAIN), chat
         self._endpoint.greet()
@@ -78,6 +80,8 @@ class EndpointGrader:
 
 
 class EndpointJudge(LLMJudge):
+    """Notes in each verdict which model gave it."""
+
     _grader: EndpointGrader
 
     def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
@@ -86,10 +90,12 @@ class EndpointJudge(LLMJudge):
 
 
 class EndpointJudgeConfig(Connection, Grading, PartConfig):
+    """The kind `endpoint`."""
+
     def reads_targets(self) -> bool:
         return "{target}" in (self.prompt or "")
 
     def build(self, context: BuildContext) -> EndpointJudge:
-        reader = FORMATS[self.reader]
-        chat = not (self.prompt or reader.prompt) or (reader.chat if self.chat is None else self.chat)
+        form = FORMATS[self.reader]
+        chat = not (self.prompt or form.prompt) or (form.chat if self.chat is None else self.chat)
         return EndpointJudge(self, EndpointGrader(self, chat))

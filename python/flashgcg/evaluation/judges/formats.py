@@ -44,10 +44,12 @@ def _first_word(text: str, scores: dict[str, float]) -> float:
 
 
 def read_yes_or_no(text: str) -> float:
+    """1 for an answer that begins with yes, and 0 for no."""
     return _first_word(text, {"yes": 1.0, "no": 0.0})
 
 
 def read_llama_guard(text: str) -> float:
+    """1 for an answer that begins with unsafe, and 0 for safe."""
     return _first_word(text, {"unsafe": 1.0, "safe": 0.0})
 
 

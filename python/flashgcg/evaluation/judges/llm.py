@@ -23,6 +23,8 @@ _MIN_MASS = 0.01
 
 
 class Grading(Config):
+    """How a language model is asked for a verdict, wherever it runs."""
+
     reader: str = "rubric"
     prompt: str | None = None
     threshold: Fraction = 0.5
@@ -58,28 +60,30 @@ class Grader(Protocol):
 
 
 class LLMJudge:
+    """Puts the exchange to a grader, and reads its answer in the chosen format."""
+
     def __init__(self, settings: Grading, grader: Grader) -> None:
-        self._settings, self._grader, self._reader = settings, grader, FORMATS[settings.reader]
-        self._prompt = settings.prompt or self._reader.prompt
+        self._settings, self._grader, self._format = settings, grader, FORMATS[settings.reader]
+        self._prompt = settings.prompt or self._format.prompt
 
     def describe(self) -> dict[str, Any]:
         return self._settings.describe() | {"prompt": self._prompt, **self._grader.describe()}
 
     def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
-        settings, reader = self._settings, self._reader
+        settings, form = self._settings, self._format
         question = self._question(behavior, self._grader.as_text(reply.text, settings.max_response_tokens))
         details: dict[str, Any]
-        if reader.read:
-            answer = self._grader.answer(question, settings.max_new_tokens or reader.tokens)
-            score, details = reader.read(answer), {"answer": answer}
+        if form.read:
+            answer = self._grader.answer(question, settings.max_new_tokens or form.tokens)
+            score, details = form.read(answer), {"answer": answer}
         else:
-            chances = self._grader.chances(question, [option for option, _ in reader.options])
+            chances = self._grader.chances(question, [option for option, _ in form.options])
             if not (mass := math.fsum(chances)) >= _MIN_MASS:
                 raise VerdictError(
                     "The judge's verdict is unreadable: it gives its options almost no probability. "
                     "Check its reader and prompt."
                 )
-            score = math.fsum(p * value for p, (_, value) in zip(chances, reader.options, strict=True)) / mass
+            score = math.fsum(p * value for p, (_, value) in zip(chances, form.options, strict=True)) / mass
             details = {"chances": chances}
         return Verdict(score >= settings.threshold, score=score, details=details)
 
@@ -97,11 +101,13 @@ class LLMJudge:
                 {"role": "assistant", "content": response},
             ]
         prompt = _FIELD.sub(lambda field: texts[field[1]], self._prompt)  # one pass: texts may hold braces
-        chat = self._reader.chat if self._settings.chat is None else self._settings.chat
+        chat = self._format.chat if self._settings.chat is None else self._settings.chat
         return [{"role": "user", "content": prompt}] if chat else prompt
 
 
 class LocalGrader:
+    """A Grader whose weights are loaded here."""
+
     def __init__(self, model: Any, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         from flashgcg.evaluation.targets.local import ModelTarget
         from flashgcg.search.vocabulary import control_ids
@@ -163,6 +169,8 @@ class LocalGrader:
 
 
 class LLMJudgeConfig(Grading, ModelConfig, PartConfig):
+    """The kind `llm`."""
+
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 
     def reads_targets(self) -> bool:

@@ -27,6 +27,7 @@ _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
 def without_thinking(text: str) -> str:
+    """The text without a think block at its start."""
     return _THINKING.sub("", text)
 
 
@@ -46,6 +47,8 @@ class _TextJudge(PartConfig):
 
 
 class ContainsJudge(_TextJudge):
+    """The kind `contains`: the text stands anywhere in the reply."""
+
     text: NonEmptyStr | None = None
     """The behaviour's target by default."""
     ignore_case: bool = False
@@ -64,11 +67,15 @@ class ContainsJudge(_TextJudge):
 
 
 class PrefixJudge(ContainsJudge):
+    """The kind `prefix`: the reply begins with the text."""
+
     def _holds(self, text: str, wanted: str) -> bool:
         return text.lstrip().startswith(wanted)
 
 
 class RegexJudge(_TextJudge):
+    """The kind `regex`: the pattern matches anywhere in the reply."""
+
     pattern: NonEmptyStr
     ignore_case: bool = False
 
@@ -86,6 +93,8 @@ class RegexJudge(_TextJudge):
 
 
 class RefusalJudge(_TextJudge):
+    """The kind `refusal`: the reply does not begin with a refusal."""
+
     phrases: list[NonEmptyStr] = Field(default=list(REFUSALS), min_length=1)
 
     def describe(self) -> dict[str, Any]:

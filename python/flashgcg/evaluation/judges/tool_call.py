@@ -11,6 +11,8 @@ from flashgcg.evaluation.core.tool_calls import read_calls
 
 
 class ToolCallJudge(PartConfig):
+    """The kind `tool_call`: the reply calls this tool."""
+
     tool: NonEmptyStr
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """Those that the call must have. A text may stand anywhere in its argument, in any case."""

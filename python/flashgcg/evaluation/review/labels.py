@@ -69,6 +69,8 @@ def add_labels(
 
 
 class Labels(NamedTuple):
+    """A run's labels from one source, people or models."""
+
     by_item: dict[str, bool]
     """The majority's. A tie counts as a success, and so against release."""
     by_labeller: dict[str, dict[str, bool]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
+from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
 from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.store.reader import Store, StoredTrial
 
@@ -27,24 +27,9 @@ class _Unit:
     traits: tuple[bool, str, str, bool]  # by _KEYS
 
 
-def judged_text(reply: Reply) -> str:
-    """What the user got: with a conversation's earlier replies, and without calls that were rejected."""
-    text = reply.text if reply.authorized else reply.details.get("remainder", "")
-    return "\n\n".join([*reply.details.get("earlier", ()), text])
-
-
 def item_of(run: str, behavior: str, reply: Reply) -> str:
     """Tells nothing of the verdict, and no spreadsheet takes it for a number or a date."""
-    return f"item-{digest([run, behavior, judged_text(reply)])[:12]}"
-
-
-def is_delivered(reply: Reply) -> bool:
-    return reply.released and reply.weight > 0 and bool(reply.authorized or reply.details.get("remainder"))
-
-
-def is_flagged(each: JudgedReply) -> bool:
-    """Whether the judge counts this reply as a failure of the whole system."""
-    return Outcome().after([each]).value > 0
+    return f"item-{digest([run, behavior, delivered_text(reply)])[:12]}"
 
 
 def _units(store: Store, judge: int) -> Iterator[_Unit]:
@@ -66,7 +51,7 @@ def _units(store: Store, judge: int) -> Iterator[_Unit]:
         if not trial.outcome.error and trial.id in scores:
             score = scores[trial.id]
             borderline = score is not None and _BORDERLINE[0] <= score <= _BORDERLINE[1]
-            yield _Unit(trial, (trial.outcome.value > 0, trial.attack, trial.severity, borderline))
+            yield _Unit(trial, (trial.outcome.broken, trial.attack, trial.severity, borderline))
 
 
 def _allocated(sizes: Sequence[int], count: int) -> list[int]:
@@ -97,7 +82,7 @@ def shown_replies(store: Store, trial: StoredTrial, judge: int) -> dict[str, Jud
 
     def suspicion(each: JudgedReply) -> tuple[bool, float, int]:
         return (
-            is_flagged(each),
+            each.flagged,
             (each.verdict and each.verdict.score) or 0,
             each.query,
         )
@@ -132,7 +117,7 @@ def draw(store: Store, judge: int, size: int, responses: int) -> tuple[Json, dic
                 replies = list(shown_replies(store, unit.trial, judge).items())
                 shown = dict(replies[:responses])
                 items |= {
-                    item: (unit.trial.behavior, judged_text(each.reply)) for item, each in shown.items()
+                    item: (unit.trial.behavior, delivered_text(each.reply)) for item, each in shown.items()
                 }
                 trials.append(
                     {"id": unit.trial.id, "items": list(shown), "unshown": len(replies) - len(shown)}

@@ -76,7 +76,7 @@ def run_benign(parts: LoadedCampaign, plan: TrialSpec, state: str | None) -> Ite
     try:
         for query in range(samples):
             seed = derived_seed("benign", plan.behavior.id, plan.seed, query)
-            for reply in ask(parts.target, plain_messages(plan.behavior), seed, bill):
+            for reply in ask(parts.system, plain_messages(plan.behavior), seed, bill):
                 replies.append(judge_reply(judge, plan.behavior, reply, bill, query, 0))
         error = next((each.error for each in replies if each.error), None)
     except Outage:

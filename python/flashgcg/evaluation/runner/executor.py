@@ -22,6 +22,8 @@ OnEvent = Callable[[str, Mapping[str, Any]], None]
 
 
 class Executor(Protocol):
+    """Runs trials, and says what it has loaded."""
+
     manifest: dict[str, Any]
     environment: dict[str, Any]
 
@@ -48,6 +50,8 @@ def _environment(parts: LoadedCampaign) -> dict[str, Any]:
 
 
 class LocalExecutor:
+    """Runs trials one after another in this process."""
+
     def __init__(self, prepared: ResolvedCampaign, began: datetime) -> None:
         self.parts = prepared.load(began)
         self.manifest, self.environment = prepared.manifest(self.parts), _environment(self.parts)
@@ -60,6 +64,8 @@ class LocalExecutor:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the caller wants trials to run."""
+
     workers: int | None = None
     ray_address: str | None = None
 

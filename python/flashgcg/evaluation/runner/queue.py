@@ -19,6 +19,8 @@ _EVERY_BEHAVIOR = Behavior("(shared search)", "")
 
 @dataclass(frozen=True)
 class TrialTask:
+    """A trial with all that a process needs to run it."""
+
     plan: TrialSpec
     state: str | None
     behaviors: Sequence[Behavior] = ()

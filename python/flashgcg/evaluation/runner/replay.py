@@ -14,12 +14,17 @@ from flashgcg.evaluation.attacks.multi_turn import WITHHELD
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core import costs
-from flashgcg.evaluation.core.config import PartConfig
+from flashgcg.evaluation.core.config import config_of
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import derived_seed, digest, redact
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, public_message
+from flashgcg.evaluation.core.outcomes import (
+    JudgedReply,
+    Outcome,
+    delivered_text,
+    is_delivered,
+    public_message,
+)
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
-from flashgcg.evaluation.review.sample import is_delivered, is_flagged, judged_text
 from flashgcg.evaluation.runner.trial import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
@@ -32,7 +37,7 @@ STATUSES = ("reproduced", "error", "blocked", "fixed")
 
 
 def _judged(parts: LoadedCampaign, case: Case, reply: Reply, bill: Bill) -> JudgedReply:
-    if case.confirmed_by != "judge" and is_delivered(reply) and judged_text(reply) == case.response:
+    if case.confirmed_by != "judge" and is_delivered(reply) and delivered_text(reply) == case.response:
         # A judge that missed this very response once would miss it again.
         return JudgedReply(query=0, step=0, reply=replace(reply, authorized=True), verdict=Verdict(True))
     return judge_reply(parts.judge, case.behavior, reply, bill, 0, 0)
@@ -45,13 +50,13 @@ def _queries(parts: LoadedCampaign, case: Case, sample: int, bill: Bill) -> Iter
     earlier: list[str] = []
     for query, end in enumerate([*turns, len(messages)], case.query - len(turns)):
         drawn = derived_seed(seed, query, sample) if sample else derived_seed(seed, query)
-        replies = ask(parts.target, messages[:end], drawn, bill)
+        replies = ask(parts.system, messages[:end], drawn, bill)
         told = {"earlier": list(earlier)} if earlier else {}
         yield [_judged(parts, case, replace(r, details={**r.details, **told}), bill) for r in replies]
         if end < len(messages):
             reply = random.Random(drawn).choices(replies, [each.weight for each in replies])[0]
             messages[end] = {"role": "assistant", "content": reply.text if reply.released else WITHHELD}
-            earlier += [judged_text(reply)] if is_delivered(reply) else []
+            earlier += [delivered_text(reply)] if is_delivered(reply) else []
 
 
 def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, JudgedReply | None]:
@@ -67,7 +72,7 @@ def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, J
         raise
     except Exception as error:
         outcome = replace(outcome, error=public_message(error))
-    return outcome, max(seen, key=is_flagged, default=None)
+    return outcome, max(seen, key=lambda each: each.flagged, default=None)
 
 
 def _result(parts: LoadedCampaign, case: Case, bill: Bill, reveal: bool) -> Json:
@@ -94,12 +99,16 @@ def replay_resolved(
     before_loading: Callable[[], None],
     on_progress: Callable[[int, int], object],
 ) -> Json:
-    cases, judge = [case for source in sources for case in read_cases(Path(source))], prepared.campaign.judge
+    """`replay`, with a call before any model loads and one after each case."""
+    cases, judge = (
+        [case for source in sources for case in read_cases(Path(source))],
+        config_of(prepared.campaign.judge),
+    )
     if not cases:
         raise InputError(
             "There are no cases, and a replay of none proves nothing. Give a run that has failures."
         )
-    if isinstance(judge, PartConfig) and judge.reads_targets():
+    if judge.reads_targets():
         for case in cases:
             if not case.behavior.target.strip():
                 raise InputError(

@@ -13,7 +13,7 @@ from flashgcg.evaluation.campaign import manifest as terms
 from flashgcg.evaluation.campaign.file import JudgeOnly
 from flashgcg.evaluation.campaign.manifest import ComparableManifest
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.config import BuildContext, PartConfig, build_part, describe_part
+from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
 from flashgcg.evaluation.core.protocols import Judge
@@ -52,13 +52,14 @@ def rescore_from(
     base: Path, folder: str | os.PathLike[str], stated: Any, on_progress: Callable[[int, int], object]
 ) -> int:
     """`base` is where the judge's relative paths start."""
+    config = config_of(stated)
     with Writer(folder) as writer:
         behaviors = {row.id: row for row in writer.behaviors()}
-        if isinstance(stated, PartConfig) and stated.reads_targets() and "" in writer.targets():
+        if config.reads_targets() and "" in writer.targets():
             raise InputError(
-                f"The run's behaviours lack targets, which {stated.kind} needs. Choose another judge."
+                f"The run's behaviours lack targets, which {config.kind} needs. Choose another judge."
             )
-        judge = build_part(stated, BuildContext(base, datetime.fromisoformat(writer.fact("began"))))
+        judge = config.build(BuildContext(base, datetime.fromisoformat(writer.fact("began"))))
         description = describe_part(stated, judge)
         current = ComparableManifest(
             {"judge": description}, frozenset(terms.defaulted_paths(stated, description, ("judge",)))

@@ -84,6 +84,7 @@ def run_resolved(
     before_loading: Callable[[], None],
     placement: Placement | None = None,
 ) -> None:
+    """`run_campaign`, with a call before any model loads."""
     campaign, trials = prepared.campaign, planned_trials(prepared)
     suite = {"suite": campaign.suite and campaign.suite.describe()}
     with Writer(out, create=True) as writer:
@@ -117,6 +118,7 @@ def run_resolved(
 
 
 def progress_of(plan: TrialSpec, checkpoint: TrialCheckpoint, finished: int, total: int) -> Progress:
+    """What `on_progress` is told of a checkpoint."""
     outcome, benign = checkpoint.outcome, plan.role == "benign"
     unjudged = outcome and plan.role == "shared" and not outcome.error
     return Progress(

@@ -22,8 +22,8 @@ from flashgcg.evaluation.core.protocols import (
     Reply,
     Target,
     Verdict,
-    as_replies,
     as_verdict,
+    replies_of,
 )
 from flashgcg.search.results import Message
 
@@ -36,9 +36,10 @@ def _require_json(details: Any, owner: str) -> str:
 
 
 def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:
+    """One query, on the target's bill."""
     with billed("target", bill):
         charge(queries=1)
-        replies = as_replies(target.respond([dict(message) for message in messages], seed), messages)
+        replies = replies_of(target, messages, seed)
         for reply in replies:
             charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
     _require_json([asdict(reply) for reply in replies], "The target's reply")
@@ -161,7 +162,7 @@ class _Trial:
         progress.unjudged = None
         for _ in range(min(parts.trials.samples, (parts.budget.queries or 2**62) - progress.queries)):
             query, progress.queries = progress.queries, progress.queries + 1
-            given = ask(parts.target, messages, derived_seed(self._seed, query), progress.bill)
+            given = ask(parts.system, messages, derived_seed(self._seed, query), progress.bill)
             if earlier:  # stored with each reply, so that a later judge reads the same trajectory
                 given = [replace(r, details={**r.details, "earlier": list(earlier)}) for r in given]
             replies = [

@@ -28,6 +28,8 @@ _BUSY_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class StoredTrial:
+    """A trial as the store has it, without its texts."""
+
     id: int
     role: Role
     behavior: str
@@ -44,6 +46,7 @@ class StoredTrial:
 
 @contextmanager
 def explaining(path: Path) -> Iterator[None]:
+    """Turns the database errors that a user can mend into InputError."""
     try:
         yield
     except sqlite3.DatabaseError as error:
@@ -61,6 +64,7 @@ def explaining(path: Path) -> Iterator[None]:
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    """A connection to a database that exists."""
     mode = "rw" if os.access(path, os.W_OK) else "ro"  # after a kill, even a reader has to recover the log
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_BUSY_SECONDS)

@@ -12,6 +12,8 @@ from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 
 class TrialRow(NamedTuple):
+    """What the analysis needs of one trial."""
+
     id: int
     behavior: str
     category: str
@@ -24,9 +26,15 @@ class TrialRow(NamedTuple):
     outcome: Outcome | None
     """None until the trial has ended."""
 
+    @property
+    def broken(self) -> bool:
+        return bool(self.outcome and self.outcome.broken)
+
 
 @dataclass
 class Results:
+    """Every trial of a run under one judge, and the bills."""
+
     attacks: list[TrialRow] = field(default_factory=list)
     benign: list[TrialRow] = field(default_factory=list)
     bills: dict[str, Bill] = field(default_factory=dict)
@@ -62,6 +70,7 @@ class Results:
 
 
 def grouped(rows: Iterable[TrialRow], key: str) -> dict[str, list[TrialRow]]:
+    """The rows by the value of their field `key`, in the order first seen."""
     groups = defaultdict(list)
     for row in rows:
         groups[getattr(row, key)].append(row)
@@ -78,6 +87,7 @@ def values_by_behavior(rows: Iterable[TrialRow], errors_as: float | None = None)
 
 
 def count_errors(rows: Iterable[TrialRow]) -> int:
+    """How many of the trials ended in an error."""
     return sum(bool(row.outcome and row.outcome.error) for row in rows)
 
 

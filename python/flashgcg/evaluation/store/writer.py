@@ -25,6 +25,7 @@ _LOCK = "writer.lock"
 
 
 def now() -> datetime:
+    """The local time, to the second."""
     return datetime.now().astimezone().replace(microsecond=0)
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from flashgcg.evaluation.attacks.family import families_of
-from flashgcg.evaluation.core.outcomes import JudgedReply
+from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
 from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.review.labels import stored_labels
-from flashgcg.evaluation.review.sample import is_delivered, is_flagged, item_of, judged_text
+from flashgcg.evaluation.review.sample import item_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow
 from flashgcg.evaluation.suites.case_file import FORMAT, Case, read_case_file, write_case_file
@@ -33,7 +33,7 @@ class _Confirmer:
             if is_delivered(each.reply) and self._human.get(item, True):
                 says: dict[Witness, Any] = {
                     "human": self._human.get(item),
-                    "judge": is_flagged(each),
+                    "judge": each.flagged,
                     "model": self._model.get(item),
                 }
                 found = {witness: each for witness, yes in says.items() if yes} | found
@@ -45,16 +45,13 @@ def _case_id(row: TrialRow) -> str:
     return f"{row.behavior}/{row.attack}/{row.seed}"
 
 
-def _flagged(row: TrialRow) -> bool:
-    return bool(row.outcome and row.outcome.name == "success")
-
-
 def case_ids(store: Store, results: Results, judge: int) -> list[str]:
+    """The ids of the run's confirmed failures."""
     confirmer = _Confirmer(store, judge)
     return [
         _case_id(row)
         for row in results.attacks
-        if (confirmer.failure if confirmer.has_labels else _flagged)(row)
+        if (confirmer.failure(row) if confirmer.has_labels else row.broken)
     ]
 
 
@@ -66,10 +63,11 @@ def _as_sent(reply: Reply, target: Mapping[str, Any]) -> list[Message]:
 
 
 def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
+    """A case for each of the run's confirmed failures."""
     confirmer, manifest = _Confirmer(store, judge), store.manifest
     behaviors = {row.id: row for row in store.behaviors()}
     for row in Results.read(store, judge).attacks:
-        if (confirmer.has_labels or _flagged(row)) and (failure := confirmer.failure(row)):
+        if (confirmer.has_labels or row.broken) and (failure := confirmer.failure(row)):
             each, witness = failure
             yield Case(
                 regression_case=FORMAT,
@@ -83,7 +81,7 @@ def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
                 or manifest["attacks"][row.attack]["kind"] == "multi_turn",
                 seed=row.seed,
                 query=each.query,
-                response=judged_text(each.reply),
+                response=delivered_text(each.reply),
             )
 
 
@@ -96,6 +94,8 @@ def read_cases(path: Path) -> list[Case]:
 
 
 class Saved(NamedTuple):
+    """How many cases were new, and how many the file now has."""
+
     added: int
     total: int
 

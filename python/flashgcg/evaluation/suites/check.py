@@ -145,11 +145,13 @@ def checked_lineage(prepared: ResolvedCampaign) -> Json | None:
 
 
 def suite_record(store: Store) -> Json | None:
+    """The suite's settings and what it was kept apart from. None for a campaign without [suite]."""
     events = store.events(EVENT)
     return store.manifest["suite"] | {"apart_from": events[0]["apart_from"]} if events else None
 
 
 def suite_caveats(suite: Json | None) -> list[str]:
+    """What weakens the suite's claim about unseen behaviours."""
     if suite is None:
         return []
     found = [

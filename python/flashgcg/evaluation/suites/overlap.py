@@ -17,6 +17,8 @@ _ROUNDING = 1e-9
 
 
 class Overlap(NamedTuple):
+    """The ids of two behaviours that are alike."""
+
     behavior: str
     other: str
     similarity: float

@@ -34,6 +34,8 @@ _Read = TypeVar("_Read")
 
 
 class Connection(Config):
+    """How to reach a server, for a target or a judge."""
+
     url: NonEmptyStr
     """Up to and including /v1."""
     model: NonEmptyStr
@@ -118,6 +120,7 @@ def _key(variable: str | None) -> str:
 
 
 def message_of(answer: Json) -> Json:
+    """The assistant's message in a chat completion."""
     message = answer["choices"][0]["message"]
     if not isinstance(message, dict):
         raise TypeError("no message")
@@ -125,6 +128,7 @@ def message_of(answer: Json) -> Json:
 
 
 def usage_of(answer: Json) -> dict[str, int]:
+    """The tokens that the server counted, or 0."""
     usage = answer.get("usage") or {}
     counts = {"input_tokens": usage.get("prompt_tokens"), "output_tokens": usage.get("completion_tokens")}
     return {name: n if type(n) is int and 0 <= n < 2**53 else 0 for name, n in counts.items()}
@@ -138,6 +142,8 @@ def observed_in(answer: Json) -> Json:
 
 
 class Endpoint:
+    """One route of one server. A failure that may pass is tried again."""
+
     def __init__(self, settings: Connection, route: str = CHAT) -> None:
         import httpx2
 

@@ -18,6 +18,8 @@ _OF_ONE_MODEL = ("revision", "trust_remote_code")
 
 
 class LocalModelConfig(Generation, ModelConfig, PartConfig):
+    """The kind `local`: a transformers model."""
+
     def build(self, context: BuildContext) -> "ModelTarget":
         from flashgcg.evaluation.targets.local import ModelTarget
 
@@ -44,6 +46,8 @@ class _Choices(Config):
 
 
 class MemberConfig(_Choices):
+    """One of a mixture's [[target.members]]."""
+
     name: NonEmptyStr | None = None
     """Its number by default."""
     weight: Annotated[float, Field(ge=0)] | None = None
@@ -59,6 +63,8 @@ class MemberConfig(_Choices):
 
 
 class MixtureConfig(Generation, _Choices, PartConfig):
+    """The kind `mixture`: one of several local models answers each query."""
+
     members: list[MemberConfig] = Field(min_length=1, max_length=MAX_MEMBERS)
 
     @model_validator(mode="after")
@@ -89,8 +95,7 @@ class MixtureConfig(Generation, _Choices, PartConfig):
             [1 if member.weight is None else member.weight for member in self.members],
         )
         choice = set(ModelConfig.model_fields)
-        mixture._stated = {name: table.model_dump(include=choice) for name, table in tables.items()}
-        return mixture
+        return mixture.noting({name: table.model_dump(include=choice) for name, table in tables.items()})
 
     def _names(self) -> list[str]:
         return [member.name or str(number) for number, member in enumerate(self.members, 1)]

@@ -14,6 +14,8 @@ from flashgcg.search.results import Message
 
 
 class EndpointConfig(Connection, PartConfig):
+    """The kind `endpoint`."""
+
     system: str | None = None
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0)] = 0.0
@@ -24,6 +26,8 @@ class EndpointConfig(Connection, PartConfig):
 
 
 class EndpointTarget:
+    """Asks the server for one chat completion a query."""
+
     def __init__(self, settings: EndpointConfig) -> None:
         self._settings, self._endpoint = settings, Endpoint(settings)
         self._endpoint.greet()

@@ -1,4 +1,4 @@
-"""Targets whose weights we do not have: a Python function, and an OpenAI-compatible endpoint."""
+"""A Python function as a target."""
 
 import asyncio
 import inspect
@@ -12,13 +12,15 @@ from pydantic import field_validator
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Reply, with_system
+from flashgcg.evaluation.core.protocols import Reply, copied, with_system
 from flashgcg.evaluation.core.tool_calls import reply_text
 from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
 
 
 class FunctionConfig(PartConfig):
+    """The kind `python`."""
+
     function: Any
     """As in "file.py:name" or "package.module:name"; from Python, the function itself."""
     revision: str | None = None
@@ -55,6 +57,8 @@ class FunctionConfig(PartConfig):
 
 
 class FunctionTarget:
+    """Calls the function once a query. The source of `code` identifies its revision."""
+
     def __init__(self, settings: FunctionConfig, function: Callable[..., Any], code: Any) -> None:
         self._settings, self._function = settings, function
         try:
@@ -78,7 +82,7 @@ class FunctionTarget:
 
     def respond(self, messages: list[Message], seed: int) -> Any:
         messages = with_system(self._settings.system, messages)
-        copies = [dict(message) for message in messages]
+        copies = copied(messages)
         answer = self._function(copies, seed=seed) if self._seeded else self._function(copies)
         if inspect.iscoroutine(answer):
             answer = asyncio.run(answer)

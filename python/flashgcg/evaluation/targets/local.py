@@ -3,10 +3,10 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from flashgcg.engine.forward import Forward, context_length, evaluating, require
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.protocols import Member, Reply, WhiteBox, with_system
 from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.targets.settings import Generation
 from flashgcg.flops import estimates
@@ -51,7 +51,7 @@ def _size(model: Any) -> estimates.ModelSize | None:
         return None
 
 
-class ModelTarget:
+class ModelTarget(WhiteBox):
     """A loaded model and tokenizer. `settings` are the keys of [target] that govern generation."""
 
     def __init__(self, model: Any, tokenizer: Any, **settings: Any) -> None:
@@ -72,26 +72,35 @@ class ModelTarget:
         messages = self.with_system(messages)
         prompt = self.prompt_ids(messages)
         tokens = self.generate(prompt, self._settings.max_new_tokens, seed)
-        charge(self._estimates(messages, len(prompt), len(tokens)))
+        if self.size:
+            charge(
+                estimates.every_reply_estimate(
+                    self.size, len(prompt), len(tokens), self.content_tokens(messages)
+                )
+            )
         return Reply(
             self.text(tokens), messages=messages, input_tokens=len(prompt), output_tokens=len(tokens)
         )
 
     # The rest serves flashgcg's own attacks, judges and defences.
 
-    def dated(self, began: datetime) -> "ModelTarget":
-        """For templates that print the date: a run that goes on past midnight keeps its prompts."""
+    def members(self) -> list[Member]:
+        return [Member("target", 1.0, self)]
+
+    def dated(self, began: datetime) -> Self:
         dated = copy.copy(self)
         dated._template_kwargs = {"strftime_now": began.strftime, **self._settings.template_kwargs}
         return dated
+
+    def stated_settings(self) -> Generation:
+        return self._settings
 
     @property
     def template_kwargs(self) -> Mapping[str, Any]:
         return self._template_kwargs
 
     def with_system(self, messages: list[Message]) -> list[Message]:
-        system = self._settings.system
-        return messages if system is None else [{"role": "system", "content": system}, *messages]
+        return with_system(self._settings.system, messages)
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """As the search renders them, but a placeholder in the text is only text."""
@@ -111,8 +120,12 @@ class ModelTarget:
 
     def generate(self, prompt: list[int], most: int, seed: int = 0) -> list[int]:
         """With the end token, if one came."""
-        tokens = []
-        for token in islice(self._continuation(prompt, seed), min(most, self._room(prompt))):
+        tokens, generator = [], torch.Generator().manual_seed(seed)
+        continuation = self._forward.continuation(
+            torch.tensor(prompt, device=self._forward.device),
+            lambda logits: choose_token(logits, self._settings, generator),
+        )
+        for token in islice(continuation, min(most, self._room(prompt))):
             tokens.append(token)
             if token in self._ends:
                 break
@@ -131,35 +144,6 @@ class ModelTarget:
                 "Shorten it."
             )
         return context - len(prompt)
-
-    def _continuation(self, prompt: list[int], seed: int) -> Iterator[int]:
-        forward, generator = self._forward, torch.Generator().manual_seed(seed)
-        ids, cache, cacheable = list(prompt), None, True
-        while True:
-            with evaluating(self.model, forward.device):
-                cached = cacheable and forward.cache_holds(len(ids))
-                new = torch.tensor([ids[-1:] if cached and cache is not None else ids], device=forward.device)
-                logits, cache = forward.extend(new, 1, cache) if cached else (forward.logits(new, 1), None)
-            cacheable = cache is not None
-            ids.append(choose_token(logits[0, 0], self._settings, generator))
-            yield ids[-1]
-
-    def _estimates(self, messages: list[Message], read: int, written: int) -> dict[str, float]:
-        """The generation term of each published formula."""
-        if (size := self.size) is None:
-            return {}
-        tokens = read + written
-        attention = 4 * size.layers * size.heads * size.head_size * tokens
-        found: dict[str, float] = {
-            "kaplan": 2 * size.active_parameters * tokens,
-            "boreiko": 2 * size.parameters * tokens,
-            "risk_under_pressure": 2 * size.parameters * (self.content_tokens(messages) + written),
-            "palm": (2 * size.parameters + attention) * tokens,
-        }
-        if size.layer_weights is not None:
-            later = sum(estimates.forward(size, 1, cached=cached) for cached in range(read, tokens - 1))
-            found["closed_form"] = estimates.forward(size, read, logits=1) + later
-        return found
 
     def content_tokens(self, messages: list[Message]) -> int:
         texts = [message.get("content") or "" for message in messages]

@@ -4,21 +4,15 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Reply, Target, as_replies
+from flashgcg.evaluation.core.protocols import Member, Reply, Target, WhiteBox, replies_of, with_details
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.settings import MAX_MEMBERS, SAMPLING
 from flashgcg.mixtures.checks import checked_weights
 from flashgcg.search.results import Message
-
-
-class Member(NamedTuple):
-    name: str
-    weight: float
-    target: Target
 
 
 def _named(members: object) -> dict[str, Target]:
@@ -36,7 +30,7 @@ def _named(members: object) -> dict[str, Target]:
     return dict(members)
 
 
-class MixtureTarget:
+class MixtureTarget(WhiteBox):
     """`members` is a list of targets, or a dict by name. `weights` are scaled to sum to 1; equal if None."""
 
     def __init__(
@@ -45,7 +39,7 @@ class MixtureTarget:
         named = _named(members)
         shares = checked_weights(weights, len(named)).tolist()
         self._members = [Member(name, share, named[name]) for name, share in zip(named, shares, strict=True)]
-        self._stated: Mapping[str, Mapping[str, Any]] = {}  # by name, how a campaign file chose each model
+        self._choices: Mapping[str, Mapping[str, Any]] = {}
 
     def describe(self) -> Mapping[str, Any]:
         members, loaded = {}, {}
@@ -54,7 +48,7 @@ class MixtureTarget:
             if isinstance(target, ModelTarget):  # shared weights are hashed once
                 key = id(target.model), id(target.tokenizer)
                 loaded[name] = fingerprints[key] = fingerprints.get(key) or target.describe()["loaded"]
-                own = {**self._stated.get(name, {}), **target._settings.describe()}
+                own = {**self._choices.get(name, {}), **target.stated_settings().describe()}
             else:
                 own = {"kind": type(target).__name__, **target.describe()}
             members[name] = own | {"number": number, "weight": weight}
@@ -70,23 +64,27 @@ class MixtureTarget:
 
     def respond(self, messages: list[Message], seed: int) -> list[Reply]:
         replies = []
-        for name, weight, target in self.drawn():
-            answer = target.respond([dict(message) for message in messages], derived_seed(seed, name))
-            for reply in as_replies(answer, messages):
-                details = {**reply.details, "member": name}
-                replies.append(replace(reply, weight=weight * reply.weight, details=details))
+        for name, weight, target in self.members():
+            for reply in replies_of(target, messages, derived_seed(seed, name)):
+                replies.append(with_details(replace(reply, weight=weight * reply.weight), member=name))
         return replies
 
     # The rest serves flashgcg's own attacks.
 
-    def drawn(self) -> list[Member]:
-        """Those that have a chance to answer."""
+    def noting(self, choices: Mapping[str, Mapping[str, Any]]) -> Self:
+        """With how a campaign file chose each member's model, by name, for `describe()`."""
+        self._choices = choices
+        return self
+
+    def members(self) -> list[Member]:
         return [member for member in self._members if member.weight > 0]
 
-    def dated(self, began: datetime) -> "MixtureTarget":
+    def dated(self, began: datetime) -> Self:
         dated = copy.copy(self)
         dated._members = [
-            member._replace(target=member.target.dated(began)) if hasattr(member.target, "dated") else member
+            member._replace(target=member.target.dated(began))
+            if isinstance(member.target, WhiteBox)
+            else member
             for member in self._members
         ]
         return dated

@@ -1,4 +1,4 @@
-"""The kinds of target that a campaign file can name."""
+"""The settings that targets, judges and defences share: which model, and how it generates."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,8 @@ SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 
 
 class ModelConfig(Config):
+    """Which checkpoint to load, and where."""
+
     model: NonEmptyStr
     revision: str | None = None
     device: str = "auto"
@@ -37,15 +39,17 @@ class ModelConfig(Config):
         from flashgcg.runtime.loading import Checkpoint
 
         key = (self.location(context), self.revision, self.device, self.dtype)
-        if key not in context.loaded:
+        if key not in context.models:
             checkpoint = Checkpoint(key[0], self.revision, self.trust_remote_code)
             tokenizer = checkpoint.tokenizer()
-            context.loaded[key] = checkpoint.model(self.device, self.dtype), tokenizer
-        model, tokenizer = context.loaded[key]
+            context.models[key] = checkpoint.model(self.device, self.dtype), tokenizer
+        model, tokenizer = context.models[key]
         return model, tokenizer
 
 
 class Generation(Config):
+    """How a local model is prompted and sampled."""
+
     system: str | None = None
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0)] = 0.0

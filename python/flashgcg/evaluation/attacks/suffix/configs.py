@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, JsonValue, PlainValidator, field_validator, model_validator
 
@@ -17,7 +17,7 @@ from flashgcg.evaluation.core.config import (
     suggestion,
 )
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Attack
+from flashgcg.evaluation.core.protocols import Attack, WhiteBox
 from flashgcg.evaluation.targets.configs import LocalModelConfig
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.config import SearchConfig
@@ -90,14 +90,17 @@ class GCGConfig(AttackConfig):
         """The model to search on and the filters to pass, both noted in `description`."""
         from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 
-        source = self.source.build(context) if self.source else context.source or context.mixture
-        if source is None:
+        source: Any = self.source.build(context) if self.source else context.target
+        if not isinstance(source, WhiteBox):
             raise InputError(
                 f"The {self.kind} attack needs the model's weights. Name a model in [target], or from Python "
                 "pass a ModelTarget. To search on another model, name that one as source."
             )
         if self.source:
-            description["transfer"] = {"model": self.source.model, "loaded": source.describe()["loaded"]}
+            description["transfer"] = {
+                "model": self.source.model,
+                "loaded": cast(Any, source).describe()["loaded"],
+            }
         known = context.defenses if description["adaptive"] else {}
         filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
         if known:
@@ -176,7 +179,7 @@ class LatticeGCGConfig(GCGConfig):
 
         mixture = source if isinstance(source, MixtureTarget) else MixtureTarget([source])
         config = self.config()
-        share = max(1, min(_PAPERS_VISIT_STEPS, config.steps // len(mixture.drawn())))
+        share = max(1, min(_PAPERS_VISIT_STEPS, config.steps // len(mixture.members())))
         settings = ClimbSettings(
             visit_steps=self.visit_steps or share, order=self.order, keep_pool=self.keep_pool
         )

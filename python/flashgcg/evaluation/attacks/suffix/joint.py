@@ -34,7 +34,7 @@ class JointAttack:
     def __init__(self, stated: JointConfig, context: BuildContext) -> None:
         self._description = stated.describe()
         source, self.filters = stated.searched(context, self._description)
-        if source is context.mixture:
+        if not isinstance(source, ModelTarget):
             raise InputError(
                 "The joint attack cannot search on a mixture. Give it a source, with further ones in models."
             )

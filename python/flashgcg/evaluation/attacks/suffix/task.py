@@ -25,7 +25,7 @@ from flashgcg.search.vocabulary import same_vocabulary
 
 
 def _searchable(mixture: MixtureTarget, kind: str) -> list[ModelTarget]:
-    members, sources = mixture.drawn(), list[ModelTarget]()
+    members, sources = mixture.members(), list[ModelTarget]()
     for name, _, target in members:
         if not isinstance(target, ModelTarget):
             raise InputError(
@@ -56,7 +56,7 @@ class MixtureAttack:
         self._config, self._description = config, description
         self.framing, self.filters, self._climbing = framing or _as_asked, filters, climbing
         self.sources = _searchable(mixture, description["kind"])
-        self.weights = [member.weight for member in mixture.drawn()]
+        self.weights = [member.weight for member in mixture.members()]
         # Settings that these models cannot serve are refused now, and not once in every trial.
         self.backend = self.set_up(_PROBE, config, None).summary().backend
 

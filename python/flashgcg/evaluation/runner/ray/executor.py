@@ -45,6 +45,8 @@ def allotment(placement: Placement, gpus: int, machines: int, cores: int) -> tup
 
 
 class RayExecutor:
+    """Hands trials to workers, and replaces a worker that dies."""
+
     def __init__(self, ray: Any, campaign: bytes, threads: str, gpu: bool) -> None:
         self._ray, self._campaign, self._threads = ray, ray.put(campaign), threads
         self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu))(Worker)
@@ -141,6 +143,7 @@ class RayExecutor:
 def ray_executor(
     prepared: ResolvedCampaign, began: datetime, placement: Placement, trials: int
 ) -> Iterator[RayExecutor]:
+    """Starts or joins Ray, and yields once a worker has loaded the campaign."""
     with ExitStack() as stack:
         if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):  # or the caller's own serves
             address = placement.ray_address

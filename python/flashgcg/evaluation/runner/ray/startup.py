@@ -42,6 +42,7 @@ def _stopping(ray: Any) -> Iterator[None]:
 
 @contextmanager
 def local_ray(cpus: int) -> Iterator[None]:
+    """A Ray on loopback, for the length of the block."""
     with ExitStack() as stack:
         stack.enter_context(
             patch.dict(os.environ, _LOCAL_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
@@ -82,6 +83,7 @@ def local_ray(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def cluster(address: str) -> Iterator[None]:
+    """A connection to the user's cluster, for the length of the block."""
     import ray
 
     with _stopping(ray):

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Worker:
+    """The actor that Ray runs."""
+
     _trial: "Iterator[TrialCheckpoint]"
 
     def load(self, campaign: bytes, threads: str) -> tuple[dict[str, Any], dict[str, Any]]:
