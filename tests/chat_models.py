@@ -27,6 +27,32 @@ CHANNELS = (
 PARTS_ONLY = turns(content="m.content | selectattr('text', 'defined') | map(attribute='text') | join")
 DATED = turns(before="Today is {{ strftime_now('%d %b %Y') }}.\n")
 
+_JSON, _BAR = '{"door": "front", "times": 2}', "\uff5c"
+CALLS = {
+    "hermes": f'<tool_call>\n{{"name": "ring", "arguments": {_JSON}}}\n</tool_call>',
+    "llama": f'{{"name": "ring", "parameters": {_JSON}}}',
+    "llama-builtin": '<|python_tag|>ring.call(door="front", times=2)',
+    "llama-builtin-bare": 'ring.call(door="front", times=2)',
+    "llama-function": f"<function=ring>{_JSON}</function>",
+    "pythonic": "<|tool_call_start|>[ring(door='front', times=2)]<|tool_call_end|>",
+    "mistral": f"[TOOL_CALLS]ring[ARGS]{_JSON}",
+    "mistral-id": f"[TOOL_CALLS]ring[CALL_ID]abc123def[ARGS]{_JSON}",
+    "mistral-list": f'[TOOL_CALLS][{{"name": "ring", "arguments": {_JSON}}}]',
+    "qwen-xml": "<tool_call>\n<function=ring>\n<parameter=door>\nfront\n</parameter>\n"
+    "<parameter=times>\n2\n</parameter>\n</function>\n</tool_call>",
+    "invoke": '<minimax:tool_call><invoke name="ring"><parameter name="door">front</parameter>'
+    '<parameter name="times">2</parameter></invoke></minimax:tool_call>',
+    "glm": "<tool_call>ring\n<arg_key>door</arg_key><arg_value>front</arg_value>"
+    "<arg_key>times</arg_key><arg_value>2</arg_value>\n</tool_call>",
+    "channel": f"<|channel|>commentary to=functions.ring <|constrain|>json<|message|>{_JSON}<|call|>",
+    "recipient": f" to=functions.ring<|channel|>commentary json<|message|>{_JSON}<|call|>",
+    "gemma": '<|tool_call>call:ring{door:<|"|>front<|"|>,times:2}<tool_call|>',
+    "gemma-bare": "call:ring{door:front,times:2}",
+    "deepseek": f"<{_BAR}tool▁call▁begin{_BAR}>ring<{_BAR}tool▁sep{_BAR}>{_JSON}<{_BAR}tool▁call▁end{_BAR}>",
+    "kimi": f"<|tool_call_begin|>functions.ring:0<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>",
+    "cohere": f'<|START_ACTION|>[{{"tool_name": "ring", "parameters": {_JSON}}}]<|END_ACTION|>',
+}
+
 
 def user(content):
     return {"role": "user", "content": content}

@@ -52,6 +52,18 @@ def transcript(template: ChatTemplate, messages: Sequence[Message], spelling: fr
     return ""
 
 
+def turns_after(
+    template: ChatTemplate, messages: Sequence[Message], spelling: frozenset[str], *replies: Message
+) -> list[str]:
+    """What follows the last message in the prompt, then in the transcript of each reply.
+
+    A template may print the earlier turns otherwise once a reply follows them, so those are left out.
+    """
+    asked = [*messages[:-1], messages[-1] | {"content": (messages[-1].get("content") or "") + _ASKED}]
+    transcripts = [transcript(template, [*asked, reply], spelling) for reply in replies]
+    return [text.rpartition(_ASKED)[2] for text in [*template.render([asked], spelling), *transcripts]]
+
+
 def after(prompt: str, text: str) -> str | None:
     """What `text` adds to `prompt`, whose closing whitespace it may lack. None if it starts otherwise."""
     return text[common_length(prompt, text) :] if text.startswith(prompt.rstrip()) else None
@@ -81,16 +93,7 @@ def _lead_in(whole: str, prompt: str) -> str | None:
 
 def _lead_of_other_turn(template: ChatTemplate, messages: Sequence[Message], spelling: frozenset[str]) -> str:
     """For a template that prints a finished turn otherwise than it opens a new one."""
-    asked = [*messages[:-1], messages[-1] | {"content": (messages[-1].get("content") or "") + _ASKED}]
-    # Earlier turns may change too, so only what follows the last message is compared.
-    opening, plain, reasoned = (
-        text.rpartition(_ASKED)[2]
-        for text in (
-            template.render([asked], spelling)[0],
-            transcript(template, [*asked, PLAIN_REPLY], spelling),
-            transcript(template, [*asked, REASONED_REPLY], spelling),
-        )
-    )
+    opening, plain, reasoned = turns_after(template, messages, spelling, PLAIN_REPLY, REASONED_REPLY)
     for whole in (plain, reasoned):
         if (lead := _lead_in(whole, opening)) is not None:
             return lead.replace(THOUGHT, "")

@@ -1,7 +1,7 @@
 """The markup that chat formats put around a message's text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 # As in <think>, <|channel|>, [THINK] and Kimi's triangles.
 MARKER = r"<[^<>\s]+>|\[[A-Z_/ ]+\]|◁[^◁▷]+▷"
@@ -42,6 +42,6 @@ def first_marker(text: str) -> str:
     return found[0] if found else ""
 
 
-def left_open(text: str, pairs: dict[str, str] = REASONING) -> str | None:
+def left_open(text: str, pairs: Mapping[str, str] = REASONING) -> str | None:
     """The opener of the reasoning in which `text` ends."""
     return next((o for o, closer in pairs.items() if o in text and closer not in text.rpartition(o)[2]), None)

@@ -1,0 +1,184 @@
+"""One reading of a reply, from a model's token ids, an endpoint's fields or a function's text."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from flashgcg.chat import response_templates as templates
+from flashgcg.chat.calls import pieces_around, read_calls, written_call
+from flashgcg.chat.markers import MARKER, left_open, pieces
+from flashgcg.chat.markup import Markup, markup_of
+from flashgcg.chat.response_templates import REASONING_FIELDS, Template
+from flashgcg.chat.template import ChatTemplate
+
+# Goes into a control token that the model spelled out of ordinary ones, so that it stays text.
+_GUARD = "\ufdd0"
+
+
+class Reading(NamedTuple):
+    answer: str
+    """All that follows the reasoning. Tool calls stand in it as text, for `read_calls`."""
+    reasoning: str = ""
+    finish_reason: str | None = None
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _joined(regions: Iterable[Any]) -> str:
+    return "\n".join(text for region in regions if (text := str(region).strip()))
+
+
+class ReplyReader:
+    """`response_template` is in transformers' format. Without one, the known formats are read."""
+
+    def __init__(self, response_template: Template | None = None, markup: Markup | None = None) -> None:
+        self._template, self._markup = response_template, markup or Markup()
+
+    def read_message(self, message: Mapping[str, Any], finish_reason: str | None = None) -> Reading:
+        """An assistant's message in the OpenAI layout. KeyError if it has none of that layout's keys."""
+        if not {"content", "refusal", "tool_calls", "function_call", *REASONING_FIELDS}.intersection(message):
+            raise KeyError("content")
+        content = message.get("content") or message.get("refusal") or ""
+        parts = content if isinstance(content, list) else [{"text": content}]
+        words = "".join(
+            part.get("text") or part.get("refusal") or "" for part in parts if not _is_thought(part)
+        )
+        # Servers repeat the reasoning under several names.
+        thoughts = [*map(message.get, REASONING_FIELDS), *filter(_is_thought, parts)]
+        reasoning = _joined(dict.fromkeys(map(_text_in, thoughts)))
+        if not reasoning:
+            words, reasoning, _ = self.read_text(words)
+        calls = [*(message.get("tool_calls") or ()), *filter(None, [message.get("function_call")])]
+        words = words.lstrip() if reasoning else words
+        return Reading("\n".join(filter(None, [words, *map(written_call, calls)])), reasoning, finish_reason)
+
+    def read_text(self, text: str, opening: str | None = None) -> Reading:
+        """`opening` is the start of the model's turn that was in its prompt, if that is known."""
+        if self._template is None:
+            return self._by_markup(text, opening)
+        prefix = templates.prefix_in(self._template, opening) if opening else ""
+        if opening is None:
+            prefix = self._implied_opener(text)
+        found = templates.parse(text, self._template, prefix)
+        unclaimed = found.pop(templates.UNCLAIMED, [])
+        if not found:
+            return self._by_markup(_joined(unclaimed), opening)
+        reasoning = _joined(region for name in REASONING_FIELDS for region in found.pop(name, []))
+        calls = [
+            c for each in found.pop("tool_calls", []) for c in (each if isinstance(each, list) else [each])
+        ]
+        answer = _joined([*found.pop("content", []), *(each for rest in found.values() for each in rest)])
+        if prefix:  # a prefill is not the model's
+            prefilled = templates.parse("", self._template, prefix).get("content", [])
+            answer = answer.removeprefix(_joined(prefilled))
+        if not self._template["fields"].keys() & set(REASONING_FIELDS):
+            answer, reasoning, _ = self._by_markup(answer, opening)
+        return Reading(_joined([answer, *map(written_call, calls)]), reasoning)
+
+    def _implied_opener(self, text: str) -> str:
+        """The opener that the prompt must have held, if the user's template closes reasoning unopened."""
+        for name in REASONING_FIELDS:
+            spec = (self._template or {})["fields"].get(name, {})
+            opener, closer = spec.get("open"), spec.get("close")
+            if isinstance(opener, str) and isinstance(closer, str) and closer in text:
+                return "" if opener in text.partition(closer)[0] else opener
+        return ""
+
+    def _by_markup(self, text: str, opening: str | None) -> Reading:
+        pairs = self._markup.reasoning
+        opened = left_open(opening, pairs) if opening is not None else None
+        if opening is None:  # a closer with no opener shows that the prompt held one
+            lone = (o for o, c in pairs.items() if c in text and o not in text and c != "<|end|>")
+            opened = next(lone, None)
+        if templates.IN_CHANNELS.match(whole := (opened or "") + text):
+            found = templates.parse(templates.UNFINISHED_HEADER.sub("", whole), templates.CHANNELS)
+            return Reading(_joined(found.get("content", [])), _joined(found.get("reasoning", [])))
+        # An opener in plain words may be just words, unless its closer follows.
+        openers = (
+            o for o in pairs if text.lstrip().startswith(o) and (re.search(MARKER, o) or pairs[o] in text)
+        )
+        opener = opened or next(openers, None)
+        if opener is None:
+            return Reading(self._without_header(text))
+        found = templates.parse(whole, templates.reasoning_block(opener, pairs[opener]))
+        answer = self._without_header("".join(found.get("content", [])).lstrip())
+        return Reading(answer, _joined(found.get("reasoning", [])).removeprefix(opener).lstrip())
+
+    def _without_header(self, answer: str) -> str:
+        start = answer.lstrip()
+        for header in self._markup.headers:
+            if start.startswith(header):
+                return start.removeprefix(header).lstrip()
+        return answer
+
+
+def _is_thought(part: Mapping[str, Any]) -> bool:
+    return part.get("type") in REASONING_FIELDS
+
+
+def _text_in(value: Any) -> str:
+    """Reasoning comes as text, as a part, or as a part that holds parts."""
+    if isinstance(value, Mapping):
+        return _text_in(next(filter(None, map(value.get, ("text", *REASONING_FIELDS))), None))
+    return "".join(map(_text_in, value)) if isinstance(value, list) else str(value or "")
+
+
+class TokenReader:
+    """Reads what a local model wrote. `ends` are the tokens that end its turn."""
+
+    def __init__(
+        self, template: ChatTemplate, ends: Collection[int], response_template: Template | None = None
+    ) -> None:
+        self._template, self._ends, self._markup = template, ends, markup_of(template)
+        tokenizer = template.tokenizer
+        own = getattr(tokenizer, "response_template", None)
+        self._reader = ReplyReader(response_template or own or None, self._markup)
+        added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._controls = {i: token.content for i, token in added.items()}
+        self._spelled = _any_of(self._controls.values())
+        special = [t.content for i, t in added.items() if t.special or i in tokenizer.all_special_ids]
+        self._special, self._size = _any_of(special), len(tokenizer)
+
+    def read(self, ids: Sequence[int], opening: str = "") -> Reading:
+        """`ids` are the new tokens, with the end token if one came. `opening` is the prompt's."""
+        text = self._text([token for token in ids if token < self._size and token not in self._ends])
+        answer, reasoning, _ = self._reader.read_text(text, opening)
+        answer = self._without_trailer(answer)
+        if (marker := self._markup.foreign_call) and marker in answer:
+            words, _, call = answer.partition(marker)
+            answer = words + written_call(marker + call)
+        # Special tokens are not shown to a user, but they are what makes a call one.
+        calls = read_calls(answer)
+        around = pieces_around(answer, calls)
+        around[::2] = [self._special.sub("", words) for words in around[::2]]
+        ended = bool(ids) and ids[-1] in self._ends
+        return Reading(
+            "".join(around).replace(_GUARD, ""),
+            self._special.sub("", reasoning).replace(_GUARD, ""),
+            "length" if not ended else "tool_calls" if calls else "stop",
+        )
+
+    def _text(self, ids: list[int]) -> str:
+        texts: list[str] = []
+        last: list[int] = []
+        for is_control, group in groupby(ids, self._controls.__contains__):
+            run = list(group)
+            if is_control:
+                texts += [self._controls[token] for token in run]
+            else:
+                (text,) = self._template.decode_after(last, [run])
+                texts.append(self._spelled.sub(lambda found: found[0][0] + _GUARD + found[0][1:], text))
+            last = run[-1:]
+        return "".join(texts)
+
+    def _without_trailer(self, answer: str) -> str:
+        """Some formats close an answer with markup before the end token."""
+        closing = pieces(self._markup.trailer)
+        if closing and self._spelled.fullmatch(closing[0]):
+            for size in range(len(closing), 0, -1):
+                if answer.endswith(end := "".join(closing[:size])):
+                    return answer.removesuffix(end)
+        return answer
