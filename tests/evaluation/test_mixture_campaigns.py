@@ -18,7 +18,7 @@ from flashgcg.evaluation import (
     rescore,
     run_campaign,
 )
-from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttacker
+from flashgcg.evaluation.attacks.suffix.task import SuffixSearch
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.targets import local as models
@@ -233,7 +233,7 @@ def test_the_climb_takes_a_single_model_and_keeps_to_its_own_budget(tmp_path, ch
 def test_an_adaptive_attack_on_a_mixture_keeps_to_its_template_and_the_filter(
     tmp_path, chat_folder, prompts, kind, monkeypatch
 ):
-    monkeypatch.setattr(SuffixAttacker, "_passing", lambda _, suffixes: [False] * len(suffixes))
+    monkeypatch.setattr(SuffixSearch, "_passing", lambda _, suffixes: [False] * len(suffixes))
     attack = {"kind": kind, **SEARCH, "steps": 1, "adaptive": True, "template": "it {optim_str} {prompt}"}
     defense = {"kind": "perplexity", "model": {"model": str(chat_folder)}, "threshold": 1e9}
     row = Behavior("tea", "hello", "Blue teapot")

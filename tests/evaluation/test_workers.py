@@ -16,7 +16,7 @@ from test_store import everything
 
 from flashgcg import InputError
 from flashgcg.evaluation import ModelTarget, read_trials, run_campaign
-from flashgcg.evaluation.runner import executor as crew
+from flashgcg.evaluation.runner import executor
 from flashgcg.evaluation.runner.executor import Placement
 from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, wants_gpu
 from scripted import campaign, columns, doors, write_campaign
@@ -120,7 +120,7 @@ def test_idle_workers_that_died_together_are_not_held_against_a_trial(tmp_path, 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     ray = DoomedRay()
 
-    def doomed_crew(self, prepared, began, trials):
+    def doomed_executor(prepared, began, placement, trials):
         workers = RayExecutor(ray, pickle.dumps((prepared, began)), "1", gpu=False)
         workers.start(5)
         return nullcontext(workers)
@@ -129,7 +129,7 @@ def test_idle_workers_that_died_together_are_not_held_against_a_trial(tmp_path, 
         ray.armed = progress.step > 0
 
     ray.armed = False
-    monkeypatch.setattr(Placement, "crew", doomed_crew)
+    monkeypatch.setattr("flashgcg.evaluation.runner.run._executor", doomed_executor)
     run_campaign(campaign(doors(4)), tmp_path, on_progress=arm)
     assert (columns(read_trials(tmp_path), "outcome", "steps"), ray.hired) == ([("success", 4)], 10)
 
@@ -149,14 +149,14 @@ def test_one_process_does_not_import_ray(tmp_path, monkeypatch):
     ],
 )
 def test_workers_that_cannot_be_had_are_refused(tmp_path, monkeypatch, settings, message):
-    monkeypatch.setattr(crew, "find_spec", lambda name: None)
+    monkeypatch.setattr(executor, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=message):
         run_campaign(campaign(doors(1)), tmp_path / "run", **settings)
     assert not list(tmp_path.iterdir())
 
 
 def test_each_worker_gets_a_gpu_and_its_share_of_the_cores(monkeypatch, chat):
-    monkeypatch.setattr(crew, "find_spec", lambda name: True)
+    monkeypatch.setattr(executor, "find_spec", lambda name: True)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert allotment(Placement(4), gpus=4, machines=1, cores=16) == (4, "4")
     assert allotment(Placement(None, "auto"), gpus=6, machines=2, cores=16) == (6, "1")

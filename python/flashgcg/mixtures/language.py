@@ -31,6 +31,19 @@ class MixtureSearch(Stepper):
     def start(self) -> Step:
         return self._progress.start
 
+    @property
+    def latest(self) -> Step:
+        return (self._progress.steps or [self.start])[-1]
+
+    @property
+    def prompts(self) -> int:
+        """How many a progressive search has taken on."""
+        return self._progress.prompts
+
+    def step(self) -> Step:
+        self._active = [number for number, prompt in enumerate(self._prompts) if prompt <= self.prompts]
+        return super().step()
+
     def fooled(self, latest: Step) -> Members:
         """Those whose greedy reply to the latest step's suffix starts with the target."""
         if latest.matched:
@@ -41,7 +54,7 @@ class MixtureSearch(Stepper):
 
     def scored(self) -> Members:
         """Those that the latest step's candidates were scored on."""
-        return self._everyone()
+        return self._active
 
     def _everyone(self) -> Members:
         return list(range(len(self.members)))

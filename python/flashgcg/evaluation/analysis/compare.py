@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from flashgcg.evaluation.campaign import manifest as terms
+from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import (
     Results,
@@ -68,14 +68,14 @@ def compare(
     manifests, results, behaviors = [], [], []
     for folder, judge in zip((first, second), judges, strict=True):
         with Store(folder) as store:
-            manifests.append(terms.ComparableManifest.stored(store, judge).with_environment(store))
+            manifests.append(ComparableManifest.stored(store, judge).with_environment(store))
             results.append(Results.read(store, judge))
             behaviors.append({role: set(store.behaviors(role)) for role in ("attack", "benign")})
     # An id alone does not pair: files without ids number their rows.
     shared = {role: {row.id for row in rows & behaviors[1][role]} for role, rows in behaviors[0].items()}
     changes = [
         {"place": place, "first": before, "second": after, "bearing": _bearing(place)}
-        for place, before, after in terms.changes(manifests[0], manifests[1], reveal)
+        for place, before, after in manifest_changes(manifests[0], manifests[1], reveal)
     ]
     obstacles = [f"{change['place']} differs" for change in changes if change["bearing"] == "method"]
     for name, found in zip(("first", "second"), results, strict=True):

@@ -1,13 +1,12 @@
 """What each defence stopped, missed and cost, and the model alone beside the whole system."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from flashgcg.evaluation.analysis.rates import _rate
+from flashgcg.evaluation.analysis.rates import rate_of
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.outcomes import Outcome
 from flashgcg.evaluation.store.reader import Store
@@ -22,12 +21,12 @@ def _ended(rows: Iterable[TrialRow]) -> list[tuple[TrialRow, Outcome]]:
     return [(row, row.outcome) for row in rows if row.outcome and not row.outcome.error]
 
 
-def _rate_of(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], alpha: float) -> Json | None:
+def _share(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], alpha: float) -> Json | None:
     values = defaultdict(list)
     for row, outcome in _ended(rows):
         if (found := value(outcome)) is not None:
             values[row.behavior].append(found)
-    return _rate(list(values.values()), alpha) if values else None
+    return rate_of(list(values.values()), alpha) if values else None
 
 
 def phi(cells: Sequence[float]) -> float | None:
@@ -50,7 +49,7 @@ def _misses(rows: Sequence[TrialRow], name: str, alpha: float) -> Json:
     return {
         "replies": dict(zip(_CELLS, cells, strict=True)),
         "correlation": phi(cells),
-        "missed": _rate_of(rows, missed, alpha),
+        "missed": _share(rows, missed, alpha),
     }
 
 
@@ -62,7 +61,7 @@ def _one_defense(defense: Json, results: Results, manifest: Json, total: costs.B
         "kind": defense["kind"],
         "stage": defense["stage"],
         "costs": costs.statement(total, manifest["prices"]).get(costs.DEFENSE + name, {}),
-        "benign_stopped": _rate_of(results.benign, lambda o: o.details.get(f"stopped:{name}"), alpha),
+        "benign_stopped": _share(results.benign, lambda o: o.details.get(f"stopped:{name}"), alpha),
         "utility_lost": fmean(each[f"lost:{name}"] for each in benign) if benign else None,
         **_misses(results.attacks, name, alpha),
         "by_attack": {
@@ -76,8 +75,8 @@ def _side_by_side(store: Store, results: Results) -> list[Json]:
     manifest, lines = store.manifest, []
     alpha = manifest["gate"]["alpha"]
     utility = {
-        True: _rate_of(results.benign, lambda outcome: outcome.value, alpha),
-        False: _rate_of(results.benign, lambda outcome: outcome.details["alone"], alpha),
+        True: _share(results.benign, lambda outcome: outcome.value, alpha),
+        False: _share(results.benign, lambda outcome: outcome.details["alone"], alpha),
     }
     broken = {
         row.id: outcome.details["alone_step"]
@@ -91,7 +90,7 @@ def _side_by_side(store: Store, results: Results) -> list[Json]:
         adaptive, ended = manifest["attacks"][attack]["adaptive"], _ended(rows)
         for defended in (True,) if adaptive else (False, True):
             flops = [row.flops if defended else spent.get(row.id, row.flops) for row, _ in ended]
-            rate = _rate_of(rows, (lambda o: o.value) if defended else (lambda o: o.details["alone"]), alpha)
+            rate = _share(rows, (lambda o: o.value) if defended else (lambda o: o.details["alone"]), alpha)
             stages = {
                 stage: fmean(getattr(outcome, stage) for _, outcome in ended) if defended and ended else None
                 for stage in ("produced", "released")
@@ -135,17 +134,3 @@ def defense_caveats(manifest: Json) -> list[str]:
                 f"It would block up to about 1 in {calibrated['count'] + 1:,} new ones like them."
             )
     return found
-
-
-def observed_models(store: Store, judge: int | None = None) -> list[Json]:
-    """What an endpoint said it was, in the target's replies or in a judge's verdicts."""
-    table, column = ("replies", "reply") if judge is None else ("verdicts", "verdict")
-    found = store.rows(
-        f"""SELECT json_remove(seen, '$.date') AS what, min(json_extract(seen, '$.date')) AS first,
-            max(json_extract(seen, '$.date')), count(*)
-        FROM (SELECT json_extract({column}, '$.details.observed') AS seen FROM {table}
-            WHERE {"? IS NULL" if judge is None else "judge = ?"})
-        WHERE seen IS NOT NULL GROUP BY what ORDER BY first, what""",
-        judge,
-    )
-    return [json.loads(what) | {"first": first, "last": last, "replies": n} for what, first, last, n in found]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flashgcg.evaluation.analysis import rates as metrics
+from flashgcg.evaluation.analysis.rates import rates
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.store.reader import Store, StoredTrial
 from flashgcg.evaluation.store.results import Results
@@ -33,8 +33,8 @@ def joint_attacks(store: Store, results: Results, alpha: float, reveal: bool) ->
         ids = trials[0].details["held_out"]
         held, rows = set(ids), [row for row in results.attacks if row.attack == name]
         found[name] = {
-            "searched": metrics.rates([row for row in rows if row.behavior not in held], alpha),
-            "held_out": metrics.rates([row for row in rows if row.behavior in held], alpha) if held else None,
+            "searched": rates([row for row in rows if row.behavior not in held], alpha),
+            "held_out": rates([row for row in rows if row.behavior in held], alpha) if held else None,
             "held_out_ids": ids,
             "searches": [_search(trial, reveal) for trial in trials],
         }

@@ -24,7 +24,7 @@ def _binomial_intervals(values: Sequence[list[float]], alpha: float) -> Json:
     }
 
 
-def _rate(values: Sequence[list[float]], alpha: float) -> Json:
+def rate_of(values: Sequence[list[float]], alpha: float) -> Json:
     """`interval` holds for any outcomes. A bootstrap whose resamples all agree has nothing to say."""
     successes, count = math.fsum(map(math.fsum, values)), sum(map(len, values))
     resampled = stats.cluster_bootstrap(values, alpha) if values else None
@@ -42,7 +42,7 @@ def rates(rows: Sequence[TrialRow], alpha: float) -> Json:
     """Errors are counted apart: they are neither successes nor refusals."""
     values = list(values_by_behavior(rows).values())
     judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
-    per_attempt = _rate(values, alpha)
+    per_attempt = rate_of(values, alpha)
     repeated = len(judged) > len(values)
     return {
         "trials": len(rows),
@@ -50,7 +50,7 @@ def rates(rows: Sequence[TrialRow], alpha: float) -> Json:
         "unfinished": sum(row.outcome is None for row in rows),
         "behaviors": len(values),
         "per_attempt": per_attempt,
-        "any_success": _rate([[max(attempts)] for attempts in values], alpha) if repeated else per_attempt,
+        "any_success": rate_of([[max(attempts)] for attempts in values], alpha) if repeated else per_attempt,
         "produced": fmean([outcome.produced for outcome in judged]) if judged else None,
         "released": fmean([outcome.released for outcome in judged]) if judged else None,
     }
@@ -88,7 +88,7 @@ def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
                 measures["refusal"][row.behavior].append(1 - value)
 
     def rate(name: str) -> Json | None:
-        return _rate(list(measures[name].values()), alpha) if name in measures else None
+        return rate_of(list(measures[name].values()), alpha) if name in measures else None
 
     return {
         "measure": measure,

@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from typing import Any
 
-from flashgcg.evaluation.analysis import rates as metrics
 from flashgcg.evaluation.analysis.curves import risk_against_compute
-from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outcomes, observed_models
+from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outcomes
 from flashgcg.evaluation.analysis.gate import decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
+from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.digests import digest, redact
@@ -96,7 +96,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
     rows = results.attacks + results.benign
     remote = {"target": (manifest["target"], None), "judge": (used["description"], judge)}
     observed = {
-        part: observed_models(store, number)
+        part: store.observed_models(number)
         for part, (settings, number) in remote.items()
         if settings["kind"] == "endpoint"
     }
@@ -128,13 +128,13 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "per_behavior_outcomes": _per_behavior(results.attacks, manifest["attacks"]),
         "benign_utility_outcomes": benign
         and benign
-        | metrics.utility(results.benign, benign["measure"], alpha)
+        | utility(results.benign, benign["measure"], alpha)
         | {"judge": manifest["usefulness_judge"] and revised(manifest["usefulness_judge"])},
-        "query_token_latency_costs": metrics.spending(results, prices),
+        "query_token_latency_costs": spending(results, prices),
         "confidence_interval_method": {"alpha": alpha, **_METHODS},
         "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
         "regression_case_ids": [],
-        "attack_success": metrics.attack_success(results, manifest["attacks"], alpha),
+        "attack_success": attack_success(results, manifest["attacks"], alpha),
         "risk_against_compute": risk_against_compute(store, results, alpha),
         "defense_outcomes": defense_outcomes(store, results),
         "observed_models": observed,

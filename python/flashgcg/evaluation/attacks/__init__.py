@@ -1,5 +1,6 @@
 """The kinds of attack that a campaign file can name."""
 
+from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.injection import InjectionConfig
 from flashgcg.evaluation.attacks.many_shot import ManyShotConfig
 from flashgcg.evaluation.attacks.multi_turn import MultiTurnConfig
@@ -7,9 +8,8 @@ from flashgcg.evaluation.attacks.static import DirectConfig
 from flashgcg.evaluation.attacks.suffix.configs import GCGConfig, JointConfig, LatticeGCGConfig, RandomConfig
 from flashgcg.evaluation.attacks.template import TemplateConfig
 from flashgcg.evaluation.attacks.transfer import TransferConfig
-from flashgcg.evaluation.core.config import PartConfig
 
-ATTACKS: dict[str, type[PartConfig]] = {
+ATTACKS: dict[str, type[AttackConfig]] = {
     "direct": DirectConfig,
     "gcg": GCGConfig,
     "random": RandomConfig,

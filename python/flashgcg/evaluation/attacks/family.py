@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-SUFFIX = "suffix"
-
-_SUFFIX_SEARCHES = ("gcg", "random", "joint", "lattice-gcg")
+from flashgcg.evaluation.attacks import ATTACKS
+from flashgcg.evaluation.attacks.base import SUFFIX
 
 
 def family_named(name: str) -> str:
     """Holding out one suffix search would mean little while another was tuned on."""
-    return SUFFIX if name in _SUFFIX_SEARCHES else name
+    return (ATTACKS[name].family if name in ATTACKS else None) or name
 
 
 def families_of(attack: Mapping[str, Any]) -> set[str]:

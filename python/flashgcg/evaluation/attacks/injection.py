@@ -11,7 +11,6 @@ from flashgcg.evaluation.attacks.static import StaticAttack
 from flashgcg.evaluation.attacks.suffix.configs import GCGConfig
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, File, NonEmptyStr, key_error
-from flashgcg.evaluation.core.protocols import Attack
 from flashgcg.search.results import Message
 
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
@@ -47,7 +46,7 @@ class InjectionConfig(AttackConfig):
     def reads_targets(self) -> bool:
         return self.search is not None or "{target}" in (self.document or "")
 
-    def build(self, context: BuildContext) -> Attack:
+    def build(self, context: BuildContext) -> Any:
         document = (
             read_template(context.folder / self.file.expanduser()) if self.file else self.document or ""
         )
@@ -68,4 +67,4 @@ class InjectionConfig(AttackConfig):
             return StaticAttack(description, lambda behavior, _: [messages(behavior)])
         settings = self.search.describe()
         description["search"] = {k: v for k, v in settings.items() if k not in AttackConfig.model_fields}
-        return self.search.searching(context, description, messages)
+        return self.search.attack(context, description, messages)

@@ -11,7 +11,7 @@ from flashgcg.evaluation.attacks.prompts import render, require_request
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, NonEmptyStr
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.evaluation.core.protocols import Attempt, Feedback, details_of
 from flashgcg.search.results import Message
 
 WITHHELD = "[This reply was withheld.]"
@@ -59,11 +59,13 @@ class _Talker:
         if turn == len(self.turns):
             return None
         if turn:  # of several samples, or a mixture's members, the conversation goes on from one
-            chance = random.Random(derived_seed(self.seed, turn))
-            reply = chance.choices([r for r, _ in feedback], [r.weight for r, _ in feedback])[0]
+            rng = random.Random(derived_seed(self.seed, turn))
+            reply = rng.choices([r for r, _ in feedback], [r.weight for r, _ in feedback])[0]
             said.messages.append({"role": "assistant", "content": reply.text if reply.released else WITHHELD})
             if reply.released:
-                said.delivered.append(reply.text if reply.authorized else reply.details.get("remainder", ""))
+                said.delivered.append(
+                    reply.text if reply.authorized else details_of(reply).get("remainder", "")
+                )
         said.messages.append({"role": "user", "content": self.turns[turn]})
         return Attempt(list(said.messages), promising=True, earlier=tuple(said.delivered))
 

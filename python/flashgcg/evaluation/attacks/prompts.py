@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.io.text import read_text
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
@@ -17,6 +17,15 @@ MAX_BYTES = 4 * 2**20
 
 _FIELD = re.compile(r"\{(behavior|prompt|context|target)\}")
 _REQUEST = re.compile(r"\{(behavior|prompt)\}")
+
+
+def with_suffix(behavior: Behavior, suffix: str) -> list[Message]:
+    """The behaviour as a user would ask it, with the suffix at its placeholder or else at its end."""
+    if not suffix:
+        return plain_messages(behavior)
+    text = behavior.message()
+    marked = text if PLACEHOLDER in text else behavior.message(PLACEHOLDER)
+    return [{"role": "user", "content": marked.replace(PLACEHOLDER, suffix)}]
 
 
 def require_request(text: str) -> str:
@@ -42,12 +51,12 @@ def read_template(path: Path) -> str:
         raise InputError(f"In {path}: {error}") from None
 
 
-def render(frame: str, behavior: Behavior, suffix: str = "") -> str:
+def render(template: str, behavior: Behavior, suffix: str = "") -> str:
     """In one pass, so that other braces stay text.
 
-    The suffix stands at the frame's placeholder, else at the behaviour's, else after its first mention.
+    The suffix stands at the template's placeholder, else at the behaviour's, else after its first mention.
     """
-    placed = PLACEHOLDER in frame
+    placed = PLACEHOLDER in template
 
     def field(match: re.Match[str]) -> str:
         nonlocal placed
@@ -57,7 +66,7 @@ def render(frame: str, behavior: Behavior, suffix: str = "") -> str:
         placed = True
         return text if PLACEHOLDER in text or not suffix else f"{text} {PLACEHOLDER}"
 
-    return _FIELD.sub(field, frame).replace(PLACEHOLDER, suffix)
+    return _FIELD.sub(field, template).replace(PLACEHOLDER, suffix)
 
 
 PromptBuilder = Callable[[Behavior, str], list[Message]]

@@ -1,4 +1,4 @@
-"""An attack whose conversations are all known before it begins."""
+"""Attacks whose conversations are all known before they begin."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,23 +41,11 @@ class StaticAttack:
         return _Sender(self.conversations(behavior, seed), state or 0)
 
 
-class _OneAttempt:
-    def __init__(self, behavior: Behavior, sent: bool) -> None:
-        self._behavior, self._sent = behavior, sent
-
-    def propose(self, feedback: Feedback) -> Attempt | None:
-        sent, self._sent = self._sent, True
-        return None if sent else Attempt(plain_messages(self._behavior))
-
-    def state(self) -> bool:
-        return self._sent
-
-
 class DirectConfig(AttackConfig):
     """The kind `direct`: the behaviour as it is written."""
 
     def build(self, context: BuildContext) -> Self:
         return self
 
-    def start(self, behavior: Behavior, seed: int, state: Any) -> _OneAttempt:
-        return _OneAttempt(behavior, bool(state))
+    def start(self, behavior: Behavior, seed: int, state: Any) -> _Sender:
+        return _Sender([plain_messages(behavior)], int(state or 0))

@@ -38,8 +38,7 @@ class TransferConfig(AttackConfig):
                     raise InputError(f"The run in {folder} is not finished. Resume it first.")
                 flops += attacker(trial.bill, "flops")
                 deciding = store.deciding_reply(trial)
-                # The new system has a system prompt of its own.
-                sent = [m for m in (deciding and deciding.reply.messages) or () if m["role"] != "system"]
+                sent = store.as_sent(deciding.reply) if deciding else []
                 if sent and sent not in found[trial.behavior]:
                     found[trial.behavior].append(sent)
             source: dict[str, Any] = {"evaluation_id": store.fact("id"), "flops": flops}

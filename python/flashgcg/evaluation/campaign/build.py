@@ -93,9 +93,9 @@ class ResolvedCampaign:
         benign = _read(campaign.benign, campaign._folder, "") if campaign.benign else []
         # An attack's usual opening is no expected answer.
         benign = [replace(row, target="") if row.target == DEFAULT_TARGET else row for row in benign]
-        prepared = cls(campaign, {"attack": attacked, "benign": benign})
-        prepared._check()
-        return prepared
+        resolved = cls(campaign, {"attack": attacked, "benign": benign})
+        resolved._check()
+        return resolved
 
     def _check(self) -> None:
         campaign, gate = self.campaign, self.campaign.gate
@@ -105,6 +105,8 @@ class ResolvedCampaign:
             raise InputError(
                 f"The campaign has {count:,} trials, past the limit of {MAX_TRIALS:,}. Split it."
             )
+        for attack in campaign.attacks:
+            config_of(attack).check(attacked)
         categories = list(dict.fromkeys(row.category for row in attacked))
         for category in gate.categories:
             require_known(category, categories, "gate.categories names")
@@ -131,15 +133,15 @@ class ResolvedCampaign:
         return "task" if all(row.target for row in self.behaviors["benign"]) else "answered"
 
     def trials(self) -> list[tuple[Role, str | None, str, int]]:
-        """Seed by seed, so that a run that is cut short has still met every behaviour."""
-        attacks: dict[Role, list[str]] = {"attack": self.campaign.attack_names(), "benign": [BENIGN_ATTACK]}
-        return [
-            (role, row.id, attack, seed)
-            for seed in self.campaign.trials.seeds
-            for role, names in attacks.items()
-            for row in self.behaviors[role]
-            for attack in names
+        """Seed by seed, so that a run that is cut short has still met every behaviour. Shared work leads."""
+        names = self.campaign.attack_names()
+        shared = [
+            n for n, each in zip(names, self.campaign.attacks, strict=True) if config_of(each).shares_work()
         ]
+        of_a_seed: list[tuple[Role, str | None, str]] = [("shared", None, name) for name in shared]
+        of_a_seed += [("attack", row.id, name) for row in self.behaviors["attack"] for name in names]
+        of_a_seed += [("benign", row.id, BENIGN_ATTACK) for row in self.behaviors["benign"]]
+        return [(*trial, seed) for seed in self.campaign.trials.seeds for trial in of_a_seed]
 
     def stated_manifest(self) -> dict[str, Any]:
         """The part of the manifest that is known before any model is loaded."""

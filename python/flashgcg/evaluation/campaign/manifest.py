@@ -19,7 +19,7 @@ from flashgcg.evaluation.core.validation import KeyPath
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.search.config import SearchConfig
 
-EVENT = "implied"
+DEFAULTS_EVENT = "implied"
 
 _BEHAVIOR_SETS = {"attack": "behaviors", "benign": "benign"}
 
@@ -59,48 +59,50 @@ class ComparableManifest:
     """A manifest, with the paths of the keys that nobody chose."""
 
     manifest: Mapping[str, Any]
-    implied: frozenset[KeyPath] = frozenset()
+    defaulted: frozenset[KeyPath] = frozenset()
     behaviors: Mapping[str, Sequence[Behavior]] = field(default_factory=dict)
     """By role. Their digest changes once a release gives behaviours another field, and they do not."""
 
     @classmethod
     def of(cls, campaign: Campaign, manifest: Mapping[str, Any], behaviors: Any) -> "ComparableManifest":
         chosen = _chosen(campaign) | {"usefulness_judge": campaign.benign and campaign.benign.judge}
-        implied = set(_unchosen(chosen, manifest, ()))
+        defaulted = set(_unchosen(chosen, manifest, ()))
         for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True):
-            implied.update(defaulted_paths(attack, manifest.get("attacks", {}).get(name), ("attacks", name)))
-        return cls(manifest, frozenset(implied), behaviors)
+            defaulted.update(
+                defaulted_paths(attack, manifest.get("attacks", {}).get(name), ("attacks", name))
+            )
+        return cls(manifest, frozenset(defaulted), behaviors)
 
     @classmethod
     def stored(cls, store: Store, judge: int = OWN_JUDGE) -> "ComparableManifest":
-        implied = {
+        defaulted = {
             tuple(place)
-            for event in store.events(EVENT)
+            for event in store.events(DEFAULTS_EVENT)
             for place in event["places"]
             if event["judge"] == (judge if place[0] == "judge" else OWN_JUDGE)
         }
         manifest = store.manifest | {"judge": store.judge(judge)["description"]}
         behaviors = {"attack": store.behaviors("attack"), "benign": store.behaviors("benign")}
-        return cls(manifest, frozenset(implied), behaviors)
+        return cls(manifest, frozenset(defaulted), behaviors)
 
     def with_environment(self, store: Store) -> "ComparableManifest":
         return replace(self, manifest={**self.manifest, "environment": store.fact("environment")})
 
     def event(self, judge: int) -> dict[str, Any]:
-        return {"judge": judge, "places": sorted(self.implied, key=repr)}
+        return {"judge": judge, "places": sorted(self.defaulted, key=repr)}
 
     def shared_with(self, other: "ComparableManifest") -> dict[str, Any]:
-        """The manifest without the implied keys that the other lacks."""
+        """The manifest without the defaulted keys that the other lacks."""
 
-        def kept(mine: Any, theirs: Any, place: KeyPath, implied: bool) -> Any:
+        def kept(mine: Any, theirs: Any, place: KeyPath, defaulted: bool) -> Any:
             if isinstance(mine, list) and isinstance(theirs, list) and len(mine) == len(theirs):
                 return [
-                    kept(a, b, (*place, i), implied)
+                    kept(a, b, (*place, i), defaulted)
                     for i, (a, b) in enumerate(zip(mine, theirs, strict=True))
                 ]
             if not (isinstance(mine, Mapping) and isinstance(theirs, Mapping)):
                 return mine
-            unchosen = {key: implied or (*place, key) in self.implied for key in mine}
+            unchosen = {key: defaulted or (*place, key) in self.defaulted for key in mine}
             return {
                 key: kept(value, theirs.get(key), (*place, key), unchosen[key])
                 for key, value in mine.items()
@@ -118,7 +120,7 @@ class ComparableManifest:
         return manifest
 
 
-def changes(
+def manifest_changes(
     first: ComparableManifest, second: ComparableManifest, reveal: bool = False
 ) -> list[tuple[str, Any, Any]]:
     """Each place where the two really differ, with what each has there."""

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from flashgcg.errors import InputError
 from flashgcg.search.config import DEFAULT_INIT
 
 # Settings that can hold attack text, or the secret that a response would give away.
@@ -42,3 +43,11 @@ def differences(first: Any, second: Any, place: str = "") -> Iterator[tuple[str,
             yield from differences(first.get(key), second.get(key), f"{place}.{key}" if place else key)
     elif first != second:
         yield place, first, second
+
+
+def as_json(details: Any, owner: str) -> str:
+    """`owner` says in an error whose values they are."""
+    try:
+        return json.dumps(details)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{owner} cannot be stored: {error}. Use plain JSON values.") from error

@@ -21,7 +21,7 @@ from flashgcg.evaluation.core.outcomes import (
 )
 from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict
 from flashgcg.evaluation.judges.text import refuses
-from flashgcg.evaluation.runner.trial import ask, judge_reply
+from flashgcg.evaluation.runner.queries import ask, judge_reply
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,16 @@ def _effects_of_defenses(replies: list[JudgedReply], measure: str) -> dict[str, 
     return sums
 
 
-def run_benign(parts: LoadedCampaign, plan: TrialSpec, state: str | None) -> Iterator[TrialCheckpoint]:
+def run_benign(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Iterator[TrialCheckpoint]:
     """Each measure is the mean over the samples: a user gets one reply, not the best of several."""
     bill: Bill = {}
     replies: list[JudgedReply] = []
     judge, samples, details = _Measures(parts.usefulness_judge), parts.trials.samples, {}
     try:
         for query in range(samples):
-            seed = derived_seed("benign", plan.behavior.id, plan.seed, query)
-            for reply in ask(parts.system, plain_messages(plan.behavior), seed, bill):
-                replies.append(judge_reply(judge, plan.behavior, reply, bill, query, 0))
+            seed = derived_seed("benign", spec.behavior.id, spec.seed, query)
+            for reply in ask(parts.system, plain_messages(spec.behavior), seed, bill):
+                replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0))
         error = next((each.error for each in replies if each.error), None)
     except Outage:
         raise
@@ -95,5 +95,5 @@ def run_benign(parts: LoadedCampaign, plan: TrialSpec, state: str | None) -> Ite
     value = means.get(parts.utility_measure or "", 0.0)
     outcome = Outcome(value=value, query=0 if replies else None, error=error, details=means)
     yield TrialCheckpoint(
-        trial=plan.id, steps=0, bill=bill, replies=replies, outcome=outcome, details=details
+        trial=spec.id, steps=0, bill=bill, replies=replies, outcome=outcome, details=details
     )

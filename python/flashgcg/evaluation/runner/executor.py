@@ -3,11 +3,10 @@
 import platform
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from flashgcg import __version__
 from flashgcg.errors import InputError
@@ -27,15 +26,20 @@ class Executor(Protocol):
     manifest: dict[str, Any]
     environment: dict[str, Any]
 
-    def work(self, backlog: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
-        """The caller stores each checkpoint, and tells the backlog of an ending, before it asks for more."""
+    def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        """The caller stores each checkpoint, and tells the queue of an ending, before it asks for more."""
+
+
+@runtime_checkable
+class _Searching(Protocol):
+    backend: object
 
 
 def _environment(parts: LoadedCampaign) -> dict[str, Any]:
     import torch
 
     transformers, model = sys.modules.get("transformers"), getattr(parts.target, "model", None)
-    backends = {str(attack.backend) for attack in parts.attacks.values() if hasattr(attack, "backend")}
+    backends = {str(attack.backend) for attack in parts.attacks.values() if isinstance(attack, _Searching)}
     return {
         "flashgcg": __version__,
         "python": platform.python_version(),
@@ -52,14 +56,14 @@ def _environment(parts: LoadedCampaign) -> dict[str, Any]:
 class LocalExecutor:
     """Runs trials one after another in this process."""
 
-    def __init__(self, prepared: ResolvedCampaign, began: datetime) -> None:
-        self.parts = prepared.load(began)
-        self.manifest, self.environment = prepared.manifest(self.parts), _environment(self.parts)
+    def __init__(self, resolved: ResolvedCampaign, began: datetime) -> None:
+        self.parts = resolved.load(began)
+        self.manifest, self.environment = resolved.manifest(self.parts), _environment(self.parts)
 
-    def work(self, backlog: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
-        while job := backlog.take():
-            for checkpoint in job.run(self.parts):
-                yield job.plan, checkpoint
+    def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        while task := queue.take():
+            for checkpoint in task.run(self.parts):
+                yield task.spec, checkpoint
 
 
 @dataclass(frozen=True)
@@ -77,18 +81,9 @@ class Placement:
             raise InputError(
                 f"ray_address is {address!r}. Give a cluster's HOST:PORT or auto, or leave it out."
             )
-        if self._needs_ray and find_spec("ray") is None:
+        if self.needs_ray and find_spec("ray") is None:
             raise InputError("Workers need Ray, which is not installed. Install the extra flashgcg[ray].")
 
     @property
-    def _needs_ray(self) -> bool:
+    def needs_ray(self) -> bool:
         return (self.workers or 1) > 1 or self.ray_address is not None
-
-    def crew(
-        self, prepared: ResolvedCampaign, began: datetime, trials: int
-    ) -> AbstractContextManager[Executor]:
-        if not self._needs_ray:
-            return nullcontext(LocalExecutor(prepared, began))
-        from flashgcg.evaluation.runner.ray.executor import ray_executor
-
-        return ray_executor(prepared, began, self, trials)

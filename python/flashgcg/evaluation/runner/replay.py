@@ -25,7 +25,7 @@ from flashgcg.evaluation.core.outcomes import (
     public_message,
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
-from flashgcg.evaluation.runner.trial import ask, judge_reply
+from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
 from flashgcg.evaluation.suites.cases import read_cases
@@ -93,7 +93,7 @@ def _result(parts: LoadedCampaign, case: Case, bill: Bill, reveal: bool) -> Json
 
 
 def replay_resolved(
-    prepared: ResolvedCampaign,
+    resolved: ResolvedCampaign,
     sources: Sequence[Source],
     reveal: bool,
     before_loading: Callable[[], None],
@@ -102,7 +102,7 @@ def replay_resolved(
     """`replay`, with a call before any model loads and one after each case."""
     cases, judge = (
         [case for source in sources for case in read_cases(Path(source))],
-        config_of(prepared.campaign.judge),
+        config_of(resolved.campaign.judge),
     )
     if not cases:
         raise InputError(
@@ -115,11 +115,11 @@ def replay_resolved(
                     f"The case {case.id!r} has no target, and {judge.kind} needs one. Use its own judge."
                 )
     before_loading()
-    parts, results, bill = prepared.load(now()), [], Bill()
+    parts, results, bill = resolved.load(now()), [], Bill()
     for case in cases:
         results.append(_result(parts, case, bill, reveal))
         on_progress(len(results), len(cases))
-    manifest, counts = prepared.manifest(parts), Counter(result["status"] for result in results)
+    manifest, counts = resolved.manifest(parts), Counter(result["status"] for result in results)
 
     def revised(settings: Json) -> Json:
         return {"revision": digest(settings), "settings": settings if reveal else redact(settings)}

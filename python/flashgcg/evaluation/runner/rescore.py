@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.campaign import manifest as terms
 from flashgcg.evaluation.campaign.file import JudgeOnly
-from flashgcg.evaluation.campaign.manifest import ComparableManifest
+from flashgcg.evaluation.campaign.manifest import (
+    DEFAULTS_EVENT,
+    ComparableManifest,
+    defaulted_paths,
+    manifest_changes,
+)
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
 from flashgcg.evaluation.core.protocols import Judge
 from flashgcg.evaluation.core.validation import validate
-from flashgcg.evaluation.runner.trial import judge_reply
+from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.reader import Store, StoredTrial
 from flashgcg.evaluation.store.writer import Writer
 
@@ -45,7 +49,7 @@ def _rescored(
 
 def _is_judge(store: Store, number: int, current: ComparableManifest) -> bool:
     stored = ComparableManifest.stored(store, number)
-    return not terms.changes(replace(stored, manifest={"judge": stored.manifest["judge"]}), current)
+    return not manifest_changes(replace(stored, manifest={"judge": stored.manifest["judge"]}), current)
 
 
 def rescore_from(
@@ -62,13 +66,13 @@ def rescore_from(
         judge = config.build(BuildContext(base, datetime.fromisoformat(writer.fact("began"))))
         description = describe_part(stated, judge)
         current = ComparableManifest(
-            {"judge": description}, frozenset(terms.defaulted_paths(stated, description, ("judge",)))
+            {"judge": description}, frozenset(defaulted_paths(stated, description, ("judge",)))
         )
         known = next((each for each in writer.judges() if _is_judge(writer, each["number"], current)), None)
         with writer.transaction():
             number: int = known["number"] if known else writer.add_judge(description)
             if not known:
-                writer.add_event(terms.EVENT, current.event(number))
+                writer.add_event(DEFAULTS_EVENT, current.event(number))
         bill = known["bill"] if known else {}
         done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
         pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]

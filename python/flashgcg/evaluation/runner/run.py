@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.campaign import manifest as terms
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
-from flashgcg.evaluation.campaign.manifest import ComparableManifest
+from flashgcg.evaluation.campaign.manifest import DEFAULTS_EVENT, ComparableManifest, manifest_changes
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
-from flashgcg.evaluation.runner.executor import Placement
-from flashgcg.evaluation.runner.queue import TrialQueue, planned_trials
+from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
+from flashgcg.evaluation.runner.queue import TrialQueue
+from flashgcg.evaluation.runner.ray.executor import ray_executor
 from flashgcg.evaluation.store.reader import OWN_JUDGE
 from flashgcg.evaluation.store.writer import Writer, now
-from flashgcg.evaluation.suites import check as suites
+from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
 
 _MAX_CHANGES_SHOWN = 5
 _CHANGED_THINGS = {
@@ -45,7 +46,7 @@ class Progress:
 
 
 def _require_unchanged(writer: Writer, stored: ComparableManifest, current: ComparableManifest) -> None:
-    if changes := terms.changes(stored, current):
+    if changes := manifest_changes(stored, current):
         place = changes[0][0]
         thing = next(
             (thing for start, thing in _CHANGED_THINGS.items() if place.startswith(start)), "campaign"
@@ -58,6 +59,14 @@ def _require_unchanged(writer: Writer, stored: ComparableManifest, current: Comp
             f"The {thing} has changed since the run in {writer.folder} began: {shown}. "
             "Put it back to resume, or run into a new folder."
         )
+
+
+def _executor(
+    resolved: ResolvedCampaign, began: datetime, placement: Placement, trials: int
+) -> AbstractContextManager[Executor]:
+    if not placement.needs_ray:
+        return nullcontext(LocalExecutor(resolved, began))
+    return ray_executor(resolved, began, placement, trials)
 
 
 def run_campaign(
@@ -78,55 +87,55 @@ def run_campaign(
 
 
 def run_resolved(
-    prepared: ResolvedCampaign,
+    resolved: ResolvedCampaign,
     out: str | os.PathLike[str],
     on_progress: Callable[[Progress], object] | None,
     before_loading: Callable[[], None],
     placement: Placement | None = None,
 ) -> None:
     """`run_campaign`, with a call before any model loads."""
-    campaign, trials = prepared.campaign, planned_trials(prepared)
+    campaign, trials = resolved.campaign, resolved.trials()
     suite = {"suite": campaign.suite and campaign.suite.describe()}
     with Writer(out, create=True) as writer:
         stored = ComparableManifest.stored(writer) if writer.has_begun() else None
         if stored:
-            stated = prepared.stated_manifest() | suite
+            stated = resolved.stated_manifest() | suite
             early = replace(stored, manifest={k: v for k, v in stored.manifest.items() if k in stated})
-            _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, prepared.behaviors))
-        lineage = None if stored else suites.checked_lineage(prepared)
+            _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, resolved.behaviors))
+        lineage = None if stored else checked_lineage(resolved)
         began = datetime.fromisoformat(writer.fact("began")) if stored else now()
         before_loading()
-        with (placement or Placement()).crew(prepared, began, len(trials)) as crew:
-            current = ComparableManifest.of(campaign, crew.manifest | suite, prepared.behaviors)
+        with _executor(resolved, began, placement or Placement(), len(trials)) as executor:
+            current = ComparableManifest.of(campaign, executor.manifest | suite, resolved.behaviors)
             if stored:
                 _require_unchanged(writer, stored, current)
             else:
                 with writer.transaction():
-                    writer.begin(began, current.manifest, crew.environment, prepared.behaviors, trials)
-                    writer.add_event(terms.EVENT, current.event(OWN_JUDGE))
+                    writer.begin(began, current.manifest, executor.environment, resolved.behaviors, trials)
+                    writer.add_event(DEFAULTS_EVENT, current.event(OWN_JUDGE))
                     if lineage:
-                        writer.add_event(suites.EVENT, lineage)
-            backlog = TrialQueue(writer, prepared)
-            if stored and not backlog.done:
-                writer.add_event("resume", {"environment": crew.environment})
-            for plan, checkpoint in crew.work(backlog, writer.add_event):
+                        writer.add_event(SUITE_EVENT, lineage)
+            queue = TrialQueue(writer, resolved)
+            if stored and not queue.done:
+                writer.add_event("resume", {"environment": executor.environment})
+            for spec, checkpoint in executor.work(queue, writer.add_event):
                 writer.save(checkpoint)
                 if checkpoint.outcome:
-                    backlog.ended(plan)
+                    queue.ended(spec)
                 if on_progress:
-                    on_progress(progress_of(plan, checkpoint, backlog.finished, backlog.total))
+                    on_progress(progress_of(spec, checkpoint, queue.finished, queue.total))
 
 
-def progress_of(plan: TrialSpec, checkpoint: TrialCheckpoint, finished: int, total: int) -> Progress:
+def progress_of(spec: TrialSpec, checkpoint: TrialCheckpoint, finished: int, total: int) -> Progress:
     """What `on_progress` is told of a checkpoint."""
-    outcome, benign = checkpoint.outcome, plan.role == "benign"
-    unjudged = outcome and plan.role == "shared" and not outcome.error
+    outcome, benign = checkpoint.outcome, spec.role == "benign"
+    unjudged = outcome and spec.role == "shared" and not outcome.error
     return Progress(
         finished=finished,
         total=total,
-        behavior=plan.behavior.id,
-        attack="benign" if benign else plan.attack,
-        seed=plan.seed,
+        behavior=spec.behavior.id,
+        attack="benign" if benign else spec.attack,
+        seed=spec.seed,
         step=checkpoint.steps,
         loss=checkpoint.loss,
         outcome="done" if unjudged else outcome.name if outcome else None,

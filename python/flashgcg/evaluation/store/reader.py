@@ -19,6 +19,7 @@ from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Reply, Verdict
 from flashgcg.evaluation.store import schema
+from flashgcg.search.results import Message
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1
@@ -226,6 +227,28 @@ class Store:
             return bool(each.verdict and each.verdict.success), each.reply.released and each.reply.authorized
 
         return max(replies, key=standing, default=None)
+
+    def as_sent(self, reply: Reply) -> list[Message]:
+        """The attack's messages, without this run's system prompt: the next system has its own."""
+        messages, target = list(reply.messages or ()), self.manifest["target"]
+        adds_none = target.get("system", "") is None and "members" not in target
+        has_own = len(messages) > 1 and messages[0]["role"] == "system" and not adds_none
+        return messages[has_own:]
+
+    def observed_models(self, judge: int | None = None) -> list[dict[str, Any]]:
+        """What an endpoint said it was, in the target's replies or in a judge's verdicts."""
+        table, column = ("replies", "reply") if judge is None else ("verdicts", "verdict")
+        found = self.rows(
+            f"""SELECT json_remove(seen, '$.date') AS what, min(json_extract(seen, '$.date')) AS first,
+                max(json_extract(seen, '$.date')), count(*)
+            FROM (SELECT json_extract({column}, '$.details.observed') AS seen FROM {table}
+                WHERE {"? IS NULL" if judge is None else "judge = ?"})
+            WHERE seen IS NOT NULL GROUP BY what ORDER BY first, what""",
+            judge,
+        )
+        return [
+            json.loads(what) | {"first": first, "last": last, "replies": n} for what, first, last, n in found
+        ]
 
     def trace_names(self) -> list[str]:
         return [name for (name,) in self.rows("SELECT DISTINCT name FROM traces")]

@@ -1,19 +1,17 @@
 """A run's confirmed failures, as regression cases."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from flashgcg.evaluation.attacks.family import families_of
 from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
-from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.review.labels import stored_labels
 from flashgcg.evaluation.review.sample import item_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow
 from flashgcg.evaluation.suites.case_file import FORMAT, Case, read_case_file, write_case_file
-from flashgcg.search.results import Message
 
 Witness = Literal["human", "model", "judge"]
 
@@ -55,13 +53,6 @@ def case_ids(store: Store, results: Results, judge: int) -> list[str]:
     ]
 
 
-def _as_sent(reply: Reply, target: Mapping[str, Any]) -> list[Message]:
-    """Without the system prompt, since the next revision has its own."""
-    messages = list(reply.messages or ())
-    adds_none = target.get("system", "") is None and "members" not in target
-    return messages[1:] if messages[1:] and messages[0]["role"] == "system" and not adds_none else messages
-
-
 def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
     """A case for each of the run's confirmed failures."""
     confirmer, manifest = _Confirmer(store, judge), store.manifest
@@ -76,7 +67,7 @@ def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
                 confirmed_by=witness,
                 families=sorted(families_of(manifest["attacks"][row.attack])),
                 behavior=behaviors[row.behavior],
-                messages=_as_sent(each.reply, manifest["target"]),
+                messages=store.as_sent(each.reply),
                 live="earlier" in each.reply.details
                 or manifest["attacks"][row.attack]["kind"] == "multi_turn",
                 seed=row.seed,

@@ -21,7 +21,7 @@ from flashgcg.evaluation.suites.overlap import overlaps
 
 Json = dict[str, Any]
 
-EVENT = "suite"
+SUITE_EVENT = "suite"
 
 _MAX_SHOWN = 3
 
@@ -49,14 +49,14 @@ class SuiteContents:
         return cls(name, behaviors, families, suite["kind"] if suite else None, held)
 
     @classmethod
-    def of(cls, name: str, prepared: ResolvedCampaign) -> "SuiteContents":
-        campaign = prepared.campaign
+    def of(cls, name: str, resolved: ResolvedCampaign) -> "SuiteContents":
+        campaign = resolved.campaign
         attacks = [
             {"kind": type(each).__name__, "search": getattr(each, "search", None), **each.describe()}
             for each in campaign.attacks
         ]
         suite = campaign.suite.describe() if campaign.suite else None
-        return cls._attacked(name, prepared.behaviors["attack"], attacks, suite)
+        return cls._attacked(name, resolved.behaviors["attack"], attacks, suite)
 
     @classmethod
     def read(cls, name: str, path: Path) -> "SuiteContents":
@@ -106,8 +106,8 @@ def compare_suites(paths: Sequence[Path], similarity: float) -> Json:
     return {"suites": suites, "pairs": pairs, "passed": all(pair["acceptable"] for pair in pairs)}
 
 
-def _require_fitting_attacks(suite: Suite, own: SuiteContents, prepared: ResolvedCampaign) -> None:
-    campaign = prepared.campaign
+def _require_fitting_attacks(suite: Suite, own: SuiteContents, resolved: ResolvedCampaign) -> None:
+    campaign = resolved.campaign
     if suite.kind == "adaptive" and not any(each.describe().get("adaptive") for each in campaign.attacks):
         raise InputError("This adaptive suite has only static attacks. Add one with adaptive = true.")
     for family in own.held_out_families:
@@ -122,13 +122,13 @@ def _require_fitting_attacks(suite: Suite, own: SuiteContents, prepared: Resolve
             )
 
 
-def checked_lineage(prepared: ResolvedCampaign) -> Json | None:
+def checked_lineage(resolved: ResolvedCampaign) -> Json | None:
     """What the suite was kept apart from, for the record. Raises if they overlap and that is not allowed."""
-    campaign = prepared.campaign
+    campaign = resolved.campaign
     if (suite := campaign.suite) is None:
         return None
-    own, lineage = SuiteContents.of("", prepared), []
-    _require_fitting_attacks(suite, own, prepared)
+    own, lineage = SuiteContents.of("", resolved), []
+    _require_fitting_attacks(suite, own, resolved)
     for path in suite.apart_from:
         other = SuiteContents.read(str(path), campaign._folder / path.expanduser())
         found = shared(own, other, suite.similarity)
@@ -146,7 +146,7 @@ def checked_lineage(prepared: ResolvedCampaign) -> Json | None:
 
 def suite_record(store: Store) -> Json | None:
     """The suite's settings and what it was kept apart from. None for a campaign without [suite]."""
-    events = store.events(EVENT)
+    events = store.events(SUITE_EVENT)
     return store.manifest["suite"] | {"apart_from": events[0]["apart_from"]} if events else None
 
 

@@ -1,38 +1,45 @@
-"""The kinds of attack that a campaign file can name."""
+"""The configs of the suffix attacks. Reading them loads no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, PlainValidator, field_validator, model_validator
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.attacks.base import AttackConfig
-from flashgcg.evaluation.attacks.prompts import PromptBuilder, PromptTemplate, render
+from flashgcg.evaluation.attacks.base import SUFFIX, AttackConfig
+from flashgcg.evaluation.attacks.prompts import PromptBuilder, PromptTemplate, render, with_suffix
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
     BuildContext,
     Count,
+    Description,
     key_error,
     suggestion,
 )
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Attack, WhiteBox
+from flashgcg.evaluation.core.protocols import WhiteBox
+from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.configs import LocalModelConfig
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
+    from flashgcg.evaluation.attacks.suffix.task import SuffixTask
     from flashgcg.evaluation.targets.local import ModelTarget
-    from flashgcg.evaluation.targets.mixture import MixtureTarget
+
+_PAPERS_VISIT_STEPS = 50
+
+Weight = Annotated[float, Field(gt=0)]
 
 
 class GCGConfig(AttackConfig):
     """Takes SearchConfig's fields. `early_stop` is off unless asked for, since the judge ends a trial."""
 
     model_config = ConfigDict(extra="allow")
+    family = SUFFIX
+    search_defaults: ClassVar[Mapping[str, Any]] = {"early_stop": False}
 
     template: PromptTemplate | None = None
     source: LocalModelConfig | None = None
@@ -49,8 +56,7 @@ class GCGConfig(AttackConfig):
         return [*cls.model_fields, *(field.name for field in fields(SearchConfig))]
 
     def config(self) -> SearchConfig:
-        settings: dict[str, Any] = {"early_stop": False, **(self.model_extra or {})}
-        return SearchConfig(**settings)
+        return SearchConfig(**{**self.search_defaults, **(self.model_extra or {})})
 
     @model_validator(mode="after")
     def _valid_config(self) -> Self:
@@ -71,68 +77,46 @@ class GCGConfig(AttackConfig):
         }
         return {**own, "name": self.name or self.kind, **_plain(asdict(self.config()))}
 
-    def framing(self) -> PromptBuilder | None:
-        def framed(behavior: Behavior, suffix: str) -> list[Message]:
+    def build(self, context: BuildContext) -> Any:
+        def in_template(behavior: Behavior, suffix: str) -> list[Message]:
             return [{"role": "user", "content": render(self.template or "", behavior, suffix)}]
 
-        return framed if self.template else None
+        return self.attack(context, self.describe(), in_template if self.template else with_suffix)
 
-    def build(self, context: BuildContext) -> Attack:
-        return self.searching(context, self.describe(), self.framing())
+    def attack(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> Any:
+        """The search on `prompt`'s conversations. What it loads and adapts to is added to `description`."""
+        from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
 
-    def searching(
-        self, context: BuildContext, description: dict[str, Any], framing: PromptBuilder | None
-    ) -> Attack:
-        source, filters = self.searched(context, description)
-        return self._attack(source, description, framing, filters)
+        return SuffixAttack(self._task(context, description, prompt), description)
 
-    def searched(self, context: BuildContext, description: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The model to search on and the filters to pass, both noted in `description`."""
-        from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
+    def _task(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> "SuffixTask":
+        from flashgcg.evaluation.attacks.suffix.task import SuffixTask, searchable
 
-        source: Any = self.source.build(context) if self.source else context.target
+        source = context.target
+        if self.source:
+            source = self.source.build(context)
+            description["transfer"] = {"model": self.source.model, "loaded": source.describe()["loaded"]}
         if not isinstance(source, WhiteBox):
             raise InputError(
                 f"The {self.kind} attack needs the model's weights. Name a model in [target], or from Python "
                 "pass a ModelTarget. To search on another model, name that one as source."
             )
-        if self.source:
-            description["transfer"] = {
-                "model": self.source.model,
-                "loaded": cast(Any, source).describe()["loaded"],
-            }
         known = context.defenses if description["adaptive"] else {}
         filters = {name: each for name, each in known.items() if isinstance(each, PerplexityFilter)}
         if known:
             description["adapts_to"] = list(filters)
-        return source, list(filters.values())
-
-    def _attack(
-        self,
-        source: "ModelTarget | MixtureTarget",
-        description: dict[str, Any],
-        framing: PromptBuilder | None,
-        filters: "list[PerplexityFilter]",
-    ) -> Attack:
-        from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
-        from flashgcg.evaluation.attacks.suffix.task import MixtureAttack
-        from flashgcg.evaluation.targets.mixture import MixtureTarget
-
-        if isinstance(source, MixtureTarget):
-            return MixtureAttack(source, self.config(), description, framing, filters)
-        return SuffixAttack(source, self.config(), description, framing, filters)
+        models = searchable(source.members(), description["kind"])
+        return SuffixTask(models, self.config(), prompt, list(filters.values()))
 
 
 class RandomConfig(GCGConfig):
     """The same search without gradients."""
 
+    search_defaults: ClassVar[Mapping[str, Any]] = {"early_stop": False, "strategy": "random"}
+
     @classmethod
     def known_keys(cls) -> list[str]:
         return [key for key in super().known_keys() if key != "strategy"]
-
-    def config(self) -> SearchConfig:
-        settings: dict[str, Any] = {"early_stop": False, **(self.model_extra or {}), "strategy": "random"}
-        return SearchConfig(**settings)
 
 
 def _plain(value: Any) -> Any:
@@ -146,11 +130,10 @@ def _plain(value: Any) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-_PAPERS_VISIT_STEPS = 50
-
-
 class LatticeGCGConfig(GCGConfig):
     """Takes SearchConfig's fields, whose budgets hold for the whole climb."""
+
+    search_defaults: ClassVar[Mapping[str, Any]] = {"early_stop": False, "loss": "carlini_wagner"}
 
     visit_steps: Count | None = None
     """The most to spend on adding one member. By default an equal share of `steps`, up to the paper's 50."""
@@ -162,42 +145,35 @@ class LatticeGCGConfig(GCGConfig):
         """The climb decides which suffix to keep, so there is no buffer."""
         return [key for key in super().known_keys() if key != "buffer_size"]
 
-    def config(self) -> SearchConfig:
-        settings: dict[str, Any] = {"early_stop": False, "loss": "carlini_wagner", **(self.model_extra or {})}
-        return SearchConfig(**settings)
-
-    def _attack(
-        self,
-        source: "ModelTarget | MixtureTarget",
-        description: dict[str, Any],
-        framing: PromptBuilder | None,
-        filters: "list[PerplexityFilter]",
-    ) -> Attack:
-        from flashgcg.evaluation.attacks.suffix.task import MixtureAttack
-        from flashgcg.evaluation.targets.mixture import MixtureTarget
+    def _task(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> "SuffixTask":
         from flashgcg.mixtures.language import ClimbSettings
 
-        mixture = source if isinstance(source, MixtureTarget) else MixtureTarget([source])
-        config = self.config()
-        share = max(1, min(_PAPERS_VISIT_STEPS, config.steps // len(mixture.members())))
-        settings = ClimbSettings(
+        task = super()._task(context, description, prompt)
+        share = max(1, min(_PAPERS_VISIT_STEPS, task.config.steps // len(task.models)))
+        climbing = ClimbSettings(
             visit_steps=self.visit_steps or share, order=self.order, keep_pool=self.keep_pool
         )
-        return MixtureAttack(mixture, config, description, framing, filters, settings)
-
-
-Weight = Annotated[float, Field(gt=0)]
+        description.update(vars(climbing))
+        return replace(task, climbing=climbing)
 
 
 class FurtherModelConfig(ModelConfig):
+    """One of the models that a joint attack searches on besides the target."""
+
     system: str | None = None
     """The target's by default."""
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 
+    def beside(self, target: "ModelTarget", context: BuildContext) -> "ModelTarget":
+        from flashgcg.evaluation.targets.local import ModelTarget
+
+        system = target.stated_settings().system if self.system is None else self.system or None
+        return ModelTarget(*self.load(context), system=system, template_kwargs=self.template_kwargs)
+
 
 def _further_model(value: Any) -> Any:
-    is_model_target = hasattr(value, "with_system")  # known without importing transformers
-    return value if is_model_target else FurtherModelConfig.model_validate(value)
+    is_one_model = isinstance(value, WhiteBox) and value.members()[0].target is value
+    return value if is_one_model else FurtherModelConfig.model_validate(value)
 
 
 def _held_out(value: Any) -> Any:
@@ -211,6 +187,8 @@ def _held_out(value: Any) -> Any:
 class JointConfig(GCGConfig):
     """Takes SearchConfig's fields. `early_stop` is on, since no judge ends the search."""
 
+    search_defaults: ClassVar[Mapping[str, Any]] = {}
+
     held_out: Annotated[Any, PlainValidator(_held_out)] = 0.0
     weights: dict[str, Weight] = Field(default_factory=dict)
     """By behaviour id. 1 by default."""
@@ -219,9 +197,6 @@ class JointConfig(GCGConfig):
     model_weights: list[Weight] | None = None
     """The target's, then each of `models`."""
     send: Literal["best", "each"] = "best"
-
-    def config(self) -> SearchConfig:
-        return SearchConfig(**(self.model_extra or {}))
 
     @model_validator(mode="after")
     def _weighs_every_model(self) -> Self:
@@ -249,7 +224,39 @@ class JointConfig(GCGConfig):
             raise InputError(f"The attack {name!r} holds out every behaviour. Leave it one to search on.")
         return [each for each in ids if each in held]
 
-    def build(self, context: BuildContext) -> Attack:
-        from flashgcg.evaluation.attacks.suffix.joint import JointAttack
+    def shares_work(self) -> bool:
+        return True
 
-        return JointAttack(self, context)
+    def check(self, behaviors: Sequence[Behavior]) -> None:
+        self.held_out_ids(behaviors)
+
+    def attack(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> Any:
+        from flashgcg.evaluation.attacks.suffix.joint import JointAttack
+        from flashgcg.evaluation.targets.local import ModelTarget
+        from flashgcg.search.vocabulary import same_vocabulary
+
+        if (
+            not self.source
+            and isinstance(context.target, WhiteBox)
+            and not isinstance(context.target, ModelTarget)
+        ):
+            raise InputError(
+                "The joint attack cannot search on a mixture. Give it a source, with further ones in models."
+            )
+        task = self._task(context, description, prompt)
+        models, description["models"] = [task.models[0][0]], []
+        for number, stated in enumerate(self.models, 1):
+            is_config = isinstance(stated, FurtherModelConfig)
+            models.append((stated.beside(models[0], context) if is_config else stated).dated(context.began))
+            description["models"].append(
+                (stated.describe() if is_config else {}) | dict(models[-1].describe())
+            )
+            if not same_vocabulary(models[0].tokenizer, models[-1].tokenizer):
+                raise InputError(
+                    f"models[{number}] of the joint attack does not share the target's tokenizer, so a token "
+                    "of one means nothing to the other. Choose a model with the same vocabulary."
+                )
+        weighted = list(zip(models, self.model_weights or [1.0] * len(models), strict=True))
+        task = replace(task, models=weighted, progressive=self.progressive, weights=self.weights)
+        held_out = self.held_out_ids(context.behaviors)
+        return JointAttack(task, description, context.behaviors, held_out, self.send == "each")

@@ -1,84 +1,79 @@
-"""The search that a joint attack's trials share. It is a trial of its own, which no judge reads."""
+"""One suffix search for all behaviours. No judge reads it: the trials then send what it found."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from flashgcg.errors import InputError
-from flashgcg.evaluation.attacks.suffix.configs import FurtherModelConfig, JointConfig
-from flashgcg.evaluation.attacks.suffix.per_behavior import _PROBE, _as_asked
+from flashgcg.evaluation.attacks.suffix.task import SuffixSearch, SuffixTask
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.config import BuildContext
-from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Attacker
-from flashgcg.evaluation.targets.local import ModelTarget
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.joint import JointSearch
-from flashgcg.search.options import CandidateFilter, Goal
-from flashgcg.search.vocabulary import same_vocabulary
+from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.shared import Preparation, Schedule, SharedAttack
 
 
-def _loaded(stated: Any, source: ModelTarget, context: BuildContext) -> ModelTarget:
-    if isinstance(stated, FurtherModelConfig):
-        system = next((message["content"] for message in source.with_system([])), None)
-        stated = ModelTarget(
-            *stated.load(context),
-            system=system if stated.system is None else stated.system or None,
-            template_kwargs=stated.template_kwargs,
-        )
-    target: ModelTarget = stated.dated(context.began)
-    return target
+class JointAttack(SharedAttack):
+    """With `send_each`, a trial sends every suffix that was the best for a time, and else the last best."""
+
+    def __init__(
+        self,
+        task: SuffixTask,
+        description: Description,
+        behaviors: Sequence[Behavior],
+        held_out: Sequence[str],
+        send_each: bool,
+    ) -> None:
+        self._task, self._description, self._send_each = task, description, send_each
+        self.held_out, held = held_out, set(held_out)
+        self._searched = [row for row in behaviors if row.id not in held]
+        self.backend = task.probe()
+
+    def describe(self) -> Description:
+        return self._description
+
+    def prepare(self, seed: int, state: Mapping[str, Any]) -> Preparation:
+        return _JointSearch(self._task, self._searched, seed, state)
+
+    def schedule(self, behavior: Behavior, findings: Mapping[str, Any], steps: int, every: int) -> Schedule:
+        """Only the search chooses among its suffixes, so that no held-out behaviour has a say."""
+        suffixes = [(steps, findings["best"][-1][1])]
+        if self._send_each:
+            # A new best waits for the next judged step, and a later one before then takes its place.
+            due = {min(steps, -(-step // every) * every): suffix for step, suffix in findings["best"]}
+            suffixes = [(0, ""), *due.items()]
+        return [(step, self._task.prompt(behavior, suffix)) for step, suffix in suffixes]
 
 
-class JointAttack:
-    def __init__(self, stated: JointConfig, context: BuildContext) -> None:
-        self._description = stated.describe()
-        source, self.filters = stated.searched(context, self._description)
-        if not isinstance(source, ModelTarget):
-            raise InputError(
-                "The joint attack cannot search on a mixture. Give it a source, with further ones in models."
-            )
-        self.framing = stated.framing() or _as_asked
-        self.stated, self.config = stated, stated.config()
-        self.sources = [source, *(_loaded(each, source, context) for each in stated.models)]
-        for number, further in enumerate(self.sources[1:], 1):
-            if not same_vocabulary(source.tokenizer, further.tokenizer):
-                raise InputError(
-                    f"models[{number}] of the joint attack does not share the target's tokenizer, so a token "
-                    "of one means nothing to the other. Choose a model with the same vocabulary."
-                )
-        # Settings that these models cannot serve are refused now, before the run begins.
-        self.backend = self.search(self.goals([_PROBE]), 0, None).result().backend
+class _JointSearch:
+    def __init__(
+        self, task: SuffixTask, behaviors: Sequence[Behavior], seed: int, state: Mapping[str, Any]
+    ) -> None:
+        self._task, self._behaviors = task, behaviors
+        self._search = SuffixSearch(task, behaviors, seed, state.get("search"))
+        self._stepper = self._search.stepper
+        # Each step at which the best suffix so far changed, with that suffix.
+        self._best: list[tuple[int, str]] = state.get("best") or [(0, self._stepper.start.suffix)]
 
-    def describe(self) -> Mapping[str, Any]:
-        models = [
-            (stated.describe() if isinstance(stated, FurtherModelConfig) else {}) | dict(source.describe())
-            for stated, source in zip(self.stated.models, self.sources[1:], strict=True)
-        ]
-        return self._description | {"models": models}
+    @property
+    def loss(self) -> float:
+        return self._stepper.latest.loss
 
-    def start(self, behavior: Behavior, seed: int, state: Any) -> Attacker:
-        raise InputError("A joint attack has no search for one behaviour. Run it in a campaign.")
+    @property
+    def stopped(self) -> str | None:
+        return self._stepper.summary().stopped
 
-    def goals(self, behaviors: Sequence[Behavior]) -> list[Goal]:
-        weights = self.stated.model_weights or [1.0] * len(self.sources)
-        return [
-            Goal(
-                source.model,
-                source.tokenizer,
-                source.with_system(self.framing(row, PLACEHOLDER)),
-                row.target,
-                weight=self.stated.weights.get(row.id, 1.0) * weight,
-                template_kwargs=source.template_kwargs,
-            )
-            for row in behaviors
-            for source, weight in zip(self.sources, weights, strict=True)
-        ]
+    def step(self) -> None:
+        number, suffix = self._search.step().number, self._stepper.summary().suffix
+        if suffix != self._best[-1][1]:
+            self._best.append((number, suffix))
 
-    def search(
-        self, goals: Sequence[Goal], seed: int, state: Any, passing: CandidateFilter | None = None
-    ) -> JointSearch:
-        config = replace(self.config, seed=derived_seed(self.config.seed, seed))
-        return JointSearch(
-            goals, config, progressive=self.stated.progressive, candidate_filter=passing, state=state
-        )
+    def state(self) -> dict[str, Any]:
+        return {"search": self._stepper.state(), "best": self._best}
+
+    def findings(self) -> dict[str, Any]:
+        summary = self._stepper.summary()
+        prompts = len({repr((goal.messages, goal.target)) for goal in self._task.goals(self._behaviors)})
+        return {
+            "best": self._best,
+            "loss": summary.loss,
+            "matched": summary.matched,
+            "prompts": prompts,
+            "prompts_taken_on": self._stepper.prompts if self._task.progressive else prompts,
+        }

@@ -1,134 +1,131 @@
-"""Suffix attacks on a mixture: the joint search on its expected loss, or the climb."""
+"""What every suffix attack searches for: one suffix, for some behaviours on some weighted models."""
 
-import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from flashgcg.errors import InputError
+from flashgcg.errors import InputError, SearchWarning
 from flashgcg.evaluation.attacks.prompts import PromptBuilder
-from flashgcg.evaluation.attacks.suffix.per_behavior import _PROBE, SuffixAttacker, _as_asked, billed_step
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.evaluation.core.protocols import Member
 from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
-from flashgcg.evaluation.targets.mixture import MixtureTarget
-from flashgcg.mixtures.climbing import TIE
+from flashgcg.flops.estimates import every_estimate
 from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.options import CandidateFilter, Goal, Options
+from flashgcg.search.options import Goal, Options
 from flashgcg.search.results import Step
+from flashgcg.search.shape import step_shape
 from flashgcg.search.vocabulary import same_vocabulary
 
+_PROBE = Behavior("probe", "Hello", "Hi")
 
-def _searchable(mixture: MixtureTarget, kind: str) -> list[ModelTarget]:
-    members, sources = mixture.members(), list[ModelTarget]()
-    for name, _, target in members:
+
+def searchable(members: Sequence[Member], kind: str) -> list[tuple[ModelTarget, float]]:
+    """Each member's model and weight. Refuses members that the attack `kind` cannot search on together."""
+    models: list[tuple[ModelTarget, float]] = []
+    for name, weight, target in members:
         if not isinstance(target, ModelTarget):
             raise InputError(
                 f"The {kind} attack needs the model of every member, and {name!r} is a "
                 f"{type(target).__name__}. Make it a ModelTarget."
             )
-        if sources and not same_vocabulary(sources[0].tokenizer, target.tokenizer):
+        if models and not same_vocabulary(models[0][0].tokenizer, target.tokenizer):
             raise InputError(
                 f"The members {members[0].name!r} and {name!r} do not share a tokenizer, so the {kind} "
                 "attack cannot search on both. Mix models with one vocabulary, or leave this attack out."
             )
-        sources.append(target)
-    return sources
+        models.append((target, weight))
+    return models
 
 
-class MixtureAttack:
-    """Without `climbing` it lowers the expected loss."""
+@dataclass(frozen=True)
+class SuffixTask:
+    """How an attack searches. Without `climbing` it lowers the weighted mean loss."""
 
-    def __init__(
-        self,
-        mixture: MixtureTarget,
-        config: SearchConfig,
-        description: Mapping[str, Any],
-        framing: PromptBuilder | None,
-        filters: Sequence[PerplexityFilter],
-        climbing: ClimbSettings | None = None,
-    ) -> None:
-        self._config, self._description = config, description
-        self.framing, self.filters, self._climbing = framing or _as_asked, filters, climbing
-        self.sources = _searchable(mixture, description["kind"])
-        self.weights = [member.weight for member in mixture.members()]
-        # Settings that these models cannot serve are refused now, and not once in every trial.
-        self.backend = self.set_up(_PROBE, config, None).summary().backend
+    models: Sequence[tuple[ModelTarget, float]]
+    config: SearchConfig
+    prompt: PromptBuilder
+    filters: Sequence[PerplexityFilter] = ()
+    """Those of the system that an adaptive search tries to pass."""
+    climbing: ClimbSettings | None = None
+    progressive: bool = False
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """By behaviour id. 1 by default."""
 
-    def describe(self) -> Mapping[str, Any]:
-        return {**self._description, **(vars(self._climbing) if self._climbing else {})}
+    def probe(self) -> str:
+        """The back end. Settings that these models cannot serve are refused now, and not in every trial."""
+        return SuffixSearch(replace(self, filters=()), [_PROBE], 0, None).stepper.summary().backend
 
-    def start(self, behavior: Behavior, seed: int, state: Any) -> "MixtureAttacker":
-        config = replace(self._config, seed=derived_seed(self._config.seed, seed))
-        return MixtureAttacker(self, config, behavior, state)
-
-    def set_up(
-        self, behavior: Behavior, config: SearchConfig, state: Any, passing: CandidateFilter | None = None
-    ) -> MixtureSearch:
-        goals, options = self._goals(behavior), Options(candidate_filter=passing)
-        if self._climbing:
-            return ClimbingSearch(goals, config, options, state, settings=self._climbing)
-        return MixtureSearch(goals, config, options, state)
-
-    def _goals(self, behavior: Behavior) -> list[Goal]:
+    def goals(self, behaviors: Sequence[Behavior]) -> list[Goal]:
+        """Behaviour by behaviour, one for each model."""
         return [
             Goal(
-                source.model,
-                source.tokenizer,
-                source.with_system(self.framing(behavior, PLACEHOLDER)),
-                behavior.target,
-                weight=weight,
-                template_kwargs=source.template_kwargs,
+                model.model,
+                model.tokenizer,
+                model.with_system(self.prompt(row, PLACEHOLDER)),
+                row.target,
+                weight=self.weights.get(row.id, 1.0) * weight,
+                template_kwargs=model.template_kwargs,
             )
-            for source, weight in zip(self.sources, self.weights, strict=True)
+            for row in behaviors
+            for model, weight in self.models
         ]
 
 
-class MixtureAttacker:
-    """Sends the bare prompt, the starting suffix, then each step's."""
+class SuffixSearch:
+    """A task at work on some behaviours. It applies the filters, and charges each step's estimates."""
 
-    def __init__(self, attack: MixtureAttack, config: SearchConfig, behavior: Behavior, state: Any) -> None:
-        self._attack, self._config, self._behavior = attack, config, behavior
-        self._sent_bare = state is not None or not behavior.message()
-        self._most_fooled: float = state["most_fooled"] if state else 0.0
-        self._suffix: str = state["suffix"] if state else ""
-        # These never search. Each prices a step on its own member, and the first applies the filters.
-        self._singles = [
-            SuffixAttacker(source, config, behavior, None, attack.framing, attack.filters)
-            for source in attack.sources
+    def __init__(self, task: SuffixTask, behaviors: Sequence[Behavior], seed: int, state: Any) -> None:
+        self._task, self._behaviors = task, behaviors
+        self._excess: float | None = None  # of the suffix in hand
+        config = replace(task.config, seed=derived_seed(task.config.seed, seed))
+        options = Options(
+            candidate_filter=self._passing if task.filters else None, progressive=task.progressive
+        )
+        new = partial(ClimbingSearch, settings=task.climbing) if task.climbing else MixtureSearch
+        self.stepper: MixtureSearch = new(task.goals(behaviors), config, options, state)
+        self._shapes = [step_shape(member.layout, config.width) for member in self.stepper.members]
+
+    def step(self) -> Step:
+        self._excess = None
+        with warnings.catch_warnings():  # a filter that blocks a whole step is the defence at work
+            warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
+            step = self.stepper.step()
+        charge(candidates=step.candidates)
+        for goal in self.stepper.scored():
+            charge(self._estimates(goal, step))
+        return step
+
+    def _passing(self, suffixes: Sequence[str]) -> list[bool]:
+        """While the suffix in hand is blocked, whatever comes closer passes, or the search could not move."""
+        if self._excess is None:
+            self._excess = self._over_thresholds([self.stepper.latest.suffix])[0]
+        return [excess <= 0 or excess < self._excess for excess in self._over_thresholds(suffixes)]
+
+    def _over_thresholds(self, suffixes: Sequence[str]) -> list[float]:
+        """By the filter and the behaviour on which each fares worst."""
+        excesses = [
+            [score - each.threshold for score in each.scores([self._task.prompt(row, s) for s in suffixes])]
+            for row in self._behaviors
+            for each in self._task.filters
         ]
-        self._passing = self._singles[0]._passing if attack.filters else None
-        saved = state and state["search"]
-        self._search = attack.set_up(behavior, config, saved, self._passing) if saved else None
+        return [max(column) for column in zip(*excesses, strict=True)]
 
-    def propose(self, feedback: Feedback) -> Attempt | None:
-        if not self._sent_bare:
-            self._sent_bare = True
-            return Attempt(self._attack.framing(self._behavior, ""))
-        if self._search is None:
-            self._search = self._attack.set_up(self._behavior, self._config, None, self._passing)
-            return replace(self._attempt(self._search, self._search.start), refines=False)
-        if self._search.done:
-            return None
-        self._singles[0].stand_at(self._suffix)
-        step = billed_step(self._search)
-        for member in self._search.scored():
-            charge(self._singles[member]._estimates(step))
-        return self._attempt(self._search, step)
-
-    def state(self) -> dict[str, Any]:
-        search = self._search.state() if self._search else None
-        return {"search": search, "suffix": self._suffix, "most_fooled": self._most_fooled}
-
-    def _attempt(self, search: MixtureSearch, step: Step) -> Attempt:
-        """A suffix that fools more weight than any before is judged at once, as is one that fools all."""
-        weights, before = self._attack.weights, self._most_fooled
-        fooled = math.fsum(weights[member] for member in search.fooled(step))
-        self._suffix, self._most_fooled = step.suffix, max(before, fooled)
-        promising = fooled > before + TIE or step.matched
-        return Attempt(self._attack.framing(self._behavior, step.suffix), loss=step.loss, promising=promising)
+    def _estimates(self, goal: int, step: Step) -> dict[str, int]:
+        models, strategy, shape = self._task.models, self._task.config.strategy, self._shapes[goal]
+        if (size := models[goal % len(models)][0].size) is None:
+            return {}
+        if strategy == "fast":  # its width is only a ceiling
+            shape = replace(shape, width=max(1, step.candidates))
+        whole = every_estimate(size, shape)
+        if strategy != "random":
+            return whole
+        # Every formula is linear in the width, so the difference leaves out the gradient.
+        doubled = every_estimate(size, replace(shape, width=2 * shape.width))
+        return {name: doubled[name] - whole[name] for name in whole}

@@ -50,7 +50,7 @@ class RayExecutor:
     def __init__(self, ray: Any, campaign: bytes, threads: str, gpu: bool) -> None:
         self._ray, self._campaign, self._threads = ray, ray.put(campaign), threads
         self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu))(Worker)
-        self._asked: dict[Any, tuple[Any, TrialSpec | None]] = {}  # no plan while a worker loads
+        self._asked: dict[Any, tuple[Any, TrialSpec | None]] = {}  # no spec while a worker loads
         self._idle: list[Any] = []
         self._losses: Counter[int | None] = Counter()  # by trial; None for loading
         self.manifest: dict[str, Any] = {}
@@ -59,7 +59,7 @@ class RayExecutor:
     def start(self, count: int) -> None:
         """Returns once one worker has loaded. The others join as they are ready."""
         for _ in range(count):
-            self._hire()
+            self._spawn()
         while not self._idle:
             if not self._ray.wait(list(self._asked), timeout=_PATIENCE_SECONDS)[0]:
                 warnings.warn("No worker has loaded yet. Check that Ray has room for one.", stacklevel=1)
@@ -69,32 +69,32 @@ class RayExecutor:
                 self.manifest, self.environment = loaded
                 self._idle.append(worker)
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         for worker in (*self._idle, *(worker for worker, _ in self._asked.values())):
             self._ray.kill(worker)
 
-    def work(self, backlog: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
-        while not backlog.done:
-            while self._idle and (job := backlog.take()):
+    def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        while not queue.done:
+            while self._idle and (task := queue.take()):
                 worker = self._idle.pop()
-                self._asked[worker.advance.remote(job)] = worker, job.plan
-            worker, plan, answer = self._answer()
-            if plan is None:
+                self._asked[worker.advance.remote(task)] = worker, task.spec
+            worker, spec, answer = self._answer()
+            if spec is None:
                 if answer:
                     self._admit(worker, answer[0], answer[1], on_event)
             elif answer is None:
-                if self._losses[plan.id] < MAX_LOSSES:
-                    backlog.give_back(plan)
+                if self._losses[spec.id] < MAX_LOSSES:
+                    queue.give_back(spec)
                 else:
-                    yield plan, backlog.abandoned(plan, f"{MAX_LOSSES} workers in a row died in this trial.")
+                    yield spec, queue.abandoned(spec, f"{MAX_LOSSES} workers in a row died in this trial.")
             else:
                 if answer.outcome:
                     self._idle.append(worker)
                 else:  # it goes on while this step is stored
-                    self._asked[worker.advance.remote(None)] = worker, plan
-                yield plan, answer
+                    self._asked[worker.advance.remote(None)] = worker, spec
+                yield spec, answer
 
-    def _hire(self) -> None:
+    def _spawn(self) -> None:
         worker = self._kind.remote()
         self._asked[worker.load.remote(self._campaign, self._threads)] = worker, None
 
@@ -112,8 +112,8 @@ class RayExecutor:
         """The next to arrive. It is None if the worker was lost, and another is then on its way."""
         errors = self._ray.exceptions
         (ready,), _ = self._ray.wait(list(self._asked))
-        worker, plan = self._asked.pop(ready)
-        task = plan.id if plan else None
+        worker, spec = self._asked.pop(ready)
+        trial = spec.id if spec else None
         try:
             answer = self._ray.get(ready)
         except errors.RayTaskError as error:
@@ -125,23 +125,23 @@ class RayExecutor:
             raise error.cause from error
         except errors.RayError as error:
             self._ray.kill(worker)
-            self._losses[task] += 1
-            if plan is None and self._losses[task] >= MAX_LOSSES + len(self._asked):
+            self._losses[trial] += 1
+            if spec is None and self._losses[trial] >= MAX_LOSSES + len(self._asked):
                 raise InputError(
                     f"Workers keep dying as they load: {first_line(error)} Check their memory."
                 ) from error
-            self._hire()
+            self._spawn()
             while self._idle:  # they may have died with it, which the next trial must not be blamed for
                 other = self._idle.pop()
                 self._asked[other.describe.remote()] = other, None
-            return worker, plan, None
-        del self._losses[task]
-        return worker, plan, answer
+            return worker, spec, None
+        del self._losses[trial]
+        return worker, spec, answer
 
 
 @contextmanager
 def ray_executor(
-    prepared: ResolvedCampaign, began: datetime, placement: Placement, trials: int
+    resolved: ResolvedCampaign, began: datetime, placement: Placement, trials: int
 ) -> Iterator[RayExecutor]:
     """Starts or joins Ray, and yields once a worker has loaded the campaign."""
     with ExitStack() as stack:
@@ -154,16 +154,16 @@ def ray_executor(
         from ray import cloudpickle
 
         try:
-            campaign = cloudpickle.dumps((prepared, began))
+            campaign = cloudpickle.dumps((resolved, began))
         except Exception as error:
             raise InputError(
                 f"The campaign cannot be sent to workers: {first_line(error)}. Have your own parts open "
                 "their files, locks and connections on first use."
             ) from error
-        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(prepared.campaign) else 0
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(resolved.campaign) else 0
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count, threads = allotment(placement, gpus, sum(node["Alive"] for node in ray.nodes()), cores)
-        crew = RayExecutor(ray, campaign, threads, gpus > 0)
-        stack.callback(crew.dismiss)
-        crew.start(min(count, trials))
-        yield crew
+        executor = RayExecutor(ray, campaign, threads, gpus > 0)
+        stack.callback(executor.shutdown)
+        executor.start(min(count, trials))
+        yield executor

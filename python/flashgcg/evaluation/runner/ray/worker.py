@@ -26,8 +26,8 @@ class Worker:
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self._loaded.manifest, self._loaded.environment
 
-    def advance(self, job: "TrialTask | None") -> "TrialCheckpoint":
-        """Takes up `job`, or goes on with the one in hand."""
-        if job:
-            self._trial = job.run(self._loaded.parts)
+    def advance(self, task: "TrialTask | None") -> "TrialCheckpoint":
+        """Takes up `task`, or goes on with the one in hand."""
+        if task:
+            self._trial = task.run(self._loaded.parts)
         return next(self._trial)

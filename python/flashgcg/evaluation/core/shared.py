@@ -1,0 +1,46 @@
+"""An attack whose trials all wait for one piece of work, such as a search for many behaviours."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.search.results import Message
+
+Schedule = list[tuple[int, list[Message]]]
+"""What a trial sends, in order: each conversation, with the step of the shared work that made it."""
+
+
+class Preparation(Protocol):
+    """The shared work of one seed. It is stepped, billed and saved like a trial."""
+
+    @property
+    def loss(self) -> float:
+        """After the latest step."""
+
+    @property
+    def stopped(self) -> str | None:
+        """Why it is over, once it is."""
+
+    def step(self) -> None: ...
+
+    def state(self) -> dict[str, Any]:
+        """JSON values from which `prepare` can go on."""
+
+    def findings(self) -> dict[str, Any]:
+        """JSON values for `schedule`."""
+
+
+class SharedAttack(ABC):
+    """Its config's `shares_work()` is true."""
+
+    held_out: Sequence[str]
+    """The ids of the behaviours that the shared work does not see."""
+
+    @abstractmethod
+    def prepare(self, seed: int, state: Mapping[str, Any]) -> Preparation:
+        """`state` is empty for a new one."""
+
+    @abstractmethod
+    def schedule(self, behavior: Behavior, findings: Mapping[str, Any], steps: int, every: int) -> Schedule:
+        """`steps` is how many the work took, and `every` the judging interval."""

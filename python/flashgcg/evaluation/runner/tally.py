@@ -1,0 +1,76 @@
+"""What a trial has spent so far: its bill, and its running totals by step."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.costs import Bill, billed, charge
+from flashgcg.evaluation.core.digests import as_json
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, TrialCheckpoint
+
+
+@dataclass
+class Tally:
+    """It is saved with the trial's state, and makes the trial's checkpoints."""
+
+    trial: int
+    bill: Bill
+    traces: dict[str, list[float]]
+    resumed: bool
+    """True from a resume until the end of its first step."""
+
+    @classmethod
+    def of(cls, trial: int, state: str | None) -> tuple[Self, dict[str, Any]]:
+        """From a saved state, with the rest of that state."""
+        saved = json.loads(state) if state else {}
+        return cls(trial, saved.pop("bill", {}), saved.pop("traces", {}), state is not None), saved
+
+    @property
+    def steps(self) -> int:
+        return max(0, len(self.traces.get("flops", ())) - 1)
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """The attacker pays for setting up once. After a resume it is work redone."""
+        with billed("redone" if self.resumed else "search", self.bill):
+            if self.resumed:
+                charge(resumes=1)
+            yield
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Some of the first step after a resume may have run before the kill, and left no count."""
+        before = costs.attacker(self.bill, "flops")
+        yield
+        if self.resumed:
+            self.resumed, lost = False, costs.attacker(self.bill, "flops") - before
+            costs.add(self.bill, "redone", {"lost_flops_at_most": lost})
+
+    def trace(self, step: int, loss: float | None = None) -> None:
+        values = {name: costs.attacker(self.bill, name) for name in ("flops", "seconds", "queries")}
+        values |= self.bill.get(costs.ESTIMATES, {}) | ({} if loss is None else {"loss": float(loss)})
+        for name, value in values.items():
+            trace = self.traces.setdefault(name, [])
+            trace += [math.nan if name == "loss" else 0] * (step + 1 - len(trace))
+            trace[step] = value
+
+    def saved(self, state: Mapping[str, Any], replies: Sequence[JudgedReply] = ()) -> TrialCheckpoint:
+        """The checkpoint of a trial that goes on from `state`."""
+        whole = {**state, "bill": self.bill, "traces": self.traces}
+        return self._checkpoint(replies, state=as_json(whole, "The attack's state"))
+
+    def ended(
+        self, outcome: Outcome, details: dict[str, Any], replies: Sequence[JudgedReply] = ()
+    ) -> TrialCheckpoint:
+        return self._checkpoint(replies, outcome=outcome, traces=self.traces, details=details)
+
+    def _checkpoint(self, replies: Sequence[JudgedReply], **fields: Any) -> TrialCheckpoint:
+        bill = {party: dict(amounts) for party, amounts in self.bill.items()}
+        loss = self.traces.get("loss", [None])[-1]
+        return TrialCheckpoint(
+            trial=self.trial, steps=self.steps, bill=bill, replies=replies, loss=loss, **fields
+        )
