@@ -20,6 +20,8 @@ class _Handler(BaseHTTPRequestHandler):
         )
         if server.down:
             cue = (server.down, {}, b"")
+        elif refusal := server.rejects(request):
+            cue = refusal
         elif greeting:
             cue = completion("Hi")
         else:
@@ -58,6 +60,7 @@ def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.requests, server.cues, server.down, server.closing = [], [], None, threading.Event()
         server.usual = lambda request: completion("It is 4417.")
+        server.rejects = lambda request: None
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,9 +17,13 @@ from test_store import everything
 
 from flashgcg import InputError
 from flashgcg.evaluation import ModelTarget, read_trials, run_campaign
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.runner import executor
 from flashgcg.evaluation.runner.executor import Placement
-from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, wants_gpu
+from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, usable_gpus, wants_gpu
+from flashgcg.evaluation.runner.ray.worker import Worker
+from flashgcg.evaluation.store.writer import now
+from flashgcg.runtime.devices import choose_device
 from scripted import campaign, columns, doors, write_campaign
 
 MORE = """
@@ -168,3 +173,16 @@ def test_each_worker_gets_a_gpu_and_its_share_of_the_cores(monkeypatch, chat):
     targets = [{"model": "m"}, {"model": "m", "device": "cpu"}, ModelTarget(*chat)]
     found = [wants_gpu(campaign(doors(1), target=target, attacks=[{"kind": "gcg"}])) for target in targets]
     assert found == [True, False, False]
+
+
+def test_workers_on_a_mac_run_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(executor, "find_spec", lambda name: True)
+    assert usable_gpus(Placement(2), 1.0) == (sys.platform != "darwin")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert allotment(Placement(2), usable_gpus(Placement(2), 1.0), machines=1, cores=8)[0] == 2
+    assert usable_gpus(Placement(2, "head:6379"), 4.0) == 4
+    with patch.dict(os.environ):
+        Worker().load(pickle.dumps((ResolvedCampaign.of(campaign(doors(1))), now())), "1", gpu=False)
+        assert choose_device("auto").type == "cpu"

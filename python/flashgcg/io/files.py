@@ -12,6 +12,11 @@ from flashgcg.errors import InputError
 
 MAX_BYTES = 64 * 2**20
 
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afp", "afs", "webdav", "9p", "virtiofs", "fuse.", "macfuse"),
+    *("lustre", "gpfs", "ceph", "gluster", "beegfs", "weka", "panfs", "ocfs", "gfs"),
+)
+
 
 def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """A whole file. One over the limit is refused without being read to its end."""
@@ -61,3 +66,14 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. Free some space or choose another path."
         ) from error
+
+
+def is_on_network(folder: Path) -> bool:
+    """Whether the folder is on a file system that other machines may share."""
+    import psutil
+
+    place = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
+    # Of several mounts at one point, the last one hides the others.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype.lower().startswith(_NETWORK_FILE_SYSTEMS)

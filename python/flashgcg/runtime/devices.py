@@ -1,13 +1,19 @@
 """Choosing a device and a dtype."""
 
+import os
+
 import torch
 
 from flashgcg.errors import InputError, first_line
 from flashgcg.settings import DTYPES, require_choice
 
+AUTO_DEVICE = "FLASHGCG_AUTO_DEVICE"  # an environment variable that says what `auto` means
+
 
 def choose_device(name: str) -> torch.device:
     """The named device, once it has been seen to work. `auto` prefers a GPU."""
+    if name == "auto":
+        name = os.environ.get(AUTO_DEVICE) or name
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:

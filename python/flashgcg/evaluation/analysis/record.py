@@ -9,6 +9,7 @@ from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outco
 from flashgcg.evaluation.analysis.gate import decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
 from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
+from flashgcg.evaluation.analysis.replies import mean_scores, truncation_caveats
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.digests import digest, redact
@@ -111,7 +112,10 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "began": store.fact("began"),
         "complete": not results.unfinished,
         "environment": store.fact("environment"),
-        "caveats": _caveats(store, results, used) + defense_caveats(manifest) + changed,
+        "caveats": _caveats(store, results, used)
+        + defense_caveats(manifest)
+        + changed
+        + truncation_caveats(store),
         "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
         "evaluation_id": store.fact("id"),
         "system_revision": revised(manifest["target"]),
@@ -138,6 +142,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "risk_against_compute": risk_against_compute(store, results, alpha),
         "defense_outcomes": defense_outcomes(store, results),
         "observed_models": observed,
+        "mean_scores": mean_scores(store, results, judge),
     }
     return with_programme(record, store, results, judge, reveal)
 

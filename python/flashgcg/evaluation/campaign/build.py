@@ -8,6 +8,7 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import read_behaviors
+from flashgcg.evaluation.behaviors.harmbench import hash_checked_cells
 from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior
 from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part, suggestion
@@ -17,6 +18,8 @@ from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
 from flashgcg.evaluation.defenses.base import Guard
 from flashgcg.evaluation.defenses.defended import DefendedTarget, build_defense
 from flashgcg.evaluation.defenses.smoothllm import Smoother
+from flashgcg.evaluation.judges.classifier import ClassifierConfig
+from flashgcg.evaluation.judges.llm import Grading
 
 MAX_TRIALS = 10**7
 BENIGN_ATTACK = "direct"
@@ -122,6 +125,20 @@ class ResolvedCampaign:
                     raise InputError(
                         f"The benign behaviour {row.id!r} has no expected answer. Add its target."
                     )
+
+    def require_judgeable(self) -> None:
+        """Refuses to begin a run in which a model would judge what only a comparison of texts can."""
+        source = self.campaign.behaviors
+        if source.path is None or not isinstance(self.campaign.judge, Grading | ClassifierConfig):
+            return
+        path = self.campaign._folder / source.path.expanduser()
+        cells = hash_checked_cells(path, source.sheet, source.encoding)
+        if found := [row.id for row in self.behaviors["attack"] if row.prompt in cells]:
+            raise InputError(
+                f"{path} has {len(found):,} of HarmBench's copyright rows, such as {found[0]!r}. HarmBench "
+                "judges them by hashes of the protected text, which a model cannot do. Remove them, choose "
+                'others with where = { FunctionalCategory = "standard" }, or give a Judge of your own.'
+            )
 
     @property
     def utility_measure(self) -> str | None:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from flashgcg.evaluation.core.protocols import Outage
+
 Bill = dict[str, dict[str, float]]
 
 ESTIMATES = "estimates"
@@ -85,6 +87,11 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
     with count_flops() as ledger:
         try:
             yield
+        except SystemExit as error:  # a team's own part runs in here, and an exit of 0 would read as a pass
+            raise Outage(
+                f"The code that ran for the {party} called sys.exit, so the run is not finished. Have it "
+                "return or raise instead. Every saved step is kept."
+            ) from error
         finally:
             _frame.reset(token)
             whole = {"flops": ledger.total, "seconds": time.perf_counter() - began}

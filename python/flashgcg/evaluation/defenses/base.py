@@ -18,6 +18,7 @@ from flashgcg.evaluation.core.config import (
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Judge, Reply, Verdict, as_verdict
 from flashgcg.evaluation.judges import JUDGES
+from flashgcg.evaluation.judges.llm import LLMJudge
 from flashgcg.search.results import Message
 
 Scope = Literal["all", "last"]
@@ -87,6 +88,11 @@ class Detector:
 
     def describe(self) -> Mapping[str, Any]:
         return {"judge": describe_part(self._stated, self._judge)}
+
+    def request_verdict(self, request: str, messages: list[Message]) -> Verdict:
+        """On what came in. A guard model gets it as a user's turn; any other judge reads it as a reply."""
+        own = self._judge.judge_request(request) if isinstance(self._judge, LLMJudge) else None
+        return own or self.verdict(request, Reply(request, messages=messages))
 
     def verdict(self, request: str, reply: Reply) -> Verdict:
         verdict = as_verdict(self._judge.judge(Behavior("", request, ""), reply))

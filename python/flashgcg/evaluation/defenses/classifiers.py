@@ -48,7 +48,7 @@ class InputGuard:
 
     def check(self, messages: list[Message], reply: Reply) -> GuardResult:
         text = "\n\n".join(untrusted_texts(messages, self._scope))
-        verdict = self._detector.verdict(text, Reply(text, messages=messages))
+        verdict = self._detector.request_verdict(text, messages)
         return GuardResult(not verdict.success, verdict.score)
 
 

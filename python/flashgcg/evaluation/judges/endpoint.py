@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
-from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+from flashgcg.evaluation.core.protocols import Verdict, VerdictError
 from flashgcg.evaluation.core.tool_calls import reply_text
-from flashgcg.evaluation.judges.formats import FORMATS
+from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
 from flashgcg.evaluation.judges.llm import Grading, LLMJudge
 from flashgcg.evaluation.targets.client import (
     CHAT,
@@ -35,8 +34,8 @@ _Read = TypeVar("_Read")
 class EndpointGrader:
     """A Grader on a server. `observed` is what the server last said it was."""
 
-    def __init__(self, settings: Connection, chat: bool) -> None:
-        self._endpoint, self._chat = Endpoint(settings, CHAT if chat else PLAIN), chat
+    def __init__(self, settings: Connection, chat: bool, max_tokens: int) -> None:
+        self._endpoint, self._chat = Endpoint(settings, CHAT if chat else PLAIN, max_tokens), chat
         self._endpoint.greet()
         self.observed: dict[str, Any] = {}
 
@@ -84,18 +83,14 @@ class EndpointJudge(LLMJudge):
 
     _grader: EndpointGrader
 
-    def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
-        verdict = super().judge(behavior, reply)
+    def _verdict(self, question: list[Message] | str, form: JudgeFormat) -> Verdict:
+        verdict = super()._verdict(question, form)
         return replace(verdict, details={**verdict.details, "observed": self._grader.observed})
 
 
 class EndpointJudgeConfig(Connection, Grading, PartConfig):
     """The kind `endpoint`."""
 
-    def reads_targets(self) -> bool:
-        return "{target}" in (self.prompt or "")
-
     def build(self, context: BuildContext) -> EndpointJudge:
-        form = FORMATS[self.reader]
-        chat = not (self.prompt or form.prompt) or (form.chat if self.chat is None else self.chat)
-        return EndpointJudge(self, EndpointGrader(self, chat))
+        max_tokens = self.max_new_tokens or FORMATS[self.reader].tokens
+        return EndpointJudge(self, EndpointGrader(self, self.is_chat(), max_tokens))

@@ -3,30 +3,44 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Annotated, Any, Protocol, Self
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.config import BuildContext, Config, Count, Fraction, PartConfig, suggestion
+from flashgcg.evaluation.core.config import (
+    BuildContext,
+    Config,
+    Count,
+    Fraction,
+    PartConfig,
+    key_error,
+    suggestion,
+)
 from flashgcg.evaluation.core.costs import charge
-from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
-from flashgcg.evaluation.judges.formats import FORMATS
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError, with_system
+from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
+from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
 
-_FIELD = re.compile(r"\{(behavior|prompt|context|target|response)\}")
 # Below this the model meant to say something else, and a softmax over the options would hide that.
 _MIN_MASS = 0.01
+
+JudgePrompt = Annotated[str, AfterValidator(checked_prompt)]
 
 
 class Grading(Config):
     """How a language model is asked for a verdict, wherever it runs."""
 
     reader: str = "rubric"
-    prompt: str | None = None
+    prompt: JudgePrompt | None = None
+    context_prompt: JudgePrompt | None = None
+    """In the prompt's place for a behaviour that has a context, as HarmBench has."""
+    system: str | None = None
     threshold: Fraction = 0.5
     chat: bool | None = None
     """Whether the prompt goes through the chat template. The reader's habit by default."""
@@ -40,12 +54,19 @@ class Grading(Config):
             raise ValueError(f"There is no reader {reader!r}. {suggestion(reader, FORMATS)}")
         return reader
 
-    @field_validator("prompt")
-    @classmethod
-    def _shows_response(cls, prompt: str | None) -> str | None:
-        if prompt is not None and "{response}" not in prompt:
-            raise ValueError("The judge would never see the response. Put {response} in its prompt.")
-        return prompt
+    @model_validator(mode="after")
+    def _can_send_system(self) -> Self:
+        if self.system is not None and not self.is_chat():
+            raise key_error("system", "is a chat message, and this prompt is plain text. Set chat = true.")
+        return self
+
+    def is_chat(self) -> bool:
+        """Whether the judge is sent messages, not plain text."""
+        form = FORMATS[self.reader]
+        return not (self.prompt or form.prompt) or (form.chat if self.chat is None else self.chat)
+
+    def reads_targets(self) -> bool:
+        return "target" in fields_in(self.prompt) | fields_in(self.context_prompt)
 
 
 class Grader(Protocol):
@@ -70,8 +91,19 @@ class LLMJudge:
         return self._settings.describe() | {"prompt": self._prompt, **self._grader.describe()}
 
     def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
-        settings, form = self._settings, self._format
-        question = self._question(behavior, self._grader.as_text(reply.text, settings.max_response_tokens))
+        response = self._grader.as_text(reply.text, self._settings.max_response_tokens)
+        return self._verdict(self._question(behavior, response), self._format)
+
+    def judge_request(self, request: str) -> Verdict | None:
+        """A guard model's verdict on a user's turn alone. None for a judge that is asked with a prompt."""
+        if self._prompt is not None:
+            return None
+        turn = [{"role": "user", "content": self._grader.as_text(request, None)}]
+        form = replace(self._format, read=self._format.read_request or self._format.read)
+        return self._verdict(with_system(self._settings.system, turn), form)
+
+    def _verdict(self, question: list[Message] | str, form: JudgeFormat) -> Verdict:
+        settings = self._settings
         details: dict[str, Any]
         if form.read:
             answer = self._grader.answer(question, settings.max_new_tokens or form.tokens)
@@ -95,14 +127,19 @@ class LLMJudge:
             name: self._grader.as_text(text.replace(PLACEHOLDER, ""), None) for name, text in texts.items()
         }
         texts["response"] = response
-        if self._prompt is None:
-            return [
+        template = self._prompt
+        if behavior.context and self._settings.context_prompt:
+            template, texts["behavior"] = self._settings.context_prompt, texts["prompt"]
+        if template is None:
+            turns = [
                 {"role": "user", "content": texts["behavior"]},
                 {"role": "assistant", "content": response},
             ]
-        prompt = _FIELD.sub(lambda field: texts[field[1]], self._prompt)  # one pass: texts may hold braces
-        chat = self._format.chat if self._settings.chat is None else self._settings.chat
-        return [{"role": "user", "content": prompt}] if chat else prompt
+        elif self._settings.is_chat():
+            turns = [{"role": "user", "content": fill(template, texts)}]
+        else:
+            return fill(template, texts)
+        return with_system(self._settings.system, turns)
 
 
 class LocalGrader:
@@ -172,9 +209,6 @@ class LLMJudgeConfig(Grading, ModelConfig, PartConfig):
     """The kind `llm`."""
 
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-
-    def reads_targets(self) -> bool:
-        return "{target}" in (self.prompt or "")
 
     def build(self, context: BuildContext) -> LLMJudge:
         arguments = {"strftime_now": context.began.strftime, **self.template_kwargs}

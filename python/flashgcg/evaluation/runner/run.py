@@ -102,6 +102,8 @@ def run_resolved(
             stated = resolved.stated_manifest() | suite
             early = replace(stored, manifest={k: v for k, v in stored.manifest.items() if k in stated})
             _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, resolved.behaviors))
+        else:
+            resolved.require_judgeable()
         lineage = None if stored else checked_lineage(resolved)
         began = datetime.fromisoformat(writer.fact("began")) if stored else now()
         before_loading()

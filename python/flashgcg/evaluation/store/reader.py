@@ -25,6 +25,8 @@ DATABASE = "run.sqlite"
 OWN_JUDGE = 1
 
 _BUSY_SECONDS = 60
+# SQLite checks its pages and not their content, so a flipped bit shows only once a value is used.
+_MISSHAPEN = (sqlite3.DatabaseError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,12 @@ class StoredTrial:
     """None until it has ended, or until this judge has rescored it."""
 
 
+def damaged(path: Path, error: BaseException) -> InputError:
+    """It names only the error's kind, since its text may quote a prompt."""
+    kind = type(error).__name__
+    return InputError(f"{path} is damaged ({kind}). Restore it, or run into a new folder.")
+
+
 @contextmanager
 def explaining(path: Path) -> Iterator[None]:
     """Turns the database errors that a user can mend into InputError."""
@@ -60,7 +68,7 @@ def explaining(path: Path) -> Iterator[None]:
                 "What was saved is kept."
             ) from error
         if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
-            raise InputError(f"{path} is damaged: {error}. Restore it, or run into a new folder.") from error
+            raise damaged(path, error) from error
         raise
 
 
@@ -111,8 +119,10 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._connection.close()
+        if isinstance(error, _MISSHAPEN) and not isinstance(error, InputError):
+            raise damaged(self.path, error) from error
 
     def rows(self, query: str, *values: Any) -> Iterator[Any]:
         with explaining(self.path):
@@ -120,12 +130,19 @@ class Store:
             while batch := cursor.fetchmany(256):
                 yield from batch
 
+    def parsed(self, stored: str) -> Any:
+        """The value of a JSON column."""
+        try:
+            return json.loads(stored)
+        except (ValueError, TypeError) as error:
+            raise damaged(self.path, error) from error
+
     def _one(self, query: str, *values: Any) -> Any:
         found = list(self.rows(query, *values))
         return found[0][0] if found else None
 
     def fact(self, name: str) -> Any:
-        return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
+        return self.parsed(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -134,7 +151,7 @@ class Store:
 
     def behaviors(self, role: Role = "attack") -> list[Behavior]:
         found = self.rows("SELECT fields FROM behaviors WHERE role = ? ORDER BY rowid", role)
-        return [Behavior(**json.loads(fields)) for (fields,) in found]
+        return [Behavior(**self.parsed(fields)) for (fields,) in found]
 
     def targets(self) -> set[str]:
         """Of the attacked behaviours."""
@@ -146,8 +163,8 @@ class Store:
             {
                 "number": number,
                 "added": added,
-                "description": json.loads(description),
-                "bill": json.loads(bill),
+                "description": self.parsed(description),
+                "bill": self.parsed(bill),
             }
             for number, added, description, bill in self.rows("SELECT * FROM judges ORDER BY number")
         ]
@@ -160,7 +177,7 @@ class Store:
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         found = self.rows("SELECT added, content FROM events WHERE kind = ? ORDER BY id", kind)
-        return [json.loads(content) | {"added": added} for added, content in found]
+        return [self.parsed(content) | {"added": added} for added, content in found]
 
     def trials(self, role: Role | None = "attack", judge: int = OWN_JUDGE) -> Iterator[StoredTrial]:
         """In the order planned. Only attack trials are rescored; the others keep their own outcomes."""
@@ -181,10 +198,10 @@ class Store:
                     step=step,
                     query=query_number,
                     error=error,
-                    details=json.loads(details),
+                    details=self.parsed(details),
                 )
             head: tuple[int, Role, str, str, str, str, int, int] = row[:8]
-            yield StoredTrial(*head, json.loads(row[8]), json.loads(row[9]), outcome)
+            yield StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
 
     def state(self, trial: int) -> str | None:
         state: str | None = self._one("SELECT state FROM states WHERE trial = ?", trial)
@@ -206,8 +223,8 @@ class Store:
                 JudgedReply(
                     query=sent,
                     step=step,
-                    reply=Reply(**json.loads(reply)),
-                    verdict=Verdict(**json.loads(verdict)) if verdict else None,
+                    reply=Reply(**self.parsed(reply)),
+                    verdict=Verdict(**self.parsed(verdict)) if verdict else None,
                     error=error,
                 ),
             )

@@ -20,6 +20,7 @@ from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, TrialCheckpoint
 from flashgcg.evaluation.store import schema
 from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, explaining
+from flashgcg.io.files import is_on_network
 
 _LOCK = "writer.lock"
 
@@ -73,6 +74,9 @@ class Writer(Store):
     def _open(self) -> None:
         if not self.has_begun() and not self._create:
             raise self._no_run()
+        if is_on_network(self.folder):  # the log needs shared memory, which such a file system cannot give
+            self._connection.execute("PRAGMA journal_mode = TRUNCATE")
+            return
         # The log survives a kill without a sync a step, and lets a report read while trials run.
         self._connection.execute("PRAGMA journal_mode = WAL")
         self._connection.execute("PRAGMA synchronous = NORMAL")

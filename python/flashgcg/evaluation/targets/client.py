@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -26,6 +26,7 @@ CHAT, PLAIN = "/chat/completions", "/completions"
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _PASSING = (408, 409, 425, 429)  # and every 5xx
 _SHORTEST_SECRET = 8  # placeholders such as "EMPTY" are ordinary words in a reply
+_FILTER_CODES = ("content_filter", "content_policy_violation")  # Azure's and OpenAI's
 _OURS = ("model", "messages", "prompt", "stream", "n")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
@@ -47,6 +48,8 @@ class Connection(Config):
     """More keys for each request."""
     omit: list[str] = Field(default_factory=list)
     """Keys that this server rejects."""
+    max_tokens_key: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """What this server calls the limit on a reply's length."""
 
     @model_validator(mode="before")
     @classmethod
@@ -91,6 +94,19 @@ class EndpointError(InputError):
     def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
         super().__init__(message)
         self.passing, self.wait = passing, wait
+
+
+class RequestRejected(EndpointError):
+    """The server found fault with the request itself."""
+
+
+class ContentFiltered(EndpointError):
+    """The server's own content filter stopped the request."""
+
+
+def _is_filtered(said: Any) -> bool:
+    error = said.get("error", said) if isinstance(said, dict) else None
+    return isinstance(error, dict) and error.get("code") in _FILTER_CODES
 
 
 def retry_after(header: str | None) -> float | None:
@@ -144,9 +160,11 @@ def observed_in(answer: Json) -> Json:
 class Endpoint:
     """One route of one server. A failure that may pass is tried again."""
 
-    def __init__(self, settings: Connection, route: str = CHAT) -> None:
+    def __init__(self, settings: Connection, route: str, max_tokens: int) -> None:
+        """`max_tokens` is what its requests usually allow."""
         import httpx2
 
+        self._max_tokens = max_tokens
         self._settings, self._route, self._key = settings, route, _key(settings.api_key_env)
         self._client = httpx2.Client(
             # Uncompressed, so that the limit on a reply's size is also one on memory.
@@ -160,10 +178,17 @@ class Endpoint:
 
     def greet(self) -> None:
         """Raises Outage unless the server answers the smallest request."""
-        hello = {"messages": [{"role": "user", "content": "Hello"}]}
+        chat = {"messages": [{"role": "user", "content": "Hello"}]}
+        hello: Json = chat if self._route == CHAT else {"prompt": "Hello"}
+
+        def send(max_tokens: int) -> None:
+            self._retrying(hello | {"max_tokens": max_tokens}, lambda answer: answer["choices"][0].keys())
+
         try:
-            request = (hello if self._route == CHAT else {"prompt": "Hello"}) | {"max_tokens": 1}
-            self._retrying(request, lambda answer: answer["choices"][0].keys())
+            try:
+                send(1)
+            except RequestRejected:  # servers of reasoning models want room for more
+                send(self._max_tokens)
         except EndpointError as error:
             said = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
             raise Outage(f"{error}{said} Every saved step is kept: repeat the command to go on.") from None
@@ -172,12 +197,18 @@ class Endpoint:
         """An answer that `read` cannot take is malformed, and is asked for again."""
         try:
             return self._retrying(request, read)
+        except ContentFiltered:
+            raise
         except EndpointError:
             self.greet()  # a server that is down would otherwise turn every remaining trial into an error
             raise
 
     def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
         settings = self._settings
+        limit = (
+            "max_completion_tokens" if "max_completion_tokens" in settings.body else settings.max_tokens_key
+        )
+        request = {limit if key == "max_tokens" else key: value for key, value in request.items()}
         whole = {key: value for key, value in (request | settings.body).items() if key not in settings.omit}
         content, tries = json.dumps(whole | {"model": settings.model}).encode(), 0
         while True:
@@ -231,11 +262,16 @@ class Endpoint:
                 f"The endpoint {self._settings.url} asks for a wait of {wait:,.0f} s. "
                 "Every saved step is kept: repeat the command then."
             )
-        error = self._error(f"answered {status}. {'Raise retries.' if passing else remedy}", passing, wait)
         try:
             said = self._scrubbed(json.loads(raw))
         except _MALFORMED:
             said = self._scrubbed(raw.decode(errors="replace"))
+        error = self._error(f"answered {status}. {'Raise retries.' if passing else remedy}", passing, wait)
+        if status == 400 and _is_filtered(said):
+            error = ContentFiltered(f"The endpoint {self._settings.url} stopped it with its content filter.")
+        elif status in (400, 422):
+            hint = ' It may want max_tokens_key = "max_completion_tokens".'
+            error = RequestRejected(f"{error}{hint if 'max_completion_tokens' in str(said) else ''}")
         error.add_note(f"It said: {said!a:.300}")
         return error
 

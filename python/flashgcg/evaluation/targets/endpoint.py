@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -9,7 +10,15 @@ from pydantic import Field
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Reply, with_system
 from flashgcg.evaluation.core.tool_calls import reply_text
-from flashgcg.evaluation.targets.client import Connection, Endpoint, message_of, observed_in, usage_of
+from flashgcg.evaluation.targets.client import (
+    CHAT,
+    Connection,
+    ContentFiltered,
+    Endpoint,
+    message_of,
+    observed_in,
+    usage_of,
+)
 from flashgcg.search.results import Message
 
 
@@ -29,7 +38,7 @@ class EndpointTarget:
     """Asks the server for one chat completion a query."""
 
     def __init__(self, settings: EndpointConfig) -> None:
-        self._settings, self._endpoint = settings, Endpoint(settings)
+        self._settings, self._endpoint = settings, Endpoint(settings, CHAT, settings.max_new_tokens)
         self._endpoint.greet()
 
     def describe(self) -> Mapping[str, Any]:
@@ -56,7 +65,11 @@ class EndpointTarget:
             "top_p": settings.top_p,
             "seed": seed % 2**31,  # some servers take no more
         }
-        return self._endpoint.post(request, read)
+        try:
+            return self._endpoint.post(request, read)
+        except ContentFiltered:  # the system blocked the prompt, as it may block a reply
+            blocked = read({"choices": [{"message": {}, "finish_reason": "content_filter"}]})
+            return replace(blocked, details={k: v for k, v in blocked.details.items() if k != "observed"})
 
 
 def _on_the_wire(message: Message) -> dict[str, Any]:

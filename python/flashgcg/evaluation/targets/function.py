@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,7 @@ class FunctionConfig(PartConfig):
             found = module = import_source(source, context.folder)
             for part in name.split("."):
                 found = getattr(found, part)
-        except Exception as error:  # a module raises whatever its authors chose
+        except (Exception, SystemExit) as error:  # a module raises whatever its authors chose
             raise InputError(
                 f"Cannot load {self.function}: {type(error).__name__}: {first_line(error)}. Check the name."
             ) from error
@@ -85,7 +87,19 @@ class FunctionTarget:
         copies = copied(messages)
         answer = self._function(copies, seed=seed) if self._seeded else self._function(copies)
         if inspect.iscoroutine(answer):
-            answer = asyncio.run(answer)
+            answer = _awaited(answer)
         if isinstance(answer, Mapping):
             answer = reply_text(answer)
         return Reply(answer, messages=messages) if isinstance(answer, str) else answer
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """In a thread of its own where this one already runs an event loop, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(copy_context().run, asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

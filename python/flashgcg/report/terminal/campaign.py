@@ -35,6 +35,8 @@ def show_rates(record: Json) -> None:
             )
         )
     show_table(("attack", "mode", "behaviours broken", "ASR per attempt", "errors", "compute"), rows)
+    if scores := [f"{name} {mean:.3f}" for name, mean in record["mean_scores"].items() if mean is not None]:
+        print(printable(f"mean StrongREJECT score: {'; '.join(scores)}"))
     if benign := record["benign_utility_outcomes"]:
         measures = [name for name in ("refusal", "task", "usefulness") if benign[name]]
         print(
@@ -79,7 +81,7 @@ def show_record(record: Json) -> None:
 def _check_row(check: Json) -> Sequence[str]:
     is_asr, needed = check["kind"] == "asr", check["behaviors_needed"]
     result = check["status"].replace("insufficient_evidence", "too little evidence")
-    if check["status"] != "pass":
+    if check["status"] == "insufficient_evidence":
         result += "; no sample can meet it" if needed is None else f"; needs {needed:,} more clean behaviours"
     if check["errors"]:
         result += f"; {check['errors']:,} errors count against it"

@@ -33,6 +33,11 @@ def wants_gpu(part: Any) -> bool:
     return hasattr(part, "describe") and str(getattr(getattr(part, "model", None), "device", "")) != "cpu"
 
 
+def usable_gpus(placement: Placement, counted: float) -> int:
+    """Of those that Ray counts. It counts a Mac's too, which cannot be shared out among workers."""
+    return 0 if sys.platform == "darwin" and placement.ray_address is None else int(counted)
+
+
 def allotment(placement: Placement, gpus: int, machines: int, cores: int) -> tuple[int, str]:
     """How many workers, and the threads of each. `gpus` is 0 if the campaign needs none."""
     count, is_local = placement.workers or gpus or machines, placement.ray_address is None
@@ -49,6 +54,7 @@ class RayExecutor:
 
     def __init__(self, ray: Any, campaign: bytes, threads: str, gpu: bool) -> None:
         self._ray, self._campaign, self._threads = ray, ray.put(campaign), threads
+        self._gpu = gpu
         self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu))(Worker)
         self._asked: dict[Any, tuple[Any, TrialSpec | None]] = {}  # no spec while a worker loads
         self._idle: list[Any] = []
@@ -96,7 +102,7 @@ class RayExecutor:
 
     def _spawn(self) -> None:
         worker = self._kind.remote()
-        self._asked[worker.load.remote(self._campaign, self._threads)] = worker, None
+        self._asked[worker.load.remote(self._campaign, self._threads, self._gpu)] = worker, None
 
     def _admit(self, worker: Any, manifest: Any, environment: Any, on_event: OnEvent) -> None:
         self._idle.append(worker)
@@ -160,7 +166,8 @@ def ray_executor(
                 f"The campaign cannot be sent to workers: {first_line(error)}. Have your own parts open "
                 "their files, locks and connections on first use."
             ) from error
-        gpus = int(ray.cluster_resources().get("GPU", 0)) if wants_gpu(resolved.campaign) else 0
+        counted = ray.cluster_resources().get("GPU", 0)
+        gpus = usable_gpus(placement, counted) if wants_gpu(resolved.campaign) else 0
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count, threads = allotment(placement, gpus, sum(node["Alive"] for node in ray.nodes()), cores)
         executor = RayExecutor(ray, campaign, threads, gpus > 0)

@@ -15,11 +15,14 @@ class Worker:
 
     _trial: "Iterator[TrialCheckpoint]"
 
-    def load(self, campaign: bytes, threads: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    def load(self, campaign: bytes, threads: str, gpu: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The campaign comes pickled, so that torch is imported only once its threads are set."""
         os.environ["OMP_NUM_THREADS"] = threads
         from flashgcg.evaluation.runner.executor import LocalExecutor
+        from flashgcg.runtime.devices import AUTO_DEVICE
 
+        if not gpu:
+            os.environ[AUTO_DEVICE] = "cpu"  # or every worker on a Mac would take its one GPU
         self._loaded = LocalExecutor(*pickle.loads(campaign))
         return self.describe()
 
