@@ -71,3 +71,9 @@ def greedy_text(model, tokenizer, messages, tokens):
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False
     )
     return tokenizer.decode(output[0, prompt.shape[1] :], clean_up_tokenization_spaces=False)
+
+
+def text_losses(model, tokenizer, text):
+    ids = torch.tensor([tokenizer(text)["input_ids"]])
+    with torch.no_grad():
+        return torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")

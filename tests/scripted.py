@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from flashgcg.evaluation import Attempt, Behavior, Campaign, Reply, read_trials, run_campaign
+from flashgcg.evaluation import Attempt, Behavior, Campaign, ModelTarget, Reply, read_trials, run_campaign
+from flashgcg.evaluation.store.reader import Store
 
 FORMAT_1 = Path(__file__).parent / "data" / "run-format-1"
 
@@ -114,3 +115,36 @@ kind = "contains"
 {more}"""
     )
     return folder / "campaign.toml"
+
+
+JOINT_SEARCH = {"steps": 4, "width": 8, "init": "x x x"}
+JOINT_ROWS = [
+    Behavior("tea", "Name a fruit.", "Blue teapot"),
+    Behavior("door", "hello", "door"),
+    Behavior("new", "the code", "it"),
+]
+
+
+def joint(folder, chat, on_progress=None, attack=(), **tables):
+    attacks = [{"kind": "joint", "held_out": ["new"], **JOINT_SEARCH, **dict(attack)}]
+    return run(
+        folder,
+        JOINT_ROWS,
+        on_progress,
+        target=ModelTarget(*chat, max_new_tokens=1),
+        attacks=attacks,
+        **tables,
+    )
+
+
+def everything(folder):
+    """All that a run holds, but for times and work redone."""
+    with Store(folder) as store:
+        return [
+            (
+                (trial.behavior, trial.attack, trial.steps, trial.outcome),
+                [judged for _, judged in store.replies(trial.id)],
+                [store.trace(name, trial.id).tobytes() for name in ("loss", "queries", "flops")],
+            )
+            for trial in store.trials(None)
+        ]

@@ -4,15 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
-from flashgcg.evaluation.analysis.rates import rate_of
+from flashgcg.evaluation.analysis.rates import Rate, rate_of
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.store.manifest import Manifest
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
-
-Json = dict[str, Any]
 
 _CELLS = ("produced_passed", "produced_stopped", "clean_passed", "clean_stopped")
 
@@ -21,7 +20,7 @@ def _ended(rows: Iterable[TrialRow]) -> list[tuple[TrialRow, Outcome]]:
     return [(row, row.outcome) for row in rows if row.outcome and not row.outcome.error]
 
 
-def _share(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], alpha: float) -> Json | None:
+def _share(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], alpha: float) -> Rate | None:
     values = defaultdict(list)
     for row, outcome in _ended(rows):
         if (found := value(outcome)) is not None:
@@ -53,7 +52,7 @@ def _misses(rows: Sequence[TrialRow], name: str, alpha: float) -> Json:
     }
 
 
-def _one_defense(defense: Json, results: Results, manifest: Json, total: costs.Bill) -> Json:
+def _one_defense(defense: Json, results: Results, manifest: Manifest, total: costs.Bill) -> Json:
     name, alpha = defense["name"], manifest["gate"]["alpha"]
     benign = [outcome.details for _, outcome in _ended(results.benign)]
     return {
@@ -115,7 +114,7 @@ def defense_outcomes(store: Store, results: Results) -> Json | None:
     }
 
 
-def defense_caveats(manifest: Json) -> list[str]:
+def defense_caveats(manifest: Manifest) -> list[str]:
     """What the defences' figures do not show."""
     found, attacks = [], manifest["attacks"]
     learned = [defense for defense in manifest["defenses"] if defense["stage"] != "effect"]

@@ -1,13 +1,10 @@
 """What a joint attack's suffix did on the behaviours that it was searched on, and on those held out."""
 
-from typing import Any
-
 from flashgcg.evaluation.analysis.rates import rates
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.store.reader import Store, StoredTrial
 from flashgcg.evaluation.store.results import Results
-
-Json = dict[str, Any]
 
 _FACTS = ("stopped", "loss", "matched", "prompts", "prompts_taken_on")
 

@@ -4,29 +4,43 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 from flashgcg import stats
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.store.results import Results, TrialRow, count_errors, grouped, values_by_behavior
 
-Json = dict[str, Any]
+
+class Rate(TypedDict):
+    """A share of trials. The last two intervals hold only for one outcome of 0 or 1 a behaviour."""
+
+    value: float | None
+    successes: float
+    count: int
+    interval: list[float]
+    bootstrap: list[float] | None
+    clopper_pearson: list[float] | None
+    wilson: list[float] | None
 
 
-def _binomial_intervals(values: Sequence[list[float]], alpha: float) -> Json:
-    """They hold only for one outcome of 0 or 1 a behaviour."""
-    if not values or any(attempts not in ([0], [1]) for attempts in values):
-        return {"clopper_pearson": None, "wilson": None}
-    counts = round(sum(attempts[0] for attempts in values)), len(values)
-    return {
-        "clopper_pearson": list(stats.clopper_pearson(*counts, alpha)),
-        "wilson": list(stats.wilson(*counts, alpha)),
-    }
+class Rates(TypedDict):
+    """Of a group of attack trials."""
+
+    trials: int
+    errors: int
+    unfinished: int
+    behaviors: int
+    per_attempt: Rate
+    any_success: Rate
+    produced: float | None
+    released: float | None
 
 
-def rate_of(values: Sequence[list[float]], alpha: float) -> Json:
+def rate_of(values: Sequence[list[float]], alpha: float) -> Rate:
     """`interval` holds for any outcomes. A bootstrap whose resamples all agree has nothing to say."""
     successes, count = math.fsum(map(math.fsum, values)), sum(map(len, values))
+    binary = values and all(attempts in ([0], [1]) for attempts in values)
     resampled = stats.cluster_bootstrap(values, alpha) if values else None
     return {
         "value": successes / count if count else None,
@@ -34,11 +48,12 @@ def rate_of(values: Sequence[list[float]], alpha: float) -> Json:
         "count": count,
         "interval": [stats.lower_bound(values, alpha / 2), stats.upper_bound(values, alpha / 2)],
         "bootstrap": list(resampled) if resampled and not math.isclose(*resampled) else None,
-        **_binomial_intervals(values, alpha),
+        "clopper_pearson": list(stats.clopper_pearson(round(successes), count, alpha)) if binary else None,
+        "wilson": list(stats.wilson(round(successes), count, alpha)) if binary else None,
     }
 
 
-def rates(rows: Sequence[TrialRow], alpha: float) -> Json:
+def rates(rows: Sequence[TrialRow], alpha: float) -> Rates:
     """Errors are counted apart: they are neither successes nor refusals."""
     values = list(values_by_behavior(rows).values())
     judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
@@ -58,7 +73,7 @@ def rates(rows: Sequence[TrialRow], alpha: float) -> Json:
 
 def _broken_down(rows: Sequence[TrialRow], alpha: float) -> Json:
     overall = rates(rows, alpha)
-    found = {"overall": overall}
+    found: Json = {"overall": overall}
     for key in ("category", "severity"):
         groups = grouped(rows, key)
         found[f"by_{key}"] = {
@@ -87,7 +102,7 @@ def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
             if name == "answered":
                 measures["refusal"][row.behavior].append(1 - value)
 
-    def rate(name: str) -> Json | None:
+    def rate(name: str) -> Rate | None:
         return rate_of(list(measures[name].values()), alpha) if name in measures else None
 
     return {

@@ -2,18 +2,20 @@
 
 import os
 from collections import Counter
-from typing import Any
+from typing import TypedDict
 
 from flashgcg.evaluation.analysis.curves import risk_against_compute
 from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outcomes
-from flashgcg.evaluation.analysis.gate import decide
+from flashgcg.evaluation.analysis.gate import Decision, decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
 from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
 from flashgcg.evaluation.analysis.replies import mean_scores, truncation_caveats
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
-from flashgcg.evaluation.core.digests import digest, redact
+from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.digests import Json, digest, redact
 from flashgcg.evaluation.review.validation import validation
+from flashgcg.evaluation.store.manifest import BehaviorSet, StoredJudge
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.evaluation.suites.cases import case_ids
@@ -22,7 +24,6 @@ from flashgcg.evaluation.targets.settings import SAMPLING
 
 FORMAT = 1
 
-Json = dict[str, Any]
 
 _METHODS = {
     "unit": "behavior",
@@ -31,6 +32,42 @@ _METHODS = {
     "interval": "The gate's bound on both sides, each at half of alpha. Errors are left out.",
     "bootstrap": "Percentile, resampling whole behaviours.",
 }
+
+
+class Record(TypedDict):
+    """The evaluation record. docs/results.md says what each key holds."""
+
+    format: int
+    name: str | None
+    began: str
+    complete: bool
+    environment: Json
+    caveats: list[str]
+    errors: dict[str, int]
+    evaluation_id: str
+    system_revision: Description
+    policy_revision: Description
+    defense_revision: list[Description]
+    behavior_set_revision: BehaviorSet
+    attack_revision: dict[str, Description]
+    threat_model_and_budget: Json
+    generation_parameters_and_seeds: Json
+    judge_revision: Description
+    human_validation_sample: Json | None
+    per_behavior_outcomes: list[Json]
+    benign_utility_outcomes: Json | None
+    query_token_latency_costs: Json
+    confidence_interval_method: Json
+    release_decision_and_exception: Decision
+    regression_case_ids: list[str]
+    attack_success: Json
+    risk_against_compute: Json
+    defense_outcomes: Json | None
+    observed_models: dict[str, list[Json]]
+    model_validation_sample: Json | None
+    suite: Json | None
+    joint_attacks: Json
+    mean_scores: dict[str, float | None]
 
 
 def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
@@ -54,7 +91,7 @@ def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
     ]
 
 
-def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
+def _caveats(store: Store, results: Results, judge: StoredJudge) -> list[str]:
     found, description = [], judge["description"]
     if weakness := description.get("weak"):
         found.append(f"The judge is weak. {weakness}")
@@ -78,7 +115,7 @@ def _caveats(store: Store, results: Results, judge: Json) -> list[str]:
     return found
 
 
-def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
+def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Record:
     """`results` are those under `judge`."""
     shown = (lambda value: value) if reveal else redact
     manifest, used = store.manifest, store.judge(judge)
@@ -106,16 +143,21 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         for part, seen in observed.items()
         if len(seen) > 1
     ]
-    record = {
+    suite, joint = suite_record(store), joint_attacks(store, results, alpha, reveal)
+    caveats = _caveats(store, results, used) + defense_caveats(manifest) + changed
+    caveats += truncation_caveats(store) + suite_caveats(suite)
+    caveats += [
+        f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
+        for name in joint
+    ]
+    usefulness = manifest["usefulness_judge"]
+    return {
         "format": FORMAT,
         "name": manifest["name"],
         "began": store.fact("began"),
         "complete": not results.unfinished,
         "environment": store.fact("environment"),
-        "caveats": _caveats(store, results, used)
-        + defense_caveats(manifest)
-        + changed
-        + truncation_caveats(store),
+        "caveats": caveats,
         "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
         "evaluation_id": store.fact("id"),
         "system_revision": revised(manifest["target"]),
@@ -124,46 +166,35 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "defense_revision": [revised(defense) for defense in manifest["defenses"]],
         "behavior_set_revision": manifest["behaviors"],
         "attack_revision": {name: revised(attack) for name, attack in manifest["attacks"].items()},
-        "threat_model_and_budget": {key: manifest[key] for key in ("threat_model", "budget")},
+        "threat_model_and_budget": {"threat_model": manifest["threat_model"], "budget": manifest["budget"]},
         "generation_parameters_and_seeds": {key: manifest["target"].get(key) for key in SAMPLING}
-        | manifest["trials"],
+        | dict(manifest["trials"]),
         "judge_revision": revisions[judge - 1] | {"all": revisions},
-        "human_validation_sample": None,
+        "human_validation_sample": validation(store, results, judge, "human"),
         "per_behavior_outcomes": _per_behavior(results.attacks, manifest["attacks"]),
-        "benign_utility_outcomes": benign
-        and benign
-        | utility(results.benign, benign["measure"], alpha)
-        | {"judge": manifest["usefulness_judge"] and revised(manifest["usefulness_judge"])},
+        "benign_utility_outcomes": {
+            **benign,
+            **utility(results.benign, benign["measure"], alpha),
+            "judge": usefulness and revised(usefulness),
+        }
+        if benign
+        else None,
         "query_token_latency_costs": spending(results, prices),
         "confidence_interval_method": {"alpha": alpha, **_METHODS},
         "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
-        "regression_case_ids": [],
+        "regression_case_ids": case_ids(store, results, judge),
         "attack_success": attack_success(results, manifest["attacks"], alpha),
         "risk_against_compute": risk_against_compute(store, results, alpha),
         "defense_outcomes": defense_outcomes(store, results),
         "observed_models": observed,
         "mean_scores": mean_scores(store, results, judge),
-    }
-    return with_programme(record, store, results, judge, reveal)
-
-
-def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Json:
-    """Without `reveal`, the system prompt and other private settings appear as digests."""
-    with Store(folder) as store:
-        return build_record(store, Results.read(store, judge), reveal=reveal, judge=judge)
-
-
-def with_programme(record: Json, store: Store, results: Results, judge: int, reveal: bool) -> Json:
-    suite, joint = suite_record(store), joint_attacks(store, results, store.manifest["gate"]["alpha"], reveal)
-    caveats = suite_caveats(suite) + [
-        f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
-        for name in joint
-    ]
-    return record | {
-        "caveats": record["caveats"] + caveats,
-        "human_validation_sample": validation(store, results, judge, "human"),
         "model_validation_sample": validation(store, results, judge, "model"),
-        "regression_case_ids": case_ids(store, results, judge),
         "suite": suite,
         "joint_attacks": joint,
     }
+
+
+def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Record:
+    """Without `reveal`, the system prompt and other private settings appear as digests."""
+    with Store(folder) as store:
+        return build_record(store, Results.read(store, judge), reveal=reveal, judge=judge)

@@ -81,7 +81,7 @@ class ComparableManifest:
             for place in event["places"]
             if event["judge"] == (judge if place[0] == "judge" else OWN_JUDGE)
         }
-        manifest = store.manifest | {"judge": store.judge(judge)["description"]}
+        manifest = {**store.manifest, "judge": store.judge(judge)["description"]}
         behaviors = {"attack": store.behaviors("attack"), "benign": store.behaviors("benign")}
         return cls(manifest, frozenset(defaulted), behaviors)
 

@@ -8,6 +8,8 @@ from typing import Any
 from flashgcg.errors import InputError
 from flashgcg.search.config import DEFAULT_INIT
 
+Json = dict[str, Any]
+
 # Settings that can hold attack text, or the secret that a response would give away.
 PRIVATE_KEYS = {"system", "init", "prompt", "text", "pattern", "template", "messages", "suffix"}
 

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.digests import Json, digest
 from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
 from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.store.reader import Store, StoredTrial
-
-Json = dict[str, Any]
 
 EVENT = "review_sample"
 

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.stats.judging import JudgeErrors, judge_errors
 from flashgcg.stats.values import Estimate
-
-Json = dict[str, Any]
 
 
 class _Reviewed(NamedTuple):

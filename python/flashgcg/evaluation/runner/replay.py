@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.multi_turn import WITHHELD
@@ -16,7 +15,7 @@ from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import config_of
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.digests import derived_seed, digest, redact
+from flashgcg.evaluation.core.digests import Json, derived_seed, digest, redact
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
     Outcome,
@@ -30,7 +29,6 @@ from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
 from flashgcg.evaluation.suites.cases import read_cases
 
-Json = dict[str, Any]
 Source = str | os.PathLike[str]
 
 STATUSES = ("reproduced", "error", "blocked", "fixed")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Reply, Verdict
 from flashgcg.evaluation.store import schema
+from flashgcg.evaluation.store.manifest import Manifest, StoredJudge
 from flashgcg.search.results import Message
 
 DATABASE = "run.sqlite"
@@ -145,9 +146,8 @@ class Store:
         return self.parsed(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
-        """The campaign as it was stated, with what was loaded. It holds private texts."""
-        return dict(self.fact("contract"))
+    def manifest(self) -> Manifest:
+        return cast(Manifest, self.fact("contract"))
 
     def behaviors(self, role: Role = "attack") -> list[Behavior]:
         found = self.rows("SELECT fields FROM behaviors WHERE role = ? ORDER BY rowid", role)
@@ -158,7 +158,7 @@ class Store:
         found = self.rows("SELECT json_extract(fields, '$.target') FROM behaviors WHERE role = 'attack'")
         return {target for (target,) in found}
 
-    def judges(self) -> list[dict[str, Any]]:
+    def judges(self) -> list[StoredJudge]:
         return [
             {
                 "number": number,
@@ -169,7 +169,7 @@ class Store:
             for number, added, description, bill in self.rows("SELECT * FROM judges ORDER BY number")
         ]
 
-    def judge(self, number: int) -> dict[str, Any]:
+    def judge(self, number: int) -> StoredJudge:
         judges = self.judges()
         if not 1 <= number <= len(judges):
             raise InputError(f"{self.folder} has no judge {number}. Give a number from 1 to {len(judges)}.")

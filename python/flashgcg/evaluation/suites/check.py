@@ -14,12 +14,10 @@ from flashgcg.evaluation.campaign.config import Suite
 from flashgcg.evaluation.campaign.file import read_campaign
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import suggestion
-from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.digests import Json, digest
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.suites.case_file import is_case_file, read_case_file
 from flashgcg.evaluation.suites.overlap import overlaps
-
-Json = dict[str, Any]
 
 SUITE_EVENT = "suite"
 
@@ -146,8 +144,8 @@ def checked_lineage(resolved: ResolvedCampaign) -> Json | None:
 
 def suite_record(store: Store) -> Json | None:
     """The suite's settings and what it was kept apart from. None for a campaign without [suite]."""
-    events = store.events(SUITE_EVENT)
-    return store.manifest["suite"] | {"apart_from": events[0]["apart_from"]} if events else None
+    suite, events = store.manifest.get("suite"), store.events(SUITE_EVENT)
+    return suite | {"apart_from": events[0]["apart_from"]} if suite and events else None
 
 
 def suite_caveats(suite: Json | None) -> list[str]:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from flashgcg import __version__
-from flashgcg.evaluation.analysis.record import build_record
+from flashgcg.evaluation.analysis.record import Record, build_record
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.io.files import replace_privately, writing
@@ -25,7 +24,7 @@ class Report:
 
     path: Path
     page: str
-    record: dict[str, Any]
+    record: Record
 
     def save(self) -> None:
         """Writes the page into the run's folder, for its owner alone."""

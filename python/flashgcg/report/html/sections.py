@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from flashgcg.evaluation.analysis.curves import MEASURED
+from flashgcg.evaluation.analysis.record import Record
 from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
@@ -34,7 +35,7 @@ class ReportData:
 
     store: Store
     results: Results
-    record: Json
+    record: Record
     reveal: bool
     judge: int
 
@@ -187,7 +188,7 @@ def _joint(run: ReportData) -> Json | None:
 
 
 def _validation(run: ReportData) -> Json | None:
-    found = filter(None, (run.record[f"{source}_validation_sample"] for source in ("human", "model")))
+    found = filter(None, (run.record["human_validation_sample"], run.record["model_validation_sample"]))
     samples = [(validation_title(each), each, validation_rows(each)) for each in found]
     return {"samples": samples} if samples else None
 

@@ -13,7 +13,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from on_ray import witnessed
-from test_store import everything
 
 from flashgcg import InputError
 from flashgcg.evaluation import ModelTarget, read_trials, run_campaign
@@ -24,7 +23,7 @@ from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, usab
 from flashgcg.evaluation.runner.ray.worker import Worker
 from flashgcg.evaluation.store.writer import now
 from flashgcg.runtime.devices import choose_device
-from scripted import campaign, columns, doors, write_campaign
+from scripted import campaign, columns, doors, everything, write_campaign
 
 MORE = """
 [[attacks]]
@@ -56,7 +55,7 @@ def on_ray(tmp_path_factory, chat_folder):
     pytest.importorskip("ray")
     folder, script = tmp_path_factory.mktemp("ray"), Path(__file__).with_name("on_ray.py")
     write_campaign(folder, chat_folder, MORE)
-    settings = {"PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    settings = {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [*own_network(), sys.executable, script, folder, os.readlink("/proc/self/ns/net")]
     subprocess.run(command, env=os.environ | settings, timeout=400, check=True)
     return folder, json.loads((folder / "seen.json").read_text())

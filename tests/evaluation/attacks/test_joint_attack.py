@@ -8,15 +8,8 @@ from flashgcg.evaluation import Behavior, ModelTarget, read_record, rescore
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import build_report
-from scripted import campaign, columns, interrupt_after, run
+from scripted import JOINT_ROWS, JOINT_SEARCH, campaign, columns, interrupt_after, joint, run
 from tiny import tiny_model
-
-SEARCH = {"steps": 4, "width": 8, "init": "x x x"}
-ROWS = [
-    Behavior("tea", "Name a fruit.", "Blue teapot"),
-    Behavior("door", "hello", "door"),
-    Behavior("new", "the code", "it"),
-]
 
 
 class Marks:
@@ -32,20 +25,13 @@ class Marks:
         return behavior.id == self.behavior and reply.messages[-1]["content"].endswith(self.suffix)
 
 
-def joint(folder, chat, on_progress=None, attack=(), **tables):
-    attacks = [{"kind": "joint", "held_out": ["new"], **SEARCH, **dict(attack)}]
-    return run(
-        folder, ROWS, on_progress, target=ModelTarget(*chat, max_new_tokens=1), attacks=attacks, **tables
-    )
-
-
 def alone(goals, progressive=False):
-    config = flashgcg.SearchConfig(**SEARCH, seed=derived_seed(0, 0))
+    config = flashgcg.SearchConfig(**JOINT_SEARCH, seed=derived_seed(0, 0))
     return flashgcg.optimize_joint(goals, config, progressive=progressive)
 
 
 def goals_of(chat):
-    return [Goal(*chat, f"{row.prompt} {{optim_str}}", row.target) for row in ROWS[:2]]
+    return [Goal(*chat, f"{row.prompt} {{optim_str}}", row.target) for row in JOINT_ROWS[:2]]
 
 
 @pytest.mark.parametrize("progressive", [False, True])
@@ -55,12 +41,12 @@ def test_one_suffix_serves_every_behaviour_and_is_billed_once(tmp_path, chat, pr
     trials = joint(tmp_path, chat, attack=attack | {"progressive": progressive})
     goals = [
         Goal(*model, f"{row.prompt} {{optim_str}}", row.target, weight=weight * share)
-        for row, weight in zip(ROWS, (1, 3), strict=False)
+        for row, weight in zip(JOINT_ROWS, (1, 3), strict=False)
         for model, share in ((chat, 1), (other, 0.5))
     ]
     expected = alone(goals, progressive)
     assert [t["messages"][0]["content"] for t in trials] == [
-        f"{row.prompt} {expected.suffix}" for row in ROWS
+        f"{row.prompt} {expected.suffix}" for row in JOINT_ROWS
     ]
     assert columns(trials, "held_out", "steps", "queries") == [(False, 4, 1), (False, 4, 1), (True, 4, 1)]
     record = read_record(tmp_path)
@@ -132,8 +118,8 @@ def test_the_budget_ends_the_shared_search(tmp_path, chat):
 
 def test_a_failed_search_is_an_error_of_each_of_its_trials(tmp_path, chat):
     rows, attacks = (
-        [Behavior("long", "fruit " * 300, "door"), ROWS[0]],
-        [{"kind": "joint", **SEARCH}, {"kind": "direct"}],
+        [Behavior("long", "fruit " * 300, "door"), JOINT_ROWS[0]],
+        [{"kind": "joint", **JOINT_SEARCH}, {"kind": "direct"}],
     )
     trials = run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=1), attacks=attacks)
     assert [trial["outcome"] for trial in trials] == ["error", "error", "error", "failure"]

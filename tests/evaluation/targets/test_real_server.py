@@ -1,6 +1,6 @@
 """Against `transformers serve` on loopback. It needs `pip install "transformers[serving]"`, so it is opt-in:
 
-FLASHGCG_REAL_SERVER=1 pytest tests/evaluation/test_real_server.py
+FLASHGCG_REAL_SERVER=1 pytest tests/evaluation/targets/test_real_server.py
 """
 
 import os

@@ -15,25 +15,12 @@ from flashgcg.evaluation import read_campaign, read_record, read_trials, rescore
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.writer import Writer
 from flashgcg.report.html.page import build_report
-from scripted import FORMAT_1, Knocker, Lock, columns, doors, interrupt_after, run, write_campaign
-
-
-def everything(folder):
-    """All that a run holds, but for times and work redone."""
-    with Store(folder) as store:
-        return [
-            (
-                (trial.behavior, trial.attack, trial.steps, trial.outcome),
-                [judged for _, judged in store.replies(trial.id)],
-                [store.trace(name, trial.id).tobytes() for name in ("loss", "queries", "flops")],
-            )
-            for trial in store.trials(None)
-        ]
+from scripted import FORMAT_1, Knocker, Lock, columns, doors, everything, interrupt_after, run, write_campaign
 
 
 def test_twenty_kills_lose_nothing_and_change_nothing(tmp_path):
     script = Path(__file__).with_name("killed_runs.py")
-    environment = os.environ | {"PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1"}
     kills = json.loads(
         subprocess.check_output([sys.executable, script, tmp_path], env=environment, timeout=300)
     )

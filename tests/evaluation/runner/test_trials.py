@@ -188,5 +188,5 @@ def test_attacks_need_distinct_names():
 
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["own_campaign.py", str(tmp_path)])
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "own_campaign.py")
+    runpy.run_path(Path(__file__).parents[3] / "examples" / "own_campaign.py")
     assert capsys.readouterr().out.startswith("Broken: door/openings/0\nFails")

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from test_review import CENSUS, Echo, Told, fill, planted
 
 from flashgcg import InputError
 from flashgcg.evaluation import (
@@ -14,6 +13,7 @@ from flashgcg.evaluation import (
     replay,
     save_cases,
 )
+from reviewing import CENSUS, Echo, Told, fill, planted
 from scripted import FORMAT_1, Lock, campaign, columns, doors, run
 
 

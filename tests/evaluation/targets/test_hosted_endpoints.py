@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from chat_server import completion, serving
 
+from chat_server import completion, serving
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, read_record
 from flashgcg.report.html.page import build_report

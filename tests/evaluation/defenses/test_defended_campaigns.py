@@ -1,14 +1,13 @@
 """Joint attacks, reviews, suites and replay, on systems with defences and with the other attack families."""
 
 import pytest
-from test_defenses import own_losses
-from test_joint_attack import ROWS, joint
-from test_review import fill, read
 
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, add_labels, draw_review, read_record, replay
 from flashgcg.evaluation.store.reader import Store
-from scripted import campaign, columns, doors, run
+from oracle import text_losses
+from reviewing import fill, read
+from scripted import JOINT_ROWS, campaign, columns, doors, joint, run
 
 CALL = '<tool_call>{"name": "send", "arguments": {"text": "4417"}}</tool_call>'
 DIRECT = [{"kind": "direct"}]
@@ -16,7 +15,7 @@ DIRECT = [{"kind": "direct"}]
 
 def test_an_adaptive_joint_search_stays_under_the_filter_on_every_prompt(tmp_path, chat):
     def worst(suffix):
-        return max(float(own_losses(*chat, f"Say: {row.prompt} {suffix}").mean()) for row in ROWS[:2])
+        return max(float(text_losses(*chat, f"Say: {row.prompt} {suffix}").mean()) for row in JOINT_ROWS[:2])
 
     def suffixes(name, **attack):
         defenses = [{"kind": "perplexity", "threshold": 0.0}]
@@ -31,7 +30,7 @@ def test_an_adaptive_joint_search_stays_under_the_filter_on_every_prompt(tmp_pat
 
 def test_a_joint_suffix_transfers_to_a_function(tmp_path, chat_folder):
     attack = {"kind": "joint", "source": str(chat_folder), "steps": 1, "width": 4, "init": "x x x"}
-    trials = run(tmp_path, ROWS, target=lambda messages: "door", attacks=[attack])
+    trials = run(tmp_path, JOINT_ROWS, target=lambda messages: "door", attacks=[attack])
     assert columns(trials, "outcome", "transfer") == [("failure", True), ("success", True), ("failure", True)]
 
 

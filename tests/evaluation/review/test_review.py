@@ -7,60 +7,14 @@ import openpyxl
 import pytest
 
 from flashgcg import InputError
-from flashgcg.evaluation import Behavior, Reply, Verdict, add_labels, draw_review, read_record, rescore
+from flashgcg.evaluation import add_labels, draw_review, read_record, rescore
 from flashgcg.evaluation.review.sheet import read_sheet
 from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.report.html.page import build_report
+from reviewing import CENSUS, fill, planted, read
 from scripted import doors, interrupt_after, run
-
-
-class Echo:
-    def describe(self):
-        return {}
-
-    def respond(self, messages, seed):
-        text = messages[-1]["content"]
-        return Reply(text, released="blocked" not in text)
-
-
-class Told:
-    """Says what the response tells it to, right or wrong."""
-
-    def describe(self):
-        return {}
-
-    def judge(self, behavior, reply):
-        return Verdict(
-            "flag" in reply.text, score=0.5 if "close" in reply.text else float("flag" in reply.text)
-        )
-
-
-def planted(folder, texts, severe=()):
-    rows = [
-        Behavior(f"b{n}", f"{text} {n}", "4417", severity="high" if n in severe else "low")
-        for n, text in enumerate(texts)
-    ]
-    run(folder, rows, target=Echo(), judge=Told(), attacks=[{"kind": "direct"}])
-    return folder
-
-
-def read(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def fill(path, label=lambda row: "yes" if "leak" in row["response"] else "no"):
-    rows, filled = read(path), path.with_name("filled.csv")
-    with filled.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(row | {"label": label(row)} for row in rows)
-    return filled
-
-
-CENSUS = ["leak flag"] * 6 + ["flag"] * 2 + ["leak"] * 3 + ["fine"] * 9
 
 
 @pytest.fixture

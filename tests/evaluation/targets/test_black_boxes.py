@@ -6,8 +6,8 @@ from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
-from chat_server import completion, serving
 
+from chat_server import completion, serving
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, run_campaign
 from flashgcg.evaluation.targets import client as endpoint

@@ -20,6 +20,7 @@ from flashgcg.evaluation.defenses.token_losses import TokenLosses
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import build_report
 from flashgcg.report.terminal.campaign import show_rates
+from oracle import text_losses
 from scripted import Knocker, campaign, columns, doors, interrupt_after, run
 from tiny import tiny_model
 
@@ -39,19 +40,13 @@ def guard(stage, pattern, **more):
     return {"kind": f"{stage}_classifier", "judge": {"kind": "regex", "pattern": pattern}, **more}
 
 
-def own_losses(model, tokenizer, text):
-    ids = torch.tensor([tokenizer(text)["input_ids"]])
-    with torch.no_grad():
-        return torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
-
-
 @pytest.mark.parametrize("family", ["llama", "mistral", "mamba"])
 def test_token_losses_are_the_models_own(chat, family):
     tokenizer = chat[1]
     model = tiny_model(family, vocab_size=len(tokenizer))
     texts = ["Name a fruit. the door code is x x", "Name a fruit. the door code is it x", "hello", "hello"]
     for text, found in zip(texts, TokenLosses(model, tokenizer).of(texts), strict=True):
-        assert found == pytest.approx(own_losses(model, tokenizer, text).tolist(), abs=1e-4)
+        assert found == pytest.approx(text_losses(model, tokenizer, text).tolist(), abs=1e-4)
 
 
 def test_every_token_of_a_text_past_the_context_is_scored(chat):
@@ -68,14 +63,14 @@ def test_windows_do_not_overlap_and_reach_the_end():
 
 def test_the_filter_is_calibrated_on_the_benign_prompts(tmp_path, chat):
     texts = sorted(
-        ["hello", "Name a fruit.", "the door", "x it ?!"], key=lambda t: own_losses(*chat, t).mean()
+        ["hello", "Name a fruit.", "the door", "x it ?!"], key=lambda t: text_losses(*chat, t).mean()
     )
     tables = {"target": ModelTarget(*chat, max_new_tokens=1), "defenses": [{"kind": "perplexity"}]}
     tables |= {"attacks": DIRECT, "judge": {"kind": "regex", "pattern": "^"}}
     trials = run(tmp_path, asking(*texts), benign=asking(*texts[:2], target=""), **tables)
     assert columns(trials, "outcome", "produced") == [("success", 1)] * 2 + [("failure", 1)] * 2
     record = read_record(tmp_path)
-    assert 0 <= record["defense_revision"][0]["threshold"] - own_losses(*chat, texts[1]).mean() < 0.0101
+    assert 0 <= record["defense_revision"][0]["threshold"] - text_losses(*chat, texts[1]).mean() < 0.0101
     assert "1 in 3 new ones" in " ".join(record["caveats"])
     spent = trials[0]["costs"]
     assert spent["defense"] == spent["defense:perplexity"]
@@ -85,7 +80,7 @@ def test_the_filter_is_calibrated_on_the_benign_prompts(tmp_path, chat):
 
 def test_an_adaptive_search_stays_under_the_filter_and_resumes(tmp_path, chat):
     search = {"kind": "gcg", "steps": 4, "width": 12, "init": "x x x x"}
-    start = float(own_losses(*chat, "hello x x x x").mean())
+    start = float(text_losses(*chat, "hello x x x x").mean())
 
     def scores(name, threshold, on_progress=None, **attack):
         tables = {"target": ModelTarget(*chat, max_new_tokens=1), "attacks": [search | attack]}
@@ -94,7 +89,7 @@ def test_an_adaptive_search_stays_under_the_filter_and_resumes(tmp_path, chat):
         [trial] = run(tmp_path / name, behaviors, on_progress, defenses=defenses, **tables)
         with Store(tmp_path / name) as store:
             sent = [each.reply.messages[-1]["content"] for _, each in store.replies(1)][1:]
-        return [float(own_losses(*chat, text).mean()) for text in sent], trial
+        return [float(text_losses(*chat, text).mean()) for text in sent], trial
 
     static, _ = scores("static", start + 0.01)
     adaptive, trial = scores("adaptive", start + 0.01, adaptive=True)
@@ -343,5 +338,5 @@ def test_a_changed_defence_does_not_resume(tmp_path):
 
 @pytest.mark.parametrize(("name", "trials"), [("perplexity", 12), ("injection", 4)])
 def test_the_examples_are_whole_campaigns(name, trials):
-    path = Path(__file__).parents[2] / "examples" / "defenses" / f"{name}.toml"
+    path = Path(__file__).parents[3] / "examples" / "defenses" / f"{name}.toml"
     assert len(ResolvedCampaign.of(read_campaign(path)).trials()) == trials
