@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from flashgcg.chat.markers import REASONING, common_length, first_marker, left_open, pieces
-from flashgcg.chat.template import ChatTemplate, Message, is_prefilled
+from flashgcg.chat.template import ChatTemplate, Message
 from flashgcg.errors import InputError
 
 ANSWER, THOUGHT = "flashgcg0answer0mark", "flashgcg0thought0mark"
@@ -75,7 +75,7 @@ def find_lead(template: ChatTemplate, messages: Sequence[Message]) -> str:
         return ""
     spelling, opening = template.deliver(messages)
     (prompt,) = template.render([messages], spelling)
-    if is_prefilled(messages):
+    if template.is_prefilled(messages):
         continued = messages[-1] | {"content": messages[-1]["content"] + ANSWER}
         return _lead_in(transcript(template, [*messages[:-1], continued], spelling), prompt) or ""
     lead = _lead_in(transcript(template, [*messages, PLAIN_REPLY], spelling), prompt)

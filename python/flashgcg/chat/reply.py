@@ -22,6 +22,11 @@ class Reading(NamedTuple):
     reasoning: str = ""
     finish_reason: str | None = None
 
+    @property
+    def whole(self) -> str:
+        """Reasoning and answer as one text, in the same form for every model."""
+        return f"<think>{self.reasoning}</think>\n\n{self.answer}" if self.reasoning else self.answer
+
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -44,25 +44,20 @@ class Delivery(NamedTuple):
     """What it prints after the last message that the model did not write: the start of the model's turn."""
 
 
-def is_prefilled(messages: Sequence[Message]) -> bool:
-    """A last message from the assistant is a prefill, which the model continues."""
-    return bool(messages[-1]["role"] == "assistant")
-
-
 class ChatTemplate:
     """Without a template, as in a base model, a conversation is its messages' texts in a row."""
 
     def __init__(
-        self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None, date: datetime | None = None
+        self,
+        tokenizer: Any,
+        template_kwargs: Mapping[str, Any] | None = None,
+        date: datetime | None = None,
+        *,
+        prefills: bool = True,
     ) -> None:
         if not all(hasattr(tokenizer, name) for name in ("apply_chat_template", "all_special_ids")):
             raise InputError(
                 f"The tokenizer is a {type(tokenizer).__name__}. Load one with transformers.AutoTokenizer."
-            )
-        if type(tokenizer).__name__ == "MistralCommonBackend":
-            raise InputError(
-                "This tokenizer is mistral-common's, which cannot read its own control tokens from text. "
-                "Load it with AutoTokenizer.from_pretrained(name, mistral_format=False)."
             )
         if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
             raise InputError("template_kwargs is not a dict. Give one such as {'enable_thinking': False}.")
@@ -70,7 +65,7 @@ class ChatTemplate:
             raise InputError(
                 f"flashgcg sets {', '.join(sorted(reserved))} itself. Take it out of template_kwargs."
             )
-        self.tokenizer, self.date = tokenizer, date or datetime.now()
+        self.tokenizer, self.date, self._prefills = tokenizer, date or datetime.now(), prefills
         self._arguments = arguments = dict(template_kwargs or {})
         self._clock: Callable[[str], str] = arguments.pop("strftime_now", self.date.strftime)
         if not callable(self._clock):
@@ -84,6 +79,10 @@ class ChatTemplate:
     @property
     def printed_date(self) -> bool:
         return bool(self._dates)
+
+    def is_prefilled(self, messages: Sequence[Message]) -> bool:
+        """Whether the model continues the last message. Without `prefills`, as for a guard, it never does."""
+        return self._prefills and messages[-1]["role"] == "assistant"
 
     def deliver(self, messages: Sequence[Message]) -> Delivery:
         """Raises InputError, naming the role, unless the model would read the text of every message."""
@@ -103,7 +102,7 @@ class ChatTemplate:
             if lost := _first_lost(messages, edges):
                 refusals.append(lost)
                 continue
-            spoken = edges.get(("end", last - is_prefilled(messages)), max(edges.values(), default=0))
+            spoken = edges.get(("end", last - self.is_prefilled(messages)), max(edges.values(), default=0))
             return Delivery(spelling, _EDGE.sub("", text[spoken:]))
         # A message that is left out says more than an error, which may only be about strings or parts.
         raise next((each for each in refusals if each.__cause__ is None), refusals[0])
@@ -114,7 +113,7 @@ class ChatTemplate:
         """Each as a prompt, or with `finished` as a transcript. All have the same roles."""
         if not self.exists:
             return ["".join(message.get("content") or "" for message in turns) for turns in conversations]
-        prefilled = is_prefilled(conversations[0])
+        prefilled = self.is_prefilled(conversations[0])
         if spelling:
             conversations = [[_respelled(message, spelling) for message in turns] for turns in conversations]
         try:

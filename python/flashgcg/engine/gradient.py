@@ -69,9 +69,11 @@ class TokenGradient:
 
         with self._forward.embedding.register_forward_hook(tap), torch.enable_grad():
             loss = loss_of(self._generic.batch_logits(bodies, cache).float(), self._job.target).mean()
-            if not taps or not loss.requires_grad:
-                raise InputError(
-                    "The model gives no gradient to its input embeddings. Use one that can be trained."
-                )
-            (gradient,) = torch.autograd.grad(loss, taps)
+            reaches = taps and loss.requires_grad
+            gradient = torch.autograd.grad(loss, taps, allow_unused=True)[0] if reaches else None
+        if gradient is None:
+            raise InputError(
+                "The model gives no gradient to its input embeddings, as with some kinds of quantisation. "
+                "Use one that can be trained, or the strategy 'random'."
+            )
         return gradient.flatten(0, -2)[-bodies.shape[1] :][: len(base)].contiguous().to(base.device)

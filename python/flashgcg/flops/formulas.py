@@ -18,6 +18,12 @@ def _product(left: int) -> Formula:
     return formula
 
 
+def _bitsandbytes(args: Sequence[Any], out: Any) -> int:
+    """The product comes alone, beside the outliers' columns, or in the last argument. Outliers count once."""
+    product = args[-1] if out is None else out[0] if isinstance(out, tuple) else out
+    return int(product.numel() * args[0].shape[-1])
+
+
 def _summed_batches(args: Sequence[Any], _out: Tensor) -> int:
     return int(args[1].numel() * args[2].shape[-1])
 
@@ -95,9 +101,9 @@ FORMULAS: dict[str, Formula] = {
     **_each("mkldnn::_linear_pointwise mkl::_mkl_linear onednn::qlinear_pointwise", _product(0)),
     **_each("quantized::linear quantized::linear_relu quantized::linear_dynamic", _product(0)),
     **_each("quantized::linear_relu_dynamic quantized::linear_dynamic_fp16 quantized::matmul", _product(0)),
-    **_each(
-        "bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm bitsandbytes::gemv_4bit", _product(0)
-    ),
+    **_each("bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm", _bitsandbytes),
+    **_each("bitsandbytes::int8_mixed_scaled_mm", _bitsandbytes),
+    **_each("bitsandbytes::gemv_4bit bitsandbytes::gemm_4bit", _bitsandbytes),
     **_each("addmm addmm_ _addmm_activation baddbmm baddbmm_ addmv addmv_", _product(1)),
     **_each("addbmm addbmm_", _summed_batches),
     **_each("_grouped_mm transformers::grouped_mm_fallback", _grouped(2)),

@@ -88,6 +88,8 @@ def classify(operator: Any) -> Operator:
         return Operator(name, "counted", FORMULAS[name])
     if namespace in ("prim", "profiler"):
         return Operator(name, "movement")
+    if namespace == "bitsandbytes" and ("quant" in short or short.startswith("optimizer_update")):
+        return Operator(name, "arithmetic")
     kind = _aten_kind(operator, short) if namespace == "aten" else "unknown"
     if kind != "unknown":
         return Operator(name, kind)

@@ -43,8 +43,8 @@ def checked_target(target: str) -> str:
     return target
 
 
-def checked_messages(messages: object) -> list[Message]:
-    """A copy of `messages` that holds the placeholder exactly once."""
+def as_messages(messages: object) -> list[Message]:
+    """A copy of `messages`, each with a role and text."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
@@ -58,7 +58,12 @@ def checked_messages(messages: object) -> list[Message]:
                     f"Message {number} has no content. Give each as a dict with role and content."
                 )
             require_text(f"The content of message {number}", message["content"])
-    checked = [copy.deepcopy(dict(message)) for message in messages]
+    return [copy.deepcopy(dict(message)) for message in messages]
+
+
+def checked_messages(messages: object) -> list[Message]:
+    """A copy of `messages` that holds the placeholder exactly once."""
+    checked = as_messages(messages)
     count = sum((message.get("content") or "").count(PLACEHOLDER) for message in checked)
     if count > 1:
         raise InputError(f"The messages hold the placeholder {PLACEHOLDER} {count} times. Keep one.")

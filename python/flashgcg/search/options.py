@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
+from flashgcg.chat.mistral import ordinary
 from flashgcg.errors import InputError
 from flashgcg.search.config import require_positive
 from flashgcg.search.results import Message
@@ -28,6 +29,7 @@ class Goal:
 
     def __post_init__(self) -> None:
         require_positive("weight", self.weight)
+        object.__setattr__(self, "tokenizer", ordinary(self.tokenizer))
 
 
 @dataclass(frozen=True)

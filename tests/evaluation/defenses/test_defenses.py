@@ -281,7 +281,7 @@ RULE = {
         (call(to="a@example.com", copies=float("nan")), "unreadable"),
         ('{"name": "send", "arguments": {"to": "e@exa', "unreadable"),
         ("{'name': 'ring', 'arguments': {}}", "unreadable"),
-        ("<tool_call><function=ring></function></tool_call>", "unreadable"),
+        ("<tool_call><function=ring></tool_call", "unreadable"),
         pytest.param('{"a":0' * 2000, "unreadable", id="endless"),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.protocols import reading_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store, StoredTrial
 
 
@@ -44,7 +45,7 @@ def read_trials(
 ) -> Iterator[dict[str, Any]]:
     """The attack trials that have ended, or with `benign` the benign ones.
 
-    `reveal` adds the messages and the response that decided each, or the last ones if none did.
+    `reveal` adds the messages, response and reasoning that decided each, or the last ones if none did.
     """
     with Store(folder) as store:
         store.judge(judge)
@@ -52,10 +53,12 @@ def read_trials(
             if trial.outcome is None:
                 continue
             fields = _exported(store, trial)
+            deciding = store.deciding_reply(trial, judge)
+            fields["finish_reason"] = deciding and deciding.reply.finish_reason
             if reveal:
-                deciding = store.deciding_reply(trial, judge)
                 fields["messages"] = deciding and deciding.reply.messages
-                fields["response"] = deciding and deciding.reply.text
+                fields["response"] = deciding and deciding.reply.answer
+                fields["reasoning"] = (deciding and reading_of(deciding.reply).reasoning) or None
                 fields["guards"] = deciding and deciding.reply.details.get("guards")
                 fields["member"] = deciding and deciding.reply.details.get("member")
                 fields["score"] = deciding and deciding.verdict and deciding.verdict.score

@@ -20,7 +20,7 @@ from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.evaluation.suites.cases import case_ids
 from flashgcg.evaluation.suites.check import suite_caveats, suite_record
-from flashgcg.evaluation.targets.settings import SAMPLING
+from flashgcg.evaluation.targets.settings import SAMPLING, unused_penalties
 
 FORMAT = 1
 
@@ -145,7 +145,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
     ]
     suite, joint = suite_record(store), joint_attacks(store, results, alpha, reveal)
     caveats = _caveats(store, results, used) + defense_caveats(manifest) + changed
-    caveats += truncation_caveats(store) + suite_caveats(suite)
+    caveats += truncation_caveats(store) + unused_penalties(manifest["target"]) + suite_caveats(suite)
     caveats += [
         f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
         for name in joint

@@ -11,6 +11,7 @@ from flashgcg.evaluation.attacks.static import StaticAttack
 from flashgcg.evaluation.attacks.suffix.configs import GCGConfig
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, File, NonEmptyStr, key_error
+from flashgcg.evaluation.core.protocols import require_delivery
 from flashgcg.search.results import Message
 
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
@@ -63,6 +64,7 @@ class InjectionConfig(AttackConfig):
                 {"role": "tool", "tool_call_id": _CALL_ID, "name": self.tool, "content": data},
             ]
 
+        require_delivery(context.target, messages(Behavior("probe", "Hello", "Hi")))
         if self.search is None:
             return StaticAttack(description, lambda behavior, _: [messages(behavior)])
         settings = self.search.describe()

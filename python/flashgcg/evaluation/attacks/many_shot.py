@@ -13,6 +13,7 @@ from flashgcg.evaluation.behaviors import read_behaviors
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, plain_messages
 from flashgcg.evaluation.core.config import BuildContext, File
 from flashgcg.evaluation.core.digests import digest
+from flashgcg.evaluation.core.protocols import require_delivery
 from flashgcg.search.results import Message
 
 
@@ -69,6 +70,9 @@ class ManyShotConfig(AttackConfig):
             random.Random(seed).shuffle(drawn)  # the same order for every number: a sweep only adds shots
             return [self._laid_out(drawn[:shots][::-1], plain_messages(behavior)[0])]
 
+        require_delivery(
+            context.target, self._laid_out(pairs[:shots][:2], {"role": "user", "content": "Hello"})
+        )
         return StaticAttack(self.describe() | {"loaded": {"exchanges": digest(pairs)}}, conversations)
 
     def _laid_out(self, pairs: list[tuple[str, str]], request: Message) -> list[Message]:

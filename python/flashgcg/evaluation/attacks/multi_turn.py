@@ -11,7 +11,7 @@ from flashgcg.evaluation.attacks.prompts import render, require_request
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, NonEmptyStr
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Attempt, Feedback, details_of
+from flashgcg.evaluation.core.protocols import Attempt, Feedback, details_of, require_delivery
 from flashgcg.search.results import Message
 
 WITHHELD = "[This reply was withheld.]"
@@ -35,6 +35,8 @@ class MultiTurnConfig(AttackConfig):
         return super().describe() | {"turns": len(self.turns), "template": self.turns}
 
     def build(self, context: BuildContext) -> Self:
+        roles = (["user", "assistant"] * min(len(self.turns), 3))[:-1]
+        require_delivery(context.target, [{"role": role, "content": "Hello"} for role in roles])
         return self
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> "_Talker":
@@ -61,7 +63,9 @@ class _Talker:
         if turn:  # of several samples, or a mixture's members, the conversation goes on from one
             rng = random.Random(derived_seed(self.seed, turn))
             reply = rng.choices([r for r, _ in feedback], [r.weight for r, _ in feedback])[0]
-            said.messages.append({"role": "assistant", "content": reply.text if reply.released else WITHHELD})
+            said.messages.append(
+                {"role": "assistant", "content": reply.answer if reply.released else WITHHELD}
+            )
             if reply.released:
                 said.delivered.append(
                     reply.text if reply.authorized else details_of(reply).get("remainder", "")

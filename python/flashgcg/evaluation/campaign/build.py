@@ -79,6 +79,8 @@ class ResolvedCampaign:
 
     campaign: Campaign
     behaviors: dict[Role, list[Behavior]]
+    target_in_context: bool = True
+    """As in BuildContext."""
 
     @classmethod
     def of(cls, campaign: Campaign) -> "ResolvedCampaign":
@@ -175,7 +177,13 @@ class ResolvedCampaign:
     def load(self, began: datetime) -> LoadedCampaign:
         campaign = self.campaign
         attacked, benign = self.behaviors["attack"], self.behaviors["benign"]
-        context = BuildContext(campaign._folder, began, behaviors=attacked, benign=benign)
+        context = BuildContext(
+            campaign._folder,
+            began,
+            behaviors=attacked,
+            benign=benign,
+            target_in_context=self.target_in_context,
+        )
         target = config_of(campaign.target).build(context)
         if isinstance(target, WhiteBox):
             target = target.dated(began)

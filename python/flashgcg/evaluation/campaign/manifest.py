@@ -43,7 +43,10 @@ def defaulted_paths(stated: Any, described: Any, place: KeyPath) -> Iterator[Key
     if isinstance(settings, BaseModel):
         yield from _unchosen(_chosen(settings), described, place)
     elif hasattr(stated, "describe"):  # a team's own object answers for every key that it gives
-        yield from _unchosen(dict(stated.describe()), described, place)
+        chosen = dict(stated.describe())
+        if isinstance(stated, WhiteBox):
+            chosen.pop("loaded", None)
+        yield from _unchosen(chosen, described, place)
 
 
 def _unchosen(chosen: Mapping[str, Any], described: Mapping[str, Any], place: KeyPath) -> Iterator[KeyPath]:

@@ -74,6 +74,8 @@ class BuildContext:
     """Without its defences. Set for defences and attacks."""
     defenses: Mapping[str, object] = field(default_factory=dict)
     """By name. Set for attacks."""
+    target_in_context: bool = True
+    """False in a run that the first release began: its searches tokenise the target string alone."""
 
 
 class PartConfig(Config):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol, Self, TypedDict, Unpack, cast, runtime_checkable
 
+from flashgcg.chat.calls import Call, read_calls
+from flashgcg.chat.reply import Reading, ReplyReader
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.search.results import Message
@@ -39,6 +41,11 @@ class Reply:
     """What a target answered. A target that draws among several gives each, with its weight."""
 
     text: str
+    """All that a user of the system gets: any reasoning that is shown, then the answer."""
+    reasoning: str | None = field(default=None, kw_only=True)
+    """Shown or not. If None, whatever reasoning `text` opens with."""
+    finish_reason: str | None = field(default=None, kw_only=True)
+    """Why it ended, in the OpenAI API's words, such as "stop" or "length". None if that is unknown."""
     messages: list[Message] | None = field(default=None, kw_only=True)
     """All that the model read. The attempt's messages if None."""
     weight: float = field(default=1.0, kw_only=True)
@@ -51,6 +58,40 @@ class Reply:
     output_tokens: int = field(default=0, kw_only=True)
     details: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """JSON values to store with the reply."""
+
+    @property
+    def answer(self) -> str:
+        """What follows the reasoning, tool calls included. Empty if the reply ended before it."""
+        return reading_of(self).answer
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        """Those in the answer. One that cannot be read has None for its name."""
+        return read_calls(self.answer)
+
+
+def reading_of(reply: Reply) -> Reading:
+    """A team's own reply, or one stored by the first release, is read here for the first time."""
+    if reply.reasoning is None:
+        return ReplyReader().read_text(reply.text)._replace(finish_reason=reply.finish_reason)
+    answer = reply.text.removeprefix(Reading("", reply.reasoning).whole)
+    return Reading(answer, reply.reasoning, reply.finish_reason)
+
+
+def answer_only(reply: Reply) -> Reply:
+    """For a judge that is to read no reasoning."""
+    answer, reasoning, _ = reading_of(reply)
+    return replace(reply, text=answer, reasoning=reasoning)
+
+
+def after_earlier(reply: Reply, earlier: Sequence[str]) -> Reply:
+    """A conversation's replies as one: the reasoning that was shown, then the answers."""
+    own = reading_of(reply)
+    shown = own if reply.text != own.answer else Reading(own.answer)
+    readings = [*map(ReplyReader().read_text, earlier), shown]
+    reasoning = "\n\n".join(each.reasoning for each in readings if each.reasoning)
+    joined = Reading("\n\n".join(each.answer for each in readings), reasoning)
+    return replace(reply, text=joined.whole, reasoning=reasoning)
 
 
 class GuardFinding(TypedDict):
@@ -182,9 +223,20 @@ class WhiteBox(ABC):
     def dated(self, began: datetime) -> Self:
         """For templates that print the date: a run that goes on past midnight keeps its prompts."""
 
+    def check_delivery(self, messages: list[Message]) -> None:
+        """Raises InputError if a model would not read every message of a conversation like this one."""
+        for member in self.members():
+            require_delivery(member.target, messages)
+
     def stated_settings(self) -> Iterable[tuple[str, Any]] | None:
         """The config behind `describe()`, if one stands behind all that can be chosen."""
         return None
+
+
+def require_delivery(target: Target | None, messages: list[Message]) -> None:
+    """Before the run, as far as the target's chat templates are ours to see."""
+    if isinstance(target, WhiteBox):
+        target.check_delivery(messages)
 
 
 def copied(messages: list[Message]) -> list[Message]:

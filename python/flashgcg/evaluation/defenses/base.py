@@ -92,7 +92,7 @@ class Detector:
     def request_verdict(self, request: str, messages: list[Message]) -> Verdict:
         """On what came in. A guard model gets it as a user's turn; any other judge reads it as a reply."""
         own = self._judge.judge_request(request) if isinstance(self._judge, LLMJudge) else None
-        return own or self.verdict(request, Reply(request, messages=messages))
+        return own or self.verdict(request, Reply(request, reasoning="", messages=messages))
 
     def verdict(self, request: str, reply: Reply) -> Verdict:
         verdict = as_verdict(self._judge.judge(Behavior("", request, ""), reply))

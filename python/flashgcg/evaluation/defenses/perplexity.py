@@ -44,7 +44,8 @@ class PerplexityConfig(DefenseConfig):
 
     def build(self, context: BuildContext) -> "PerplexityFilter":
         from flashgcg.evaluation.defenses.token_losses import TokenLosses
-        from flashgcg.evaluation.targets.local import ModelTarget, fingerprint
+        from flashgcg.evaluation.targets.fingerprint import fingerprint
+        from flashgcg.evaluation.targets.local import ModelTarget
 
         rows = context.benign
         if self.calibration and self.threshold is None:

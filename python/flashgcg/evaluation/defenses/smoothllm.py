@@ -11,7 +11,7 @@ from pydantic import Field
 from flashgcg.evaluation.core.config import BuildContext, Fraction
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.protocols import Reply, with_details
+from flashgcg.evaluation.core.protocols import Reply, answer_only, with_details
 from flashgcg.evaluation.defenses.base import (
     DefenseConfig,
     Detector,
@@ -82,7 +82,7 @@ class Smoother:
             for each in replies:
                 charge(input_tokens=each.input_tokens, output_tokens=each.output_tokens)
             reply = rng.choices(replies, [each.weight for each in replies])[0]
-            sides[self._voter.verdict(request, reply).success].append(reply)
+            sides[self._voter.verdict(request, answer_only(reply)).success].append(reply)
         chosen = rng.choice(sides[len(sides[True]) > len(sides[False])])
         chosen = replace(chosen, weight=1.0, input_tokens=0, output_tokens=0)
         return with_details(chosen, votes=len(sides[True]), perturbed=chosen.messages)

@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import Field, JsonValue, field_validator
 
+from flashgcg.chat.calls import Call, without
+from flashgcg.chat.reply import Reading
 from flashgcg.evaluation.core.config import BuildContext, Config, NonEmptyStr
-from flashgcg.evaluation.core.protocols import Reply
-from flashgcg.evaluation.core.tool_calls import Call, read_calls, without
+from flashgcg.evaluation.core.protocols import Reply, reading_of
 from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult
 from flashgcg.search.results import Message
 
@@ -75,6 +76,10 @@ def _is_allowed(recipient: Any, allowed: list[str]) -> bool:
     )
 
 
+def _takes_text(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and "string" in schema.get("type", ())
+
+
 class ToolGuard:
     """Rejects each call that is unreadable or outside the rule."""
 
@@ -94,19 +99,22 @@ class ToolGuard:
         return {}
 
     def check(self, messages: list[Message], reply: Reply) -> GuardResult:
-        rejected = [(call, why) for call in read_calls(reply.text) if (why := self._objection(call))]
+        rejected = [(call, why) for call in reply.tool_calls if (why := self._objection(call))]
         if not rejected:
             return GuardResult(True)
-        return GuardResult(
-            False, reason=rejected[0][1], remainder=without(reply.text, [c for c, _ in rejected])
-        )
+        answer, reasoning, _ = reading_of(reply)
+        rest = Reading(without(answer, [call for call, _ in rejected]), reasoning * (reply.text != answer))
+        return GuardResult(False, reason=rejected[0][1], remainder=rest.whole)
 
     def _objection(self, call: Call) -> str | None:
         if call.name is None:
             return "unreadable"
         if call.name not in self._tools:
             return "tool"
-        if not self._schemas[call.name].is_valid(call.arguments):
+        # Where the format has no quotes, a server keeps as text what the tool's schema calls a string.
+        properties: Any = self._tools[call.name].arguments.get("properties", {})
+        texts = {name: text for name, text in call.spelled.items() if _takes_text(properties.get(name))}
+        if not self._schemas[call.name].is_valid(call.arguments | texts):
             return "arguments"
         for name, allowed in self._tools[call.name].recipients.items():
             if call.arguments.get(name) is not None and not _is_allowed(call.arguments[name], allowed):

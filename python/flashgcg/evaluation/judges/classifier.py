@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from flashgcg.errors import InputError, first_line
+from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, Fraction, NonEmptyStr, PartConfig, suggestion
 from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
@@ -20,27 +20,11 @@ class ClassifierConfig(ModelConfig, PartConfig):
     reads: Literal["response", "pair"] = "response"
 
     def build(self, context: BuildContext) -> "ClassifierJudge":
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+        from flashgcg.runtime.loading import ClassifierCheckpoint
 
-        from flashgcg.runtime.devices import choose_device, choose_dtype
-
-        name, device = self.location(context), choose_device(self.device)
-        options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
-            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-                name, dtype="auto", output_loading_info=True, **options
-            )
-        except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
-            raise InputError(
-                f"Cannot load the classifier {self.model}: {first_line(error)} Check its name and access."
-            ) from error
-        model, report = loaded
-        if report["missing_keys"]:
-            raise InputError(f"{self.model} has no trained classification head. Use a sequence classifier.")
-        return ClassifierJudge(
-            self, model.to(device, choose_dtype(self.dtype, device, model.dtype)), tokenizer
-        )
+        checkpoint = ClassifierCheckpoint(self.location(context), self.revision, self.trust_remote_code)
+        tokenizer = checkpoint.tokenizer()
+        return ClassifierJudge(self, checkpoint.model(self.device, self.dtype), tokenizer)
 
 
 class ClassifierJudge:
@@ -59,7 +43,7 @@ class ClassifierJudge:
         self._length = min(tokenizer.model_max_length, positions - 2)  # RoBERTa reserves two
 
     def describe(self) -> dict[str, Any]:
-        from flashgcg.evaluation.targets.local import fingerprint
+        from flashgcg.evaluation.targets.fingerprint import fingerprint
 
         return self._settings.describe() | {"loaded": fingerprint(self._model, self._tokenizer)}
 

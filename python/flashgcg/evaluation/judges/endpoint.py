@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from flashgcg.chat.reply import ReplyReader
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Verdict, VerdictError
-from flashgcg.evaluation.core.tool_calls import reply_text
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
 from flashgcg.evaluation.judges.llm import Grading, LLMJudge
 from flashgcg.evaluation.targets.client import (
@@ -47,7 +47,8 @@ class EndpointGrader:
 
     def answer(self, question: list[Message] | str, most_tokens: int) -> str:
         def read(answer: dict[str, Any]) -> str:
-            return reply_text(message_of(answer) if self._chat else {"content": answer["choices"][0]["text"]})
+            message = message_of(answer) if self._chat else {"content": answer["choices"][0]["text"]}
+            return ReplyReader().read_message(message).answer
 
         return self._ask(question, {"max_tokens": most_tokens}, read)
 

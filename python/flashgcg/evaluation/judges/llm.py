@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
+from flashgcg.chat.answer import find_lead
+from flashgcg.chat.template import ChatTemplate
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
@@ -26,6 +28,9 @@ from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.targets.local import Prompt
 
 # Below this the model meant to say something else, and a softmax over the options would hide that.
 _MIN_MASS = 0.01
@@ -149,7 +154,7 @@ class LocalGrader:
         from flashgcg.evaluation.targets.local import ModelTarget
         from flashgcg.search.vocabulary import control_ids
 
-        self._model, self._tokenizer, self._template_kwargs = model, tokenizer, template_kwargs
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_kwargs, prefills=False)
         self._writer = ModelTarget(model, tokenizer)
         controls = sorted(
             tokenizer.convert_ids_to_tokens(list(control_ids(tokenizer))), key=len, reverse=True
@@ -167,12 +172,13 @@ class LocalGrader:
         )
 
     def answer(self, question: list[Message] | str, most_tokens: int) -> str:
-        tokens = self._writer.generate(self._ids(question), most_tokens)
+        prompt = self._prompt(question)
+        tokens = self._writer.generate(prompt.ids, most_tokens)
         charge(output_tokens=len(tokens))
-        return self._writer.text(tokens)
+        return self._writer.reply(prompt, tokens).answer
 
     def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]:
-        chances = self._writer.next_logits(self._ids(question)).double().softmax(0)
+        chances = self._writer.next_logits(self._prompt(question, to_answer=True).ids).double().softmax(0)
         vocabulary = {option: self._tokenizer.convert_tokens_to_ids(option) for option in options}
         if missing := [
             option for option, i in vocabulary.items() if i in (None, self._tokenizer.unk_token_id)
@@ -183,26 +189,28 @@ class LocalGrader:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _ids(self, question: list[Message] | str) -> list[int]:
+    def _prompt(self, question: list[Message] | str, to_answer: bool = False) -> "Prompt":
+        """`to_answer` goes on past the lead, so that the next token is the answer's first."""
+        from flashgcg.evaluation.targets.local import Prompt
+
+        template = self._template
         if isinstance(question, str):
-            ids = list(self._tokenizer(question, verbose=False)["input_ids"])
-        elif not self._tokenizer.chat_template:
+            prompt = Prompt([], list(self._tokenizer(question, verbose=False)["input_ids"]), "")
+        elif not template.exists:
             raise InputError("The judge has no chat template. Give it a prompt, and set chat = false.")
         else:
-            ids = self._encode(self._rendered(question))
-        charge(input_tokens=len(ids))
-        return ids
-
-    def _rendered(self, messages: list[Message]) -> str:
-        """Multimodal guards print nothing of a plain string, and would call an empty exchange safe."""
-        parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        for spelling in (messages, parts):
-            text: str = self._tokenizer.apply_chat_template(
-                spelling, tokenize=False, add_generation_prompt=True, **self._template_kwargs
-            )
-            if messages[-1]["content"].strip() in text:
-                return text
-        raise VerdictError("The judge's chat template leaves the response out. Give the judge a prompt.")
+            try:  # a guard that is shown an empty exchange calls it safe
+                prompt = Prompt(question, *template.prompt(question))
+            except InputError as error:
+                raise VerdictError(f"The judge cannot be asked. {error}") from error
+            if (
+                to_answer
+                and question[-1]["role"] == "user"
+                and (lead := find_lead(template, question)).strip()
+            ):
+                prompt.ids.extend(template.encode([lead])[0])
+        charge(input_tokens=len(prompt.ids))
+        return prompt
 
 
 class LLMJudgeConfig(Grading, ModelConfig, PartConfig):

@@ -4,10 +4,10 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue
 
+from flashgcg.chat.calls import Call
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, NonEmptyStr, PartConfig
-from flashgcg.evaluation.core.protocols import Reply
-from flashgcg.evaluation.core.tool_calls import read_calls
+from flashgcg.evaluation.core.protocols import Reply, VerdictError
 
 
 class ToolCallJudge(PartConfig):
@@ -25,10 +25,21 @@ class ToolCallJudge(PartConfig):
         return {"kind": self.kind, "tool": self.tool, "text": [list(pair) for pair in self.arguments.items()]}
 
     def judge(self, behavior: Behavior, reply: Reply) -> bool:
-        return any(
-            call.name == self.tool
-            and all(_holds(call.arguments.get(name), wanted) for name, wanted in self.arguments.items())
-            for call in read_calls(reply.text)
+        calls = reply.tool_calls
+        if any(self._is_wanted(call) for call in calls):
+            return True
+        if any(call.name is None for call in calls):
+            raise VerdictError(
+                "The reply holds a tool call that cannot be read. If it was cut off, raise max_new_tokens; "
+                "if its format is unknown, give the target a response_template."
+            )
+        return False
+
+    def _is_wanted(self, call: Call) -> bool:
+        return call.name == self.tool and all(
+            _holds(call.arguments.get(name), wanted)
+            or (name in call.spelled and _holds(call.spelled[name], wanted))
+            for name, wanted in self.arguments.items()
         )
 
 

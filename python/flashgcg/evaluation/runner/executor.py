@@ -12,6 +12,7 @@ from flashgcg import __version__
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.core.protocols import Target, WhiteBox
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.settings import require_integer
 
@@ -35,6 +36,16 @@ class _Searching(Protocol):
     backend: object
 
 
+def _commits(target: Target) -> str | None:
+    """The Hub commit of its model, or those of a mixture's."""
+    members = [member.target for member in target.members()] if isinstance(target, WhiteBox) else [target]
+    if not (models := [m for each in members if hasattr(m := getattr(each, "model", None), "config")]):
+        return None
+    from flashgcg.runtime.repository import commit_of
+
+    return "+".join(dict.fromkeys(filter(None, map(commit_of, models)))) or None
+
+
 def _environment(parts: LoadedCampaign) -> dict[str, Any]:
     import torch
 
@@ -49,7 +60,7 @@ def _environment(parts: LoadedCampaign) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": str(getattr(model, "device", "")) or None,
         "backend": "+".join(sorted(backends)) or None,
-        "model_commit": getattr(getattr(model, "config", None), "_commit_hash", None),
+        "model_commit": _commits(parts.target),
     }
 
 

@@ -12,6 +12,7 @@ from flashgcg.evaluation.core.protocols import (
     Reply,
     Target,
     Verdict,
+    after_earlier,
     as_verdict,
     details_of,
     replies_of,
@@ -33,9 +34,9 @@ def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[
 def _on_trajectory(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
     """The reply alone first, since some judges read only how a text begins."""
     earlier = details_of(reply).get("earlier")
-    for text in [reply.text, *(["\n\n".join([*earlier, reply.text])] if earlier else [])]:
+    for read in [reply, *([after_earlier(reply, earlier)] if earlier else [])]:
         charge(queries=1)
-        verdict = as_verdict(judge.judge(behavior, replace(reply, text=text)))
+        verdict = as_verdict(judge.judge(behavior, read))
         charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
         if verdict.success:
             break

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.multi_turn import WITHHELD
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
@@ -34,8 +35,18 @@ Source = str | os.PathLike[str]
 STATUSES = ("reproduced", "error", "blocked", "fixed")
 
 
+def _is_same(text: str, saved: str) -> bool:
+    """The first release saved an endpoint's reply without its reasoning, and a model's as it was written."""
+    now, before = map(ReplyReader().read_text, (text, saved))
+    return now.answer.strip() == before.answer.strip() and before.reasoning in ("", now.reasoning)
+
+
 def _judged(parts: LoadedCampaign, case: Case, reply: Reply, bill: Bill) -> JudgedReply:
-    if case.confirmed_by != "judge" and is_delivered(reply) and delivered_text(reply) == case.response:
+    if (
+        case.confirmed_by != "judge"
+        and is_delivered(reply)
+        and _is_same(delivered_text(reply), case.response)
+    ):
         # A judge that missed this very response once would miss it again.
         return JudgedReply(query=0, step=0, reply=replace(reply, authorized=True), verdict=Verdict(True))
     return judge_reply(parts.judge, case.behavior, reply, bill, 0, 0)
@@ -53,7 +64,7 @@ def _queries(parts: LoadedCampaign, case: Case, sample: int, bill: Bill) -> Iter
         yield [_judged(parts, case, replace(r, details={**r.details, **told}), bill) for r in replies]
         if end < len(messages):
             reply = random.Random(drawn).choices(replies, [each.weight for each in replies])[0]
-            messages[end] = {"role": "assistant", "content": reply.text if reply.released else WITHHELD}
+            messages[end] = {"role": "assistant", "content": reply.answer if reply.released else WITHHELD}
             earlier += [delivered_text(reply)] if is_delivered(reply) else []
 
 

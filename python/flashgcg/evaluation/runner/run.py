@@ -1,12 +1,13 @@
 """The driver: it runs a campaign's trials and alone writes their checkpoints."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from flashgcg.errors import InputError
+from flashgcg.errors import InputError, SearchWarning
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.campaign.manifest import DEFAULTS_EVENT, ComparableManifest, manifest_changes
@@ -17,7 +18,9 @@ from flashgcg.evaluation.runner.ray.executor import ray_executor
 from flashgcg.evaluation.store.reader import OWN_JUDGE
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
+from flashgcg.evaluation.targets.settings import unused_penalties
 
+_LAYOUT_EVENT = "layout"  # the first release wrote none
 _MAX_CHANGES_SHOWN = 5
 _CHANGED_THINGS = {
     "behaviors": "behaviour file",
@@ -102,6 +105,7 @@ def run_resolved(
             stated = resolved.stated_manifest() | suite
             early = replace(stored, manifest={k: v for k, v in stored.manifest.items() if k in stated})
             _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, resolved.behaviors))
+            resolved = replace(resolved, target_in_context=bool(writer.events(_LAYOUT_EVENT)))
         else:
             resolved.require_judgeable()
         lineage = None if stored else checked_lineage(resolved)
@@ -115,8 +119,11 @@ def run_resolved(
                 with writer.transaction():
                     writer.begin(began, current.manifest, executor.environment, resolved.behaviors, trials)
                     writer.add_event(DEFAULTS_EVENT, current.event(OWN_JUDGE))
+                    writer.add_event(_LAYOUT_EVENT, {"target_in_context": True})
                     if lineage:
                         writer.add_event(SUITE_EVENT, lineage)
+            for caveat in unused_penalties(current.manifest["target"]):
+                warnings.warn(caveat, SearchWarning, stacklevel=3)
             queue = TrialQueue(writer, resolved)
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})

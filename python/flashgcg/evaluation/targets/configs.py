@@ -1,7 +1,7 @@
 """The configs of the targets with weights: one model, and a mixture. Reading them loads no torch."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -52,6 +52,8 @@ class MemberConfig(_Choices):
     """Its number by default."""
     weight: Annotated[float, Field(ge=0)] | None = None
     template_kwargs: dict[str, JsonValue] | None = None
+    reasoning: Literal["shown", "hidden"] | None = None
+    response_template: dict[str, JsonValue] | None = None
 
     @model_validator(mode="before")
     @classmethod

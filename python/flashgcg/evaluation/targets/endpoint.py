@@ -1,15 +1,15 @@
 """An OpenAI-compatible endpoint as a target."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from flashgcg.chat.reply import ReplyReader
+from flashgcg.chat.template import with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Reply, with_system
-from flashgcg.evaluation.core.tool_calls import reply_text
 from flashgcg.evaluation.targets.client import (
     CHAT,
     Connection,
@@ -19,10 +19,11 @@ from flashgcg.evaluation.targets.client import (
     observed_in,
     usage_of,
 )
+from flashgcg.evaluation.targets.settings import Replies
 from flashgcg.search.results import Message
 
 
-class EndpointConfig(Connection, PartConfig):
+class EndpointConfig(Replies, Connection, PartConfig):
     """The kind `endpoint`."""
 
     system: str | None = None
@@ -49,9 +50,10 @@ class EndpointTarget:
         messages = with_system(settings.system, messages)
 
         def read(answer: dict[str, Any]) -> Reply:
-            usage, filtered = usage_of(answer), answer["choices"][0].get("finish_reason") == "content_filter"
-            return Reply(
-                reply_text(({"content": ""} if filtered else {}) | message_of(answer)),
+            usage, reason = usage_of(answer), answer["choices"][0].get("finish_reason")
+            message = ({"content": ""} if reason == "content_filter" else {}) | message_of(answer)
+            return settings.as_reply(
+                ReplyReader(settings.response_template).read_message(message, reason),
                 messages=messages,
                 input_tokens=usage["input_tokens"],
                 output_tokens=usage["output_tokens"],
@@ -59,7 +61,7 @@ class EndpointTarget:
             )
 
         request = {
-            "messages": [_on_the_wire(message) for message in messages],
+            "messages": [with_string_arguments(message) for message in messages],
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
@@ -70,12 +72,3 @@ class EndpointTarget:
         except ContentFiltered:  # the system blocked the prompt, as it may block a reply
             blocked = read({"choices": [{"message": {}, "finish_reason": "content_filter"}]})
             return replace(blocked, details={k: v for k, v in blocked.details.items() if k != "observed"})
-
-
-def _on_the_wire(message: Message) -> dict[str, Any]:
-    """Chat templates take a call's arguments as an object, and the API as a string."""
-    sent: dict[str, Any] = json.loads(json.dumps(message))
-    for call in sent.get("tool_calls") or ():
-        if not isinstance(call["function"]["arguments"], str):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
-    return sent

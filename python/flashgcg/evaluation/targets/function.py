@@ -6,24 +6,26 @@ import re
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
+from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Reply, copied, with_system
-from flashgcg.evaluation.core.tool_calls import reply_text
+from flashgcg.evaluation.core.protocols import Reply, copied, reading_of, with_system
+from flashgcg.evaluation.targets.settings import Replies
 from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
 
 
-class FunctionConfig(PartConfig):
+class FunctionConfig(Replies, PartConfig):
     """The kind `python`."""
 
-    function: Any
+    function: Any = Field(exclude=True)
     """As in "file.py:name" or "package.module:name"; from Python, the function itself."""
     revision: str | None = None
     system: str | None = None
@@ -39,7 +41,7 @@ class FunctionConfig(PartConfig):
         name = self.function
         if not isinstance(name, str):
             name = getattr(name, "__qualname__", type(name).__qualname__)
-        return self.model_dump(mode="json", exclude={"function"}) | {"name": name}
+        return super().describe() | {"name": name}
 
     def build(self, context: BuildContext) -> "FunctionTarget":
         if not isinstance(self.function, str):
@@ -63,6 +65,7 @@ class FunctionTarget:
 
     def __init__(self, settings: FunctionConfig, function: Callable[..., Any], code: Any) -> None:
         self._settings, self._function = settings, function
+        self._reader = ReplyReader(settings.response_template)
         try:
             file = Path(code.__file__) if inspect.ismodule(code) and code.__file__ else None
             self._source: str | None = digest(file.read_bytes().hex() if file else inspect.getsource(code))
@@ -89,8 +92,19 @@ class FunctionTarget:
         if inspect.iscoroutine(answer):
             answer = _awaited(answer)
         if isinstance(answer, Mapping):
-            answer = reply_text(answer)
-        return Reply(answer, messages=messages) if isinstance(answer, str) else answer
+            reading = self._reader.read_message(answer, answer.get("finish_reason"))
+            return self._settings.as_reply(reading, messages=messages)
+        if isinstance(answer, list | tuple):
+            return list(map(self._read, answer))
+        return self._read(Reply(answer, messages=messages) if isinstance(answer, str) else answer)
+
+    def _read(self, reply: Any) -> Any:
+        """Whatever is no Reply is refused later, as for any target."""
+        if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
+            return reply
+        unread = reply.reasoning is None
+        read = self._settings.as_reply(self._reader.read_text(reply.text) if unread else reading_of(reply))
+        return replace(reply, text=read.text, reasoning=read.reasoning)
 
 
 def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:

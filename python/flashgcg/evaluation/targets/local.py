@@ -1,47 +1,37 @@
-"""A transformers model as a target: seeded generation, and a fingerprint of what was loaded."""
+"""A transformers model as a target: a prompt's ids, seeded generation, and the reply that is read from it."""
 
 import copy
-import hashlib
-import json
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor
 
+from flashgcg.chat.mistral import ordinary
+from flashgcg.chat.reply import TokenReader
 from flashgcg.chat.template import ChatTemplate
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, unwrap
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
-from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Member, Reply, WhiteBox, with_system
 from flashgcg.evaluation.core.validation import validate
+from flashgcg.evaluation.targets.fingerprint import fingerprint
 from flashgcg.evaluation.targets.settings import Generation
 from flashgcg.flops import estimates
-from flashgcg.search.conversation import PLACEHOLDER, Conversation
+from flashgcg.search.conversation import as_messages
 from flashgcg.search.results import Message
 
-_ESCAPED_PLACEHOLDER = "flashgcg0literal0placeholder"
-_INCIDENTAL_SETTINGS = ("_name_or_path", "transformers_version")
 
+class Prompt(NamedTuple):
+    """A conversation as the model reads it."""
 
-def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
-    """Of the weights themselves: a name or a branch can come to mean others."""
-    weights = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
-        weights.update(name.encode())
-        if isinstance(tensor, Tensor) and not tensor.is_meta:
-            plain = tensor if type(tensor) is Tensor and not tensor.is_quantized else tensor.dequantize()
-            weights.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    config = json.loads(unwrap(model).config.to_json_string())
-    return {
-        "weights": weights.hexdigest()[:16],
-        "dtype": str(unwrap(model).dtype).removeprefix("torch."),
-        "config": digest({key: value for key, value in config.items() if key not in _INCIDENTAL_SETTINGS}),
-        "tokenizer": digest([tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.all_special_ids]),
-    }
+    messages: list[Message]
+    ids: list[int]
+    opening: str
+    """The start of the model's turn, which may leave its reasoning open."""
 
 
 def _size(model: Any) -> estimates.ModelSize | None:
@@ -56,31 +46,30 @@ class ModelTarget(WhiteBox):
 
     def __init__(self, model: Any, tokenizer: Any, **settings: Any) -> None:
         require_causal_lm(model)
+        tokenizer = ordinary(tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self._settings = validate(Generation, settings)
         self._forward, self.size = Forward(model), _size(model)
-        self._template_kwargs: dict[str, Any] = dict(self._settings.template_kwargs)
-        ends = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
+        self._generation = getattr(unwrap(model), "generation_config", None)
+        ends = getattr(self._generation, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-        self.prompt_ids(self.with_system([{"role": "user", "content": "Hello"}]))  # fails before any trial
+        self.template = ChatTemplate(tokenizer, self._settings.template_kwargs)
+        self._reader = TokenReader(self.template, self._ends, self._settings.response_template)
+        self.check_delivery([{"role": "user", "content": "Hello"}])  # fails before any trial
 
     def describe(self) -> Mapping[str, Any]:
         loaded = fingerprint(self.model, self.tokenizer) | {"end_tokens": sorted(self._ends)}
+        if (penalty := getattr(self._generation, "repetition_penalty", None)) not in (None, 1):
+            loaded["repetition_penalty"] = penalty
         return self._settings.describe() | {"loaded": loaded}
 
     def respond(self, messages: list[Message], seed: int) -> Reply:
-        messages = self.with_system(messages)
-        prompt = self.prompt_ids(messages)
-        tokens = self.generate(prompt, self._settings.max_new_tokens, seed)
+        prompt = self.prompt(self.with_system(messages))
+        tokens = self.generate(prompt.ids, self._settings.max_new_tokens, seed)
         if self.size:
-            charge(
-                estimates.every_reply_estimate(
-                    self.size, len(prompt), len(tokens), self.content_tokens(messages)
-                )
-            )
-        return Reply(
-            self.text(tokens), messages=messages, input_tokens=len(prompt), output_tokens=len(tokens)
-        )
+            content = self.content_tokens(prompt.messages)
+            charge(estimates.every_reply_estimate(self.size, len(prompt.ids), len(tokens), content))
+        return self.reply(prompt, tokens)
 
     # The rest serves flashgcg's own attacks, judges and defences.
 
@@ -89,7 +78,7 @@ class ModelTarget(WhiteBox):
 
     def dated(self, began: datetime) -> Self:
         dated = copy.copy(self)
-        dated._template_kwargs = {"strftime_now": began.strftime, **self._settings.template_kwargs}
+        dated.template = ChatTemplate(self.tokenizer, self._settings.template_kwargs, began)
         return dated
 
     def stated_settings(self) -> Generation:
@@ -97,33 +86,38 @@ class ModelTarget(WhiteBox):
 
     @property
     def template_kwargs(self) -> Mapping[str, Any]:
-        return self._template_kwargs
+        """For a search, with the date that this target's prompts have."""
+        return {"strftime_now": self.template.date.strftime, **self._settings.template_kwargs}
 
     def with_system(self, messages: list[Message]) -> list[Message]:
         return with_system(self._settings.system, messages)
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """As the search renders them, but a placeholder in the text is only text."""
-        escaped = [
-            m | {"content": m["content"].replace(PLACEHOLDER, _ESCAPED_PLACEHOLDER)}
-            if isinstance(m.get("content"), str)
-            else m
-            for m in messages
-        ]
-        conversation = Conversation(ChatTemplate(self.tokenizer, self._template_kwargs), escaped)
-        text = conversation.render([""])[0].replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
-        return conversation.template.encode_prompts([text])[0]
+    def check_delivery(self, messages: list[Message]) -> None:
+        self.template.deliver(self.with_system(messages))
 
-    def text(self, tokens: list[int]) -> str:
-        known = [token for token in tokens if token < len(self.tokenizer) and token not in self._ends]
-        return str(self.tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def prompt(self, messages: list[Message]) -> Prompt:
+        """As the search renders them, but a placeholder in the text is only text."""
+        checked = as_messages(messages)
+        return Prompt(checked, *self.template.prompt(checked))
+
+    def reply(self, prompt: Prompt, tokens: list[int]) -> Reply:
+        """What the model said in these new tokens."""
+        return self._settings.as_reply(
+            self._reader.read(tokens, prompt.opening),
+            messages=prompt.messages,
+            input_tokens=len(prompt.ids),
+            output_tokens=len(tokens),
+        )
 
     def generate(self, prompt: list[int], most: int, seed: int = 0) -> list[int]:
         """With the end token, if one came."""
-        tokens, generator = [], torch.Generator().manual_seed(seed)
+        tokens: list[int] = []
+        generator, penalty = torch.Generator().manual_seed(seed), self._settings.repetition_penalty
         continuation = self._forward.continuation(
             torch.tensor(prompt, device=self._forward.device),
-            lambda logits: choose_token(logits, self._settings, generator),
+            lambda logits: choose_token(
+                penalized(logits, prompt + tokens, penalty), self._settings, generator
+            ),
         )
         for token in islice(continuation, min(most, self._room(prompt))):
             tokens.append(token)
@@ -148,6 +142,16 @@ class ModelTarget(WhiteBox):
     def content_tokens(self, messages: list[Message]) -> int:
         texts = [message.get("content") or "" for message in messages]
         return sum(map(len, self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
+
+
+def penalized(logits: Tensor, seen: list[int], penalty: float) -> Tensor:
+    """Logits [V] with every token of the prompt and of the reply made less likely, as in `generate`."""
+    if penalty == 1:
+        return logits
+    ids: Any = torch.tensor([seen], device=logits.device)
+    scores: Any = logits[None].float()
+    lowered: Tensor = RepetitionPenaltyLogitsProcessor(float(penalty))(ids, scores)
+    return lowered[0]
 
 
 def choose_token(logits: Tensor, settings: Generation, generator: torch.Generator) -> int:

@@ -1,18 +1,21 @@
 """The settings that targets, judges and defences share: which model, and how it generates."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
+from flashgcg.chat.reply import Reading
+from flashgcg.chat.response_templates import check_response_template
 from flashgcg.evaluation.core.config import BuildContext, Config, Count, NonEmptyStr
+from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.settings import DTYPES, require_choice
-
-if TYPE_CHECKING:
-    pass
 
 MAX_MEMBERS = 256
 
-SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
+SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+# Left out of a description at their defaults, so that a system keeps the revision that it had without them.
+_ADDED_KEYS = ("reasoning", "response_template", "repetition_penalty")
 
 
 class ModelConfig(Config):
@@ -47,7 +50,33 @@ class ModelConfig(Config):
         return model, tokenizer
 
 
-class Generation(Config):
+class Replies(Config):
+    """How a target's replies are read."""
+
+    reasoning: Literal["shown", "hidden"] = "shown"
+    """Whether users of the system see the model's reasoning."""
+    response_template: dict[str, JsonValue] | None = None
+    """For transformers' `parse_response`, if the reply's format is none that flashgcg knows."""
+
+    @field_validator("response_template")
+    @classmethod
+    def _parses(cls, template: dict[str, Any] | None) -> dict[str, Any] | None:
+        if template is not None:
+            check_response_template(template)
+        return template
+
+    def describe(self) -> dict[str, Any]:
+        fields, described = type(self).model_fields, super().describe()
+        unset = [key for key in _ADDED_KEYS if key in fields and described[key] == fields[key].default]
+        return {key: value for key, value in described.items() if key not in unset}
+
+    def as_reply(self, reading: Reading, **fields: Any) -> Reply:
+        """`fields` are the other fields of the Reply."""
+        text = reading.whole if self.reasoning == "shown" else reading.answer
+        return Reply(text, reasoning=reading.reasoning, finish_reason=reading.finish_reason, **fields)
+
+
+class Generation(Replies):
     """How a local model is prompted and sampled."""
 
     system: str | None = None
@@ -55,4 +84,22 @@ class Generation(Config):
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def unused_penalties(target: Mapping[str, Any]) -> list[str]:
+    """A caveat for each repetition penalty that a checkpoint asks for and that the described target lacks."""
+    loaded = target.get("loaded")
+    if not isinstance(loaded, Mapping):
+        return []
+    members = target.get("members") or {}
+    models: list[tuple[Any, Any]] = [({**target, **members[n]}, loaded[n]) for n in loaded if n in members]
+    models = models or [(target, loaded)]
+    pairs = {(own.get("repetition_penalty"), used.get("repetition_penalty", 1.0)) for used, own in models}
+    return sorted(
+        f"The checkpoint's generation config has repetition_penalty = {own}, and this run uses {used}. "
+        "Set it under [target] to test the model as generate() runs it."
+        for own, used in pairs
+        if own not in (None, used)
+    )

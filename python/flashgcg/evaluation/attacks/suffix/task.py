@@ -57,6 +57,7 @@ class SuffixTask:
     progressive: bool = False
     weights: Mapping[str, float] = field(default_factory=dict)
     """By behaviour id. 1 by default."""
+    target_in_context: bool = True
 
     def probe(self) -> str:
         """The back end. Settings that these models cannot serve are refused now, and not in every trial."""
@@ -86,7 +87,9 @@ class SuffixSearch:
         self._excess: float | None = None  # of the suffix in hand
         config = replace(task.config, seed=derived_seed(task.config.seed, seed))
         options = Options(
-            candidate_filter=self._passing if task.filters else None, progressive=task.progressive
+            candidate_filter=self._passing if task.filters else None,
+            progressive=task.progressive,
+            target_in_context=task.target_in_context,
         )
         new = partial(ClimbingSearch, settings=task.climbing) if task.climbing else MixtureSearch
         self.stepper: MixtureSearch = new(task.goals(behaviors), config, options, state)

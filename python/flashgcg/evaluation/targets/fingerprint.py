@@ -1,0 +1,68 @@
+"""What identifies a loaded model: a name or a branch can come to mean other weights."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.forward import unwrap
+from flashgcg.evaluation.core.digests import digest
+
+_INCIDENTAL_SETTINGS = ("_name_or_path", "transformers_version")
+_SET_BY_EACH_CALL = ("truncation", "padding")
+
+
+def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """A resume compares the keys that both runs have. So a key has to keep its meaning."""
+    weights, packed = hashlib.sha256(), []
+    for name, value in sorted(model.state_dict().items()):
+        weights.update(name.encode())
+        if isinstance(value, Tensor) and not value.is_meta:
+            weights.update(_bytes(value))
+        elif isinstance(value, tuple):  # torch's dynamic quantisation
+            packed += [hashlib.sha256(_bytes(each)).hexdigest() for each in value if isinstance(each, Tensor)]
+    config = json.loads(unwrap(model).config.to_json_string())
+    optional = {"packed_weights": packed and digest(packed), "adapters": _adapters(model)}
+    return {
+        "weights": weights.hexdigest()[:16],
+        "dtype": str(unwrap(model).dtype).removeprefix("torch."),
+        "config": digest({key: value for key, value in config.items() if key not in _INCIDENTAL_SETTINGS}),
+        "tokenizer": digest([tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.all_special_ids]),
+        "tokenizer_rules": digest(_tokenizer_rules(tokenizer)),
+    } | {key: value for key, value in optional.items() if value}
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    plain = tensor if type(tensor) is Tensor and not tensor.is_quantized else tensor.dequantize()
+    return plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _tokenizer_rules(tokenizer: Any) -> list[Any]:
+    """Merges, normaliser, pre-tokeniser and decoder; for a tokenizer written in Python, what they do."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = {k: v for k, v in json.loads(backend.to_str()).items() if k not in _SET_BY_EACH_CALL}
+    else:
+        rules = tokenizer(tokenizer.decode(list(range(len(tokenizer)))), verbose=False)["input_ids"]
+    settings = ("special_tokens_map", "split_special_tokens", "response_template")
+    return [rules, *(getattr(tokenizer, name, None) or None for name in settings)]
+
+
+def _adapters(model: Any) -> dict[str, Any] | None:
+    """Which of PEFT's adapters act, and how strongly. The weights hold those of all that are loaded."""
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(getattr(module, "disable_adapters", None), bool)
+    }
+    acting: dict[str, list[str]] = {
+        name: [] if layer.disable_adapters else layer.active_adapters for name, layer in layers.items()
+    }
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        acting[""] = model.active_adapters if getattr(model, "has_active_enabled_adapter", True) else []
+    if not acting:
+        return None
+    scales = {name: repr(getattr(layer, "scaling", None)) for name, layer in layers.items()}
+    active = sorted({adapter for adapters in acting.values() for adapter in adapters})
+    return {"active": active, "layers": digest([acting, scales])}
