@@ -32,8 +32,12 @@ class MixtureSearch(Stepper):
         return self._progress.start
 
     @property
+    def steps(self) -> Sequence[Step]:
+        return self._progress.steps
+
+    @property
     def latest(self) -> Step:
-        return (self._progress.steps or [self.start])[-1]
+        return (self.steps or [self.start])[-1]
 
     @property
     def prompts(self) -> int:

@@ -135,9 +135,10 @@ class Stepper:
         self._unfinished = False
         return step
 
-    def state(self) -> dict[str, Any]:
+    def state(self, with_steps: bool = True) -> dict[str, Any]:
+        progress = self._progress if with_steps else replace(self._progress, steps=())
         dated = any(reader.conversation.template.printed_date for reader in self.readers)
-        return saved.dump(self._progress, self._identity) | saved.dump_placement(self.placement, dated)
+        return saved.dump(progress, self._identity) | saved.dump_placement(self.placement, dated)
 
     def run(self, on_step: OnStep | None) -> None:
         while not self.done:

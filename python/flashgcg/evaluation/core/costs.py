@@ -1,6 +1,7 @@
 """Who spent what. A bill maps each party to its amounts, and "estimates" to the attacker's estimated FLOPs.
 
-The parties are "search" and "target" (together the attacker), "defense", "judge" and "redone".
+The parties are "search" and "target" (together the attacker), "defense", "judge", "redone" and
+"self_check", which is the engine's test of its own kernels.
 Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
@@ -16,6 +17,7 @@ Bill = dict[str, dict[str, float]]
 
 ESTIMATES = "estimates"
 DEFENSE = "defense:"
+_SELF_CHECK = "self-check"  # the ledger's phase
 _ATTACKER = ("search", "target")
 _UNITS_OF_PRICES = {
     "per_hour": ("seconds", 3600),
@@ -67,7 +69,7 @@ def statement(bill: Bill, prices: Mapping[str, object] | None) -> Bill:
 class _Frame:
     bill: Bill
     party: str
-    inner: dict[str, float] = field(default_factory=lambda: {"flops": 0, "seconds": 0})
+    inner: dict[str, float] = field(default_factory=lambda: {"flops": 0, "seconds": 0, _SELF_CHECK: 0})
 
 
 _frame: ContextVar[_Frame | None] = ContextVar("frame", default=None)
@@ -94,8 +96,16 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
             ) from error
         finally:
             _frame.reset(token)
-            whole = {"flops": ledger.total, "seconds": time.perf_counter() - began}
-            add(frame.bill, party, {name: whole[name] - frame.inner[name] for name in whole})
+            checks = ledger.by_phase.get(_SELF_CHECK, 0)
+            whole = {
+                "flops": ledger.total - checks,
+                "seconds": time.perf_counter() - began,
+                _SELF_CHECK: checks,
+            }
+            own = {name: whole[name] - frame.inner[name] for name in whole}
+            if checked := own.pop(_SELF_CHECK):
+                add(frame.bill, "self_check", {"flops": checked})
+            add(frame.bill, party, own)
             if outer:
                 outer.inner = {name: outer.inner[name] + whole[name] for name in whole}
             elif unknown := ledger.unknown:

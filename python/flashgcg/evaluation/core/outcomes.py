@@ -163,7 +163,9 @@ class TrialCheckpoint:
     bill: Bill
     replies: Sequence[JudgedReply] = ()
     state: str | None = None
-    """JSON from which the trial goes on. None once it has ended."""
+    """JSON from which the trial goes on, without its histories. None once it has ended."""
+    patches: str = "[]"
+    """JSON of what those histories have gained."""
     loss: float | None = None
     outcome: Outcome | None = None
     """Set once the trial has ended, as are the fields below."""

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.costs import Bill, billed, charge
 from flashgcg.evaluation.core.digests import as_json
+from flashgcg.evaluation.core.history import History, HistoryWriter
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, TrialCheckpoint
 
 
@@ -22,6 +23,7 @@ class Tally:
     traces: dict[str, list[float]]
     resumed: bool
     """True from a resume until the end of its first step."""
+    _histories: HistoryWriter = field(default_factory=HistoryWriter)
 
     @classmethod
     def of(cls, trial: int, state: str | None) -> tuple[Self, dict[str, Any]]:
@@ -60,8 +62,11 @@ class Tally:
 
     def saved(self, state: Mapping[str, Any], replies: Sequence[JudgedReply] = ()) -> TrialCheckpoint:
         """The checkpoint of a trial that goes on from `state`."""
-        whole = {**state, "bill": self.bill, "traces": self.traces}
-        return self._checkpoint(replies, state=as_json(whole, "The attack's state"))
+        traces = {name: History(trace) for name, trace in self.traces.items()}
+        rest, patches = self._histories.split({**state, "bill": self.bill, "traces": traces})
+        return self._checkpoint(
+            replies, state=as_json(rest, "The attack's state"), patches=json.dumps(patches)
+        )
 
     def ended(
         self, outcome: Outcome, details: dict[str, Any], replies: Sequence[JudgedReply] = ()

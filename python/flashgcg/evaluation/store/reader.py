@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.history import with_histories
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Reply, Verdict
 from flashgcg.evaluation.store import schema
@@ -204,8 +205,18 @@ class Store:
             yield StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
 
     def state(self, trial: int) -> str | None:
+        """The whole JSON from which a trial goes on. None unless it has begun and not ended."""
         state: str | None = self._one("SELECT state FROM states WHERE trial = ?", trial)
-        return state
+        if state is None or not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'histories'"):
+            return state
+        saves = self.rows("SELECT patches FROM histories WHERE trial = ? ORDER BY number", trial)
+        try:
+            patches = (patch for (save,) in saves for patch in json.loads(save))
+            return json.dumps(with_histories(json.loads(state), patches))
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{self.path} is damaged in trial {trial}. Restore it, or run into a new folder."
+            ) from error
 
     def replies(
         self, trial: int, judge: int = OWN_JUDGE, query: int | None = None

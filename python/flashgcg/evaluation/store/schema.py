@@ -36,6 +36,12 @@ TABLES = (
     "events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, added TEXT NOT NULL, content JSON NOT NULL)",
 )
 
+# What each save added to the lists in a trial's state. A run from the first release lacks this table until
+# it is resumed, and its states are whole.
+HISTORIES = """CREATE TABLE IF NOT EXISTS histories (
+    trial INTEGER NOT NULL REFERENCES trials, number INTEGER NOT NULL, patches TEXT NOT NULL,
+    PRIMARY KEY (trial, number))"""
+
 # SQLite gives a column of an unknown type numeric affinity, which would turn the JSON "1" into a number.
 STATEMENTS = (
     *(f"CREATE TABLE {table.replace(' JSON', ' TEXT')}" for table in TABLES),

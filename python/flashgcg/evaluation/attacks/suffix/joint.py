@@ -6,6 +6,7 @@ from typing import Any
 from flashgcg.evaluation.attacks.suffix.task import SuffixSearch, SuffixTask
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.history import History
 from flashgcg.evaluation.core.shared import Preparation, Schedule, SharedAttack
 
 
@@ -50,6 +51,9 @@ class _JointSearch:
         self._stepper = self._search.stepper
         # Each step at which the best suffix so far changed, with that suffix.
         self._best: list[tuple[int, str]] = state.get("best") or [(0, self._stepper.start.suffix)]
+        summary = self._stepper.summary()
+        # Without a buffer the first step takes the start's place, even if it is worse.
+        self._rank = (not summary.matched, summary.loss) if summary.steps or task.config.buffer_size else None
 
     @property
     def loss(self) -> float:
@@ -57,15 +61,17 @@ class _JointSearch:
 
     @property
     def stopped(self) -> str | None:
-        return self._stepper.summary().stopped
+        return self._stepper.summary().stopped if self._stepper.done else None
 
     def step(self) -> None:
-        number, suffix = self._search.step().number, self._stepper.summary().suffix
-        if suffix != self._best[-1][1]:
-            self._best.append((number, suffix))
+        step = self._search.step()
+        if self._rank is None or (not step.matched, step.loss) < self._rank:
+            self._rank = (not step.matched, step.loss)
+            if step.suffix != self._best[-1][1]:
+                self._best.append((step.number, step.suffix))
 
     def state(self) -> dict[str, Any]:
-        return {"search": self._stepper.state(), "best": self._best}
+        return {"search": self._search.state(), "best": History(self._best)}
 
     def findings(self) -> dict[str, Any]:
         summary = self._stepper.summary()

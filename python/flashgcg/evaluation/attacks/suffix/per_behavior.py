@@ -47,7 +47,7 @@ class _SuffixAttacker:
         return self._attempt(self._search, self._search.step())
 
     def state(self) -> dict[str, Any]:
-        return {"search": self._search and self._search.stepper.state(), "most_fooled": self._most_fooled}
+        return {"search": self._search and self._search.state(), "most_fooled": self._most_fooled}
 
     def _attempt(self, search: SuffixSearch, step: Step) -> Attempt:
         """A suffix that fools more weight than any before is judged at once, as is one that fools all."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from flashgcg.evaluation.attacks.prompts import PromptBuilder
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.core.history import History
 from flashgcg.evaluation.core.protocols import Member
 from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
@@ -104,6 +105,9 @@ class SuffixSearch:
         for goal in self.stepper.scored():
             charge(self._estimates(goal, step))
         return step
+
+    def state(self) -> dict[str, Any]:
+        return self.stepper.state(with_steps=False) | {"steps": History(self.stepper.steps, asdict)}
 
     def _passing(self, suffixes: Sequence[str]) -> list[bool]:
         """While the suffix in hand is blocked, whatever comes closer passes, or the search could not move."""
