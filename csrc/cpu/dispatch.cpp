@@ -24,7 +24,9 @@ std::vector<Variant> usable_variants() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512vl");
+#ifdef FLASHGCG_AVX512_BF16
   if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &avx512_bf16});
+#endif
   if (has_avx512) found.push_back({"avx512", &avx512});
   if (has_avx2) found.push_back({"avx2", &avx2});
 #endif
