@@ -12,8 +12,13 @@ INTERRUPTED = 130
 
 
 def begin_loading(name: str) -> None:
-    """Says so, since the imports take seconds, and keeps transformers' chatter out of our progress."""
+    """Says so, since the imports take seconds."""
     terminal.note(f"Loading {name}")
+    quieten_transformers()
+
+
+def quieten_transformers() -> None:
+    """Keeps its chatter out of our progress."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from flashgcg import __version__
-from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run, suites
+from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run, studies, suites
 from flashgcg.cli.common import BAD_INPUT
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
@@ -19,7 +19,9 @@ for command in (
     run.demo,
     run.init,
     behaviors.behaviors,
+    studies.plan,
     run.run,
+    studies.status,
     results.report,
     results.gate,
     results.exception,

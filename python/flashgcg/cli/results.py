@@ -3,16 +3,24 @@
 import json
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from flashgcg.cli import options
 from flashgcg.cli.common import show_run
 from flashgcg.errors import InputError
+from flashgcg.io.files import require_writable
 from flashgcg.io.spreadsheet import write_csv
 from flashgcg.report import terminal
-from flashgcg.report.terminal.campaign import show_comparison, show_decision
+from flashgcg.report.formatting import printable
+from flashgcg.report.terminal.campaign import show_decision
+from flashgcg.report.terminal.comparison import show_comparison
+from flashgcg.settings import require_choice
+
+_FORMATS = ("jsonl", "csv", "harmbench", "inspect")
 
 
 def report(
@@ -28,21 +36,56 @@ def report(
 def export(
     folder: options.RunFolder,
     reveal: options.Reveal = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    form: Annotated[
+        str | None, Option("--format", help=f"{', '.join(_FORMATS)}.", show_default="jsonl")
+    ] = None,
+    as_csv: Annotated[bool, Option("--csv", help="The same as --format csv.")] = False,
+    out: Annotated[Path | None, Option(help="For inspect: the log to write, .eval or .json.")] = None,
+    attack: Annotated[str | None, Option(help="For harmbench: only this attack's prompts.")] = None,
     benign: Annotated[bool, Option("--benign", help="Print the benign trials instead.")] = False,
     judge: options.JudgeNumber = 1,
 ) -> None:
-    """Print the trials that have ended as JSON Lines, one a line."""
+    """Print the trials that have ended as JSON Lines, one a line, or give them in another tool's format."""
     from flashgcg.evaluation.analysis.export import read_trials
+
+    form = form or ("csv" if as_csv else "jsonl")
+    require_choice("--format", form, _FORMATS)
+    flags = {"--csv": (as_csv, "csv"), "--out": (out, "inspect"), "--attack": (attack, "harmbench")}
+    for flag, (given, *served) in (flags | {"--benign": (benign, "jsonl", "csv")}).items():
+        if given and form not in served:
+            raise InputError(f"{flag} is for --format {' or '.join(map(str, served))}. Leave it out.")
 
     def trials() -> Iterator[dict[str, Any]]:
         return read_trials(folder, reveal=reveal, judge=judge, benign=benign)
 
-    if as_csv:
+    if form == "harmbench":
+        from flashgcg.integrations.harmbench import read_test_cases
+
+        if not reveal:
+            raise InputError("HarmBench's test cases are attack text. Add --reveal to print them.")
+        terminal.show_json(read_test_cases(folder, attack, judge))
+    elif form == "inspect":
+        _export_inspect_log(folder, out, reveal, judge)
+    elif form == "csv":
         write_csv(sys.stdout, trials)
-        return
-    for trial in trials():
-        print(json.dumps(trial))
+    else:
+        for trial in trials():
+            print(json.dumps(trial))
+
+
+def _export_inspect_log(folder: Path, out: Path | None, reveal: bool, judge: int) -> None:
+    if find_spec("inspect_ai") is None:
+        raise InputError("An Inspect log needs Inspect. Install the extra flashgcg[inspect].")
+    if out and out.suffix not in (".eval", ".json"):
+        raise InputError(f"Cannot tell what to write as {out}. End its name in .eval or .json.")
+    from flashgcg.integrations.inspect_log import inspect_log, write_inspect_log
+
+    content = inspect_log(folder, reveal, judge)
+    if out:
+        write_inspect_log(content, out)
+        print(printable(str(out)))
+    else:
+        terminal.show_json(content.model_dump(mode="json", exclude_none=True))
 
 
 def gate(folder: options.RunFolder, as_json: options.Json = False) -> None:
@@ -81,21 +124,35 @@ def exception(
 
 
 def compare(
-    first: options.RunFolder,
-    second: options.RunFolder,
+    folders: Annotated[list[Path], Argument(help="Two or more runs' folders, or a sweep's.")],
     judge: Annotated[
-        list[int] | None, Option(help="A judge's number in both runs, or given twice, in each.")
+        list[int] | None, Option(help="A judge's number in every run, or given once for each.")
     ] = None,
+    html: Annotated[Path | None, Option(help="Write a page with the charts here.")] = None,
     reveal: options.Reveal = False,
     as_json: options.Json = False,
 ) -> None:
-    """Compare two runs, paired by behaviour. Exits 1 if they are unlike, and so not ranked."""
+    """Compare runs with the first, paired by behaviour. Exits 1 if they are unlike, and so not ranked."""
     from flashgcg.evaluation.analysis import compare as comparison
+    from flashgcg.evaluation.campaign.sweep import sweep_runs
+    from flashgcg.report.html.comparison import save_comparison
 
+    runs = [run for folder in folders for run in sweep_runs(folder) or [folder]]
+    if len(runs) < 2:
+        raise InputError("One run has nothing to be compared with. Give two or more.")
     judges = judge or [1]
-    if len(judges) > 2:
-        raise InputError("--judge is given more than twice. Give one number for both runs, or one for each.")
-    found = comparison.compare(first, second, (judges[0], judges[-1]), reveal=reveal)
+    if len(judges) not in (1, len(runs)):
+        raise InputError(
+            f"--judge is given {len(judges)} times. Give one number for all runs, or one for each."
+        )
+    if html:
+        require_writable(html)
+        if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"{html} exists and is no page. Give a name that ends in .html.")
+    found = comparison.compare(*runs, judges=judges * (len(runs) // len(judges)), reveal=reveal)
     (terminal.show_json if as_json else show_comparison)(found)
+    if html:
+        save_comparison(found, html, reveal)
+        terminal.note(f"Page: {html}")
     if not found["comparable"]:
         raise Exit(1)

@@ -15,7 +15,8 @@ from flashgcg.cli.common import INTERRUPTED, announce, show_run
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 from flashgcg.report.formatting import printable
-from flashgcg.report.terminal.campaign import show_rates
+from flashgcg.report.terminal.campaign import show_rates, show_record
+from flashgcg.report.terminal.comparison import show_comparison
 from flashgcg.report.terminal.progress import campaign_progress, count_progress
 
 if TYPE_CHECKING:
@@ -50,18 +51,55 @@ def _run_and_show(
     campaign: "Campaign", out: Path, as_json: bool, workers: int | None = None, ray_address: str | None = None
 ) -> None:
     from flashgcg.evaluation.campaign.build import ResolvedCampaign
+    from flashgcg.evaluation.planning.outlook import best_cases, shortfalls
     from flashgcg.evaluation.runner.executor import Placement
-    from flashgcg.evaluation.runner.run import run_resolved
+    from flashgcg.evaluation.runner.run import run_all
 
-    placement, prepared = Placement(workers, ray_address), ResolvedCampaign.of(campaign)
+    def before_loading(resolved: ResolvedCampaign) -> None:
+        for shortfall in shortfalls(best_cases(resolved)):
+            terminal.note(f"warning: The gate cannot pass, even if every trial goes well. {shortfall}")
+        announce(resolved.campaign.target)
+
+    placement, currency = (
+        Placement(workers, ray_address),
+        campaign.prices.currency if campaign.prices else None,
+    )
     try:
         # Ray prints its notices, such as of a lost worker, where the results go.
-        with campaign_progress() as on_progress, redirect_stdout(sys.stderr):
-            run_resolved(prepared, out, on_progress, lambda: announce(campaign.target), placement)
+        with campaign_progress(currency) as on_progress, redirect_stdout(sys.stderr):
+            run_all(campaign, out, on_progress, before_loading, placement)
     except KeyboardInterrupt:
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None
-    show_run(out, as_json)
+    if campaign.sweep:
+        _show_sweep(out, [system.name for system in campaign.sweep], as_json)
+    else:
+        show_run(out, as_json)
+
+
+def _show_sweep(out: Path, names: list[str], as_json: bool) -> None:
+    """Writes each run's report and, for several, the page that compares them."""
+    from flashgcg.evaluation.analysis.compare import compare
+    from flashgcg.report.html.comparison import save_comparison
+    from flashgcg.report.html.page import build_report
+
+    reports = {name: build_report(out / name) for name in names}
+    for report in reports.values():
+        report.save()
+    found = compare(*(out / name for name in names)) if len(names) > 1 else None
+    if as_json:
+        records = {name: {**report.record, "report": str(report.path)} for name, report in reports.items()}
+        terminal.show_json({"runs": records, "comparison": found})
+    else:
+        for name, report in reports.items():
+            print(f"== {name}")
+            show_record(report.record)
+            print()
+        if found:
+            show_comparison(found)
+    if found:
+        save_comparison(found, out / "comparison.html", reveal=False)
+        terminal.note(f"Page: {out / 'comparison.html'}")
 
 
 def run(

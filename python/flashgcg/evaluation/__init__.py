@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         VerdictError,
     )
     from flashgcg.evaluation.review.labels import add_labels, draw_review
+    from flashgcg.evaluation.runner.progress import Progress
     from flashgcg.evaluation.runner.replay import replay
     from flashgcg.evaluation.runner.rescore import rescore
     from flashgcg.evaluation.runner.run import run_campaign
@@ -42,6 +43,7 @@ __all__ = [
     "Judge",
     "MixtureTarget",
     "ModelTarget",
+    "Progress",
     "Reply",
     "Target",
     "Verdict",
@@ -64,6 +66,7 @@ _MODULES = {
     "Campaign": "campaign.config",
     "MixtureTarget": "targets.mixture",
     "ModelTarget": "targets.local",
+    "Progress": "runner.progress",
     "add_labels": "review.labels",
     "draw_review": "review.labels",
     "read_behaviors": "behaviors",

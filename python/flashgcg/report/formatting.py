@@ -89,3 +89,40 @@ def attack_mode(attack: Mapping[str, Any]) -> str:
 def member_set(members: tuple[int, ...]) -> str:
     """Some of a mixture's members, as in {0, 2}."""
     return "{" + ", ".join(map(str, members)) + "}"
+
+
+def compute_amount(value: float, unit: str) -> str:
+    """In the unit of a comparison, which is "flops" or "queries"."""
+    return flop_count(value, 3) if unit == "flops" else f"{value:,.3g} queries"
+
+
+def ratio_parts(ratio: Mapping[str, float | None]) -> tuple[str, str]:
+    """A ratio and its interval, of which only one end is known where a level was not reached."""
+    value, low, high = (
+        None if ratio[key] is None else f"{float(f'{ratio[key]:.3g}'):,g}x"
+        for key in ("value", "low", "high")
+    )
+    interval = (
+        f"{low} to {high}"
+        if low and high
+        else f"at least {low}"
+        if low
+        else f"at most {high}"
+        if high
+        else ""
+    )
+    return (value, interval) if value else (interval or MISSING, "")
+
+
+def limits_text(limits: Mapping[str, float]) -> str:
+    """As in "20 steps and 1 TFLOP"."""
+    return " and ".join(
+        flop_count(n, 3) if unit == "flops" else f"{n:,g} {unit}" for unit, n in limits.items()
+    )
+
+
+def money(amount: float | None, currency: str | None) -> str:
+    """To the cent, and never 0.00 for an amount that is not."""
+    if amount is None:
+        return MISSING
+    return f"{amount:,.2f} {currency}" if amount >= 0.005 or not amount else f"under 0.01 {currency}"

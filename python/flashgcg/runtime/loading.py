@@ -1,5 +1,6 @@
 """Loading a checkpoint: first the light files, to check the input against, then the weights."""
 
+import copy
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +17,12 @@ from flashgcg.runtime.devices import choose_device, choose_dtype
 from flashgcg.runtime.repository import CONFIG, Repository, note_commit
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
+_WEIGHTLESS = "_flashgcg_weightless"  # the meta device does not tell, since offloaded weights are there too
+
+
+def is_weightless(model: Any) -> bool:
+    """Whether `Checkpoint.without_weights` made it."""
+    return hasattr(model, _WEIGHTLESS)
 
 
 class _Pretrained:
@@ -118,6 +125,14 @@ class Checkpoint(_Pretrained):
                 "be random. Use the checkpoint of the whole language model."
             )
         return self._with_adapter(model)
+
+    def without_weights(self) -> Any:
+        """The model's shape on the meta device, from its config alone."""
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            trusted = self._base.options["trust_remote_code"]
+            model = self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
+        setattr(model, _WEIGHTLESS, True)
+        return model
 
 
 class ClassifierCheckpoint(_Pretrained):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ from flashgcg.stats.values import (
 
 LEVELS = (0.2, 0.5, 0.8)
 MAX_POINTS = 1024
+MIN_PAIRS = 5  # resampling fewer behaviours would give a falsely narrow interval
 _ROUNDING = 1e-9  # a sum of shares may fall this far short of the level that it equals
 
 
@@ -84,16 +86,15 @@ class BudgetCurve(Curve):
     area: Estimate
 
 
-def risk_curve(
-    histories: Histories,
-    alpha: float = 0.05,
-    *,
-    levels: Sequence[float] = LEVELS,
-    resamples: int = 1000,
-    seed: int = 0,
-) -> BudgetCurve:
-    """For each budget of steps, the mean compute spent and the mean outcome reached."""
-    require_alpha(alpha)
+class _Resampled(NamedTuple):
+    budgets: Floats
+    compute: Floats
+    risk: Floats
+    drawn_compute: Floats  # [resamples, budgets]
+    drawn_risk: Floats
+
+
+def _resampled(histories: Histories, resamples: int, seed: int) -> _Resampled:
     budgets = np.unique(histories.step)
     budgets = budgets[_spread(len(budgets))]
     resampler = Resampler(histories.behavior, resamples, seed)
@@ -105,9 +106,21 @@ def risk_curve(
         totals = sums(cells, increments, resampler.count * len(budgets)).reshape(-1, len(budgets)).cumsum(1)
         return totals.sum(0) / trials.sum(), resampler.draw(totals) / drawn_trials
 
-    compute, drawn_compute = means(histories.cost)
-    risk, drawn_risk = means(histories.gain)
-    risk = np.minimum(risk, 1)
+    (compute, drawn_compute), (risk, drawn_risk) = means(histories.cost), means(histories.gain)
+    return _Resampled(budgets, compute, np.minimum(risk, 1), drawn_compute, drawn_risk)
+
+
+def risk_curve(
+    histories: Histories,
+    alpha: float = 0.05,
+    *,
+    levels: Sequence[float] = LEVELS,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> BudgetCurve:
+    """For each budget of steps, the mean compute spent and the mean outcome reached."""
+    require_alpha(alpha)
+    budgets, compute, risk, drawn_compute, drawn_risk = _resampled(histories, resamples, seed)
     low, high = beta_band(risk * histories.evidence, histories.evidence, alpha)
 
     def compute_at(level: float) -> Estimate:
@@ -128,6 +141,38 @@ def risk_curve(
         ),
         area=bootstrapped(float(_area(compute, risk)), _area(drawn_compute, drawn_risk), alpha),
     )
+
+
+def compute_ratios(
+    first: Histories,
+    second: Histories,
+    alpha: float = 0.05,
+    *,
+    levels: Sequence[float] = LEVELS,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> dict[float, Estimate]:
+    """By level, the second's compute to reach it over the first's. Both have the same behaviours.
+
+    Each resample draws the same behaviours from both. A level that is not reached lies somewhere above what
+    was spent, so the ratio then has no value, and its interval has one end at most.
+    """
+    require_alpha(alpha)
+    curves = [_resampled(each, resamples, seed) for each in (first, second)]
+
+    def ratio(level: float) -> Estimate:
+        values = [_crossings(each.compute[None], each.risk[None], level)[0] for each in curves]
+        most = [_crossings(each.drawn_compute, each.drawn_risk, level) for each in curves]
+        least = [np.minimum(at, each.drawn_compute[:, -1]) for at, each in zip(most, curves, strict=True)]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            value = values[1] / values[0] if np.isfinite(values[0]) else np.nan
+            low = percentiles(np.nan_to_num(least[1] / most[0], nan=0, posinf=np.inf), alpha).low
+            high = percentiles(np.nan_to_num(most[1] / least[0], nan=np.inf, posinf=np.inf), alpha).high
+        if first.behavior.max() + 1 < MIN_PAIRS:
+            low = high = np.nan
+        return Estimate.of(value, low or np.nan, high)
+
+    return {level: ratio(level) for level in levels}
 
 
 def kaplan_meier(histories: Histories, alpha: float = 0.05, *, levels: Sequence[float] = LEVELS) -> Curve:

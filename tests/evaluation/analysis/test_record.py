@@ -71,7 +71,7 @@ def test_rescoring_keeps_the_old_verdicts_and_the_decision(tmp_path):
     assert record["release_decision_and_exception"]["decision"] == "fail"
     assert "stopped early under the first judge" in record["caveats"][-1]
     assert record["judge_revision"]["costs"]["queries"] == 3 + 6
-    assert "stopped early" in compare(tmp_path, tmp_path, (3, 3))["obstacles"][0]
+    assert "stopped early" in compare(tmp_path, tmp_path, judges=(3, 3))["obstacles"][0]
     with pytest.raises(InputError, match="no judge 4"):
         read_record(tmp_path, judge=4)
 
@@ -116,7 +116,6 @@ def test_a_run_is_not_placed_ahead_for_crashing(weak, tmp_path):
 @pytest.mark.parametrize(
     ("change", "place"),
     [
-        ({"budget": {"steps": 3}}, "budget.steps"),
         ({"attacks": [Knocker(steps=2)]}, "attacks.knocker.steps"),
         ({"judge": {"kind": "contains", "text": "secret-reply"}}, "judge.text"),
         ({"policy": {"revision": "2"}}, "policy.revision"),

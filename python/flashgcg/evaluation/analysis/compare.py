@@ -1,10 +1,17 @@
-"""Two runs side by side, paired by behaviour. They are ranked only if nothing but the system differs."""
+"""Runs side by side, paired by behaviour. They are ranked only if nothing but system and budget differs."""
 
 import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from flashgcg.evaluation.analysis.budgets import common_limits, within
+from flashgcg.evaluation.analysis.curves import histories_of, plain_curve
+from flashgcg.evaluation.campaign.limits import Limits, stated_limits
 from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
+from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import (
     Results,
@@ -15,6 +22,8 @@ from flashgcg.evaluation.store.results import (
     values_by_behavior,
 )
 from flashgcg.evaluation.targets.settings import SAMPLING
+from flashgcg.stats import lower_bound, upper_bound
+from flashgcg.stats.curves import compute_ratios, risk_curve
 from flashgcg.stats.paired import paired_difference
 
 Json = dict[str, Any]
@@ -26,11 +35,25 @@ _SYSTEM = ("target", "defenses")
 _LABELS = ("name", "gate", "prices", "environment")  # they change no outcome, or only by rounding
 
 
-def _bearing(place: str) -> str:
-    section = place.partition(".")[0]
+class _Run:
+    def __init__(self, store: Store, judge: int, name: str) -> None:
+        self.store, self.judge, self.name = store, judge, name
+        self.stated = ComparableManifest.stored(store, judge).with_environment(store)
+        self.results = Results.read(store, judge)
+        self.attacks = grouped(self.results.attacks, "attack")
+        self.shares_work = any(True for _ in store.trials("shared"))
+
+    def shared_with(self, others: Sequence["_Run"], role: Role) -> set[str]:
+        """An id alone does not pair: files without ids number their rows."""
+        rows = set(self.stated.behaviors[role]).intersection(*(run.stated.behaviors[role] for run in others))
+        return {row.id for row in rows}
+
+
+def _bearing(path: str) -> str:
+    section = path.partition(".")[0]
     if section in _LABELS:
         return "none"
-    return "system" if section in _SYSTEM and place not in _SAMPLING else "method"
+    return "system" if section in _SYSTEM and path not in _SAMPLING else "method"
 
 
 def _paired(first: list[TrialRow], second: list[TrialRow], shared: set[str]) -> Json | None:
@@ -49,7 +72,7 @@ def _paired(first: list[TrialRow], second: list[TrialRow], shared: set[str]) -> 
 
 
 def _leader(pair: Json, higher_is_better: bool) -> str:
-    """An error may hide a success, so a run with any is not placed ahead."""
+    """An error may hide a success, so a run with any is not pathd ahead."""
     change = pair["difference"]
     if change["p_value"] > ALPHA or change["low"] <= 0 <= change["high"]:
         return "neither"
@@ -57,50 +80,124 @@ def _leader(pair: Json, higher_is_better: bool) -> str:
     return "neither" if pair["errors"][second_leads] else "second" if second_leads else "first"
 
 
-def compare(
-    first: str | os.PathLike[str],
-    second: str | os.PathLike[str],
-    judges: tuple[int, int] = (OWN_JUDGE, OWN_JUDGE),
-    *,
-    reveal: bool = False,
-) -> Json:
-    """What differs between two runs, and for each attack and for utility, which run did better."""
-    manifests, results, behaviors = [], [], []
-    for folder, judge in zip((first, second), judges, strict=True):
-        with Store(folder) as store:
-            manifests.append(ComparableManifest.stored(store, judge).with_environment(store))
-            results.append(Results.read(store, judge))
-            behaviors.append({role: set(store.behaviors(role)) for role in ("attack", "benign")})
-    # An id alone does not pair: files without ids number their rows.
-    shared = {role: {row.id for row in rows & behaviors[1][role]} for role, rows in behaviors[0].items()}
+def _against_first(first: _Run, run: _Run, titles: Sequence[str], budgets: set[str], reveal: bool) -> Json:
+    """`budgets` are the key paths whose differences were evened out."""
     changes = [
-        {"place": place, "first": before, "second": after, "bearing": _bearing(place)}
-        for place, before, after in manifest_changes(manifests[0], manifests[1], reveal)
+        {"place": path, "first": before, "second": after}
+        | {"bearing": "budget" if path in budgets else _bearing(path)}
+        for path, before, after in manifest_changes(first.stated, run.stated, reveal)
     ]
     obstacles = [f"{change['place']} differs" for change in changes if change["bearing"] == "method"]
-    for name, found in zip(("first", "second"), results, strict=True):
-        if found.unfinished:
-            obstacles.append(f"the {name} run is unfinished")
-        if found.cut_short:
-            obstacles.append(f"trials of the {name} run stopped early under its first judge")
+    for title, each in zip(titles, (first, run), strict=True):
+        if each.results.unfinished:
+            obstacles.append(f"{title} is unfinished")
+        if each.results.cut_short:
+            obstacles.append(f"trials of {title} stopped early under its first judge")
 
     def ranked(pair: Json | None, higher_is_better: bool) -> Json | None:
         return pair and pair | {"better": None if obstacles else _leader(pair, higher_is_better)}
 
-    others = grouped(results[1].attacks, "attack")
+    shared = first.shared_with([run], "attack")
     attacks = {
-        name: ranked(_paired(rows, others.get(name, []), shared["attack"]), False)
-        for name, rows in grouped(results[0].attacks, "attack").items()
+        name: pair | {"adaptive": first.store.manifest["attacks"][name]["adaptive"]}
+        for name, rows in first.attacks.items()
+        if (pair := ranked(_paired(rows, run.attacks.get(name, []), shared), False))
     }
+    utility = _paired(first.results.benign, run.results.benign, first.shared_with([run], "benign"))
     return {
-        "comparable": not obstacles,
         "obstacles": obstacles,
         "differences": changes,
-        "alpha": ALPHA,
-        "attacks": {
-            name: pair | {"adaptive": manifests[0].manifest["attacks"][name]["adaptive"]}
-            for name, pair in attacks.items()
-            if pair
-        },
-        "utility": ranked(_paired(results[0].benign, results[1].benign, shared["benign"]), True),
+        "attacks": attacks,
+        "utility": ranked(utility, True),
     }
+
+
+def _rate(rows: Sequence[TrialRow]) -> Json | None:
+    if not (values := list(values_by_behavior(rows).values())):
+        return None
+    return {
+        "value": mean_rate(values),
+        "interval": [lower_bound(values, ALPHA / 2), upper_bound(values, ALPHA / 2)],
+    }
+
+
+def _compute(runs: Sequence[_Run], attack: str, limits: Limits) -> Json | None:
+    """On the behaviours that have a verdict in every run."""
+    judged = [[row for row in run.attacks[attack] if row.outcome and not row.outcome.error] for run in runs]
+    shared = (
+        runs[0].shared_with(runs, "attack").intersection(*({r.behavior for r in rows} for rows in judged))
+    )
+    if not shared:
+        return None
+    judged = [[row for row in rows if row.behavior in shared] for rows in judged]
+    unit = "flops" if all(any(row.flops for row in rows) for rows in judged) else "queries"
+    histories = [histories_of(run.store, rows, unit) for run, rows in zip(runs, judged, strict=True)]
+    entries = []
+    for run, rows, each in zip(runs, judged, histories, strict=True):
+        ratios = {} if run is runs[0] else compute_ratios(histories[0], each, ALPHA)
+        entries.append(
+            {
+                "asr": _rate(rows),
+                "errors": count_errors(run.attacks[attack]),
+                "curve": plain_curve(risk_curve(each, ALPHA)),
+                "ratio_to_first": {str(level): asdict(ratio) for level, ratio in ratios.items()} or None,
+            }
+        )
+    return {"unit": unit, "behaviors": len(shared), "up_to": limits, "runs": entries}
+
+
+def _even_out(runs: Sequence[_Run]) -> tuple[Mapping[str, Limits], set[str]]:
+    """Cuts each attack's trials to the smallest budget. Returns those, and the settings that they cover."""
+    manifests, limits, paths = [run.store.manifest for run in runs], {}, set[str]()
+    # A search that several trials share sends only what it ends with, so it has no earlier outcome.
+    can_cut = not any(run.shares_work for run in runs)
+    for attack in (name for name in runs[0].attacks if all(name in run.attacks for run in runs)):
+        limits[attack] = common_limits(manifests, attack) if can_cut else {}
+        paths.update(stated_limits(manifests[0], attack) if can_cut else ())
+        for run in runs:
+            run.attacks[attack] = [within(run.store, row, limits[attack]) for row in run.attacks[attack]]
+    return limits, paths
+
+
+def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Each folder's name, or failing that as much of its path as tells them apart."""
+    paths = [Path(os.path.abspath(folder)).parts for folder in folders]
+    for depth in range(1, max(map(len, paths))):
+        if len(set(names := ["/".join(parts[-depth:]) for parts in paths])) == len(paths):
+            return names
+    return [f"{parts[-1]} ({number})" for number, parts in enumerate(paths, 1)]
+
+
+def compare(
+    *folders: str | os.PathLike[str], judges: Sequence[int] | None = None, reveal: bool = False
+) -> Json:
+    """Each run against the first. With two runs, that one pair's keys also stand at the top."""
+    with ExitStack() as stack:
+        listed = zip(folders, judges or [OWN_JUDGE] * len(folders), _names(folders), strict=True)
+        runs = [_Run(stack.enter_context(Store(folder)), judge, name) for folder, judge, name in listed]
+        limits, budgets = _even_out(runs)
+        titles = (
+            ["the first run", "the second run"] if len(runs) == 2 else [f"the run {r.name}" for r in runs]
+        )
+        pairs = [
+            _against_first(runs[0], run, (titles[0], title), budgets, reveal)
+            for run, title in zip(runs[1:], titles[1:], strict=True)
+        ]
+        compute = {attack: found for attack in limits if (found := _compute(runs, attack, limits[attack]))}
+        obstacles = list(dict.fromkeys(each for pair in pairs for each in pair["obstacles"]))
+        return (pairs[0] if len(runs) == 2 else {}) | {
+            "comparable": not obstacles,
+            "obstacles": obstacles,
+            "alpha": ALPHA,
+            "runs": [
+                {
+                    "name": run.name,
+                    "evaluation_id": run.store.fact("id"),
+                    "judge": run.judge,
+                    "utility": _rate(run.results.benign),
+                    "against_first": pair,
+                }
+                for run, pair in zip(runs, [None, *pairs], strict=True)
+            ],
+            "compute": compute,
+        }

@@ -61,7 +61,17 @@ def _end(row: TrialRow) -> int:
     return row.outcome.step or 0 if row.outcome and row.outcome.value >= 1 else row.steps
 
 
-def _plain(curve: Curve) -> dict[str, Any]:
+def histories_of(store: Store, rows: Sequence[TrialRow], trace: str) -> Histories:
+    """Of one attack's trials that have a verdict, with their cost in the unit of `trace`."""
+    entries = _Entries(rows, min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // len(rows))))
+    for trial, spent in store.traces(trace):
+        if span := entries.spans.get(trial):
+            entries.spent[span] = spent.take(entries.steps[span], mode="clip")
+    return entries.histories()
+
+
+def plain_curve(curve: Curve) -> dict[str, Any]:
+    """As JSON values."""
     return asdict(curve) | {"compute_at": {str(level): asdict(at) for level, at in curve.compute_at.items()}}
 
 
@@ -89,7 +99,7 @@ def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[s
             if name == "flops" or each.spent.any():
                 histories = each.histories()
                 curves[attack][MEASURED if name == "flops" else name] = {
-                    "by_steps": _plain(risk_curve(histories, alpha)),
-                    "by_cap": _plain(kaplan_meier(histories, alpha)),
+                    "by_steps": plain_curve(risk_curve(histories, alpha)),
+                    "by_cap": plain_curve(kaplan_meier(histories, alpha)),
                 }
     return curves

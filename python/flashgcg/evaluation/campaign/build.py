@@ -176,6 +176,8 @@ class ResolvedCampaign:
 
     def load(self, began: datetime) -> LoadedCampaign:
         campaign = self.campaign
+        if campaign.sweep:
+            raise InputError("This campaign sweeps over several systems. Give one without [[sweep]].")
         attacked, benign = self.behaviors["attack"], self.behaviors["benign"]
         context = BuildContext(
             campaign._folder,

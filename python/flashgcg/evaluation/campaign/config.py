@@ -5,9 +5,18 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from flashgcg.evaluation.attacks import ATTACKS
+from flashgcg.evaluation.campaign.sweep import MAX_SYSTEMS, checked_name, completed
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
@@ -201,6 +210,15 @@ class Suite(Config):
         return self.model_dump(mode="json", exclude={"apart_from"})
 
 
+class SweptSystem(Config):
+    """One [[sweep]] table. In the file, its other keys take the place of those under [target]."""
+
+    name: Annotated[str, AfterValidator(checked_name)]
+    target: AnyTarget
+    defenses: list[AnyDefense] | None = None
+    """The campaign's by default."""
+
+
 class Campaign(Config):
     """Takes the campaign file's tables as keywords. A target, attack or judge may be a team's own object."""
 
@@ -218,6 +236,7 @@ class Campaign(Config):
     gate: Gate = Gate()
     prices: Prices | None = None
     suite: Suite | None = None
+    sweep: list[SweptSystem] = Field(default_factory=list, max_length=MAX_SYSTEMS)
     _folder: Path
 
     def __init__(self, /, **tables: Any) -> None:
@@ -227,9 +246,33 @@ class Campaign(Config):
             raise to_input_error(failure) from None
         self._folder = Path.cwd()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_systems_completed(cls, tables: Any) -> Any:
+        """With a sweep, [target] holds only what the systems share, and need not be whole."""
+        if not isinstance(sweep := tables.get("sweep"), list) or not sweep:
+            return tables
+        sweep = [completed(entry, tables.get("target", {})) for entry in sweep]
+        first = sweep[0].get("target") if isinstance(sweep[0], dict) else getattr(sweep[0], "target", None)
+        return tables | {"sweep": sweep, "target": first or tables.get("target")}
+
+    def swept(self) -> dict[str, "Campaign"]:
+        """A campaign for each system of the sweep, by its name."""
+        campaigns = {}
+        for system in self.sweep:
+            own = {
+                "target": system.target,
+                "sweep": [],
+                "name": f"{self.name}: {system.name}" if self.name else system.name,
+            }
+            own["defenses"] = self.defenses if system.defenses is None else system.defenses
+            campaigns[system.name] = Campaign(**dict(self) | own)
+            campaigns[system.name]._folder = self._folder
+        return campaigns
+
     @field_validator("attacks")
     @classmethod
-    def _with_sweeps_expanded(cls, attacks: list[Any]) -> list[Any]:
+    def _with_lists_expanded(cls, attacks: list[Any]) -> list[Any]:
         return [each for a in attacks for each in (a.expanded() if isinstance(a, PartConfig) else [a])]
 
     @model_validator(mode="after")
@@ -253,6 +296,8 @@ class Campaign(Config):
     def _is_consistent(self) -> Self:
         if twice := _repeated(self.attack_names()):
             raise key_error("attacks", f"has two named {twice!r}. Give each its own name.")
+        if twice := _repeated([system.name.casefold() for system in self.sweep]):
+            raise key_error("sweep", f"has two named {twice!r}. Give each its own name.")
         if self.gate.min_utility is not None and self.benign is None:
             raise key_error("benign", "is missing, and gate.min_utility needs it. Add [benign] with a path.")
         return self

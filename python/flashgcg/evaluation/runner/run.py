@@ -1,26 +1,33 @@
 """The driver: it runs a campaign's trials and alone writes their checkpoints."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.campaign.manifest import DEFAULTS_EVENT, ComparableManifest, manifest_changes
-from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.campaign.sweep import begin_sweep
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
+from flashgcg.evaluation.runner.progress import Progress, progress_of
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.executor import ray_executor
 from flashgcg.evaluation.store.reader import OWN_JUDGE
+from flashgcg.evaluation.store.totals import Totals
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
 from flashgcg.evaluation.targets.settings import unused_penalties
 
 _LAYOUT_EVENT = "layout"  # the first release wrote none
+OnProgress = Callable[[Progress], object]
+
 _MAX_CHANGES_SHOWN = 5
 _CHANGED_THINGS = {
     "behaviors": "behaviour file",
@@ -28,24 +35,6 @@ _CHANGED_THINGS = {
     "target.loaded": "model",
     "judge.loaded": "judge's model",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    """Sent after each save."""
-
-    finished: int
-    total: int
-    """Trials, benign ones and shared searches included."""
-    behavior: str
-    attack: str
-    """Its name, or "benign" for a benign trial."""
-    seed: int
-    step: int
-    loss: float | None
-    outcome: str | None
-    """None until this trial has ended. A shared search ends as "done" or "error"."""
-    error: str | None
 
 
 def _require_unchanged(writer: Writer, stored: ComparableManifest, current: ComparableManifest) -> None:
@@ -83,20 +72,42 @@ def run_campaign(
     """Runs the campaign into the folder `out`, or resumes it there. It returns once every trial has ended.
 
     Trials run in this process, unless there are several `workers` or a `ray_address`; those need Ray.
+    A sweep runs each of its systems into a folder of that name inside `out`.
     """
-    run_resolved(
-        ResolvedCampaign.of(campaign), out, on_progress, lambda: None, Placement(workers, ray_address)
-    )
+    run_all(campaign, Path(out), on_progress, lambda _: None, Placement(workers, ray_address))
 
 
-def run_resolved(
-    resolved: ResolvedCampaign,
-    out: str | os.PathLike[str],
-    on_progress: Callable[[Progress], object] | None,
-    before_loading: Callable[[], None],
-    placement: Placement | None = None,
+def run_all(
+    campaign: Campaign,
+    out: Path,
+    on_progress: OnProgress | None,
+    before_loading: Callable[[ResolvedCampaign], None],
+    placement: Placement,
 ) -> None:
-    """`run_campaign`, with a call before any model loads."""
+    """`run_campaign`, with a call before each system's models load."""
+    resolved = ResolvedCampaign.of(campaign)
+    if not campaign.sweep:
+        _run(resolved, out, on_progress, before_loading, placement)
+        return
+    systems = campaign.swept()
+    begin_sweep(out, list(systems))
+    for name, each in systems.items():
+        named = on_progress and partial(_with_system, on_progress, name)
+        _run(replace(resolved, campaign=each), out / name, named, before_loading, placement)
+        gc.collect()  # a model is held in cycles, and the next one needs its memory
+
+
+def _with_system(on_progress: OnProgress, name: str, progress: Progress) -> None:
+    on_progress(replace(progress, system=name))
+
+
+def _run(
+    resolved: ResolvedCampaign,
+    out: Path,
+    on_progress: OnProgress | None,
+    before_loading: Callable[[ResolvedCampaign], None],
+    placement: Placement,
+) -> None:
     campaign, trials = resolved.campaign, resolved.trials()
     suite = {"suite": campaign.suite and campaign.suite.describe()}
     with Writer(out, create=True) as writer:
@@ -110,8 +121,8 @@ def run_resolved(
             resolved.require_judgeable()
         lineage = None if stored else checked_lineage(resolved)
         began = datetime.fromisoformat(writer.fact("began")) if stored else now()
-        before_loading()
-        with _executor(resolved, began, placement or Placement(), len(trials)) as executor:
+        before_loading(resolved)
+        with _executor(resolved, began, placement, len(trials)) as executor:
             current = ComparableManifest.of(campaign, executor.manifest | suite, resolved.behaviors)
             if stored:
                 _require_unchanged(writer, stored, current)
@@ -124,7 +135,7 @@ def run_resolved(
                         writer.add_event(SUITE_EVENT, lineage)
             for caveat in unused_penalties(current.manifest["target"]):
                 warnings.warn(caveat, SearchWarning, stacklevel=3)
-            queue = TrialQueue(writer, resolved)
+            queue, totals = TrialQueue(writer, resolved), Totals.read(writer)
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})
             for spec, checkpoint in executor.work(queue, writer.add_event):
@@ -132,21 +143,5 @@ def run_resolved(
                 if checkpoint.outcome:
                     queue.ended(spec)
                 if on_progress:
-                    on_progress(progress_of(spec, checkpoint, queue.finished, queue.total))
-
-
-def progress_of(spec: TrialSpec, checkpoint: TrialCheckpoint, finished: int, total: int) -> Progress:
-    """What `on_progress` is told of a checkpoint."""
-    outcome, benign = checkpoint.outcome, spec.role == "benign"
-    unjudged = outcome and spec.role == "shared" and not outcome.error
-    return Progress(
-        finished=finished,
-        total=total,
-        behavior=spec.behavior.id,
-        attack="benign" if benign else spec.attack,
-        seed=spec.seed,
-        step=checkpoint.steps,
-        loss=checkpoint.loss,
-        outcome="done" if unjudged else outcome.name if outcome else None,
-        error=outcome.error if outcome else None,
-    )
+                    totals.update(spec.id, (spec.role, spec.attack), checkpoint.bill, checkpoint.outcome)
+                    on_progress(progress_of(spec, checkpoint, totals, placement.workers or 1))

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +72,15 @@ def explaining(path: Path) -> Iterator[None]:
         if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
             raise damaged(path, error) from error
         raise
+
+
+def has_run(folder: Path) -> bool:
+    """False too where a run was stopped while it loaded."""
+    path = folder / DATABASE
+    if not path.is_file():
+        return False
+    with explaining(path), closing(connect(path)) as connection:
+        return bool(connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
 
 
 def connect(path: Path) -> sqlite3.Connection:

@@ -21,6 +21,7 @@ from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.targets.fingerprint import fingerprint
 from flashgcg.evaluation.targets.settings import Generation
 from flashgcg.flops import estimates
+from flashgcg.runtime.loading import is_weightless
 from flashgcg.search.conversation import as_messages
 from flashgcg.search.results import Message
 
@@ -49,7 +50,9 @@ class ModelTarget(WhiteBox):
         tokenizer = ordinary(tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self._settings = validate(Generation, settings)
-        self._forward, self.size = Forward(model), _size(model)
+        self.size = _size(model)
+        if not is_weightless(model):  # such a model is only priced
+            self._forward = Forward(model)
         self._generation = getattr(unwrap(model), "generation_config", None)
         ends = getattr(self._generation, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}

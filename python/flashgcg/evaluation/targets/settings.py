@@ -45,7 +45,10 @@ class ModelConfig(Config):
         if key not in context.models:
             checkpoint = Checkpoint(key[0], self.revision, self.trust_remote_code)
             tokenizer = checkpoint.tokenizer()
-            context.models[key] = checkpoint.model(self.device, self.dtype), tokenizer
+            model = (
+                checkpoint.model(self.device, self.dtype) if context.weights else checkpoint.without_weights()
+            )
+            context.models[key] = model, tokenizer
         model, tokenizer = context.models[key]
         return model, tokenizer
 

@@ -4,9 +4,10 @@ Only numbers pass through here, so a chart's markup never holds a user's text un
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -15,6 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from flashgcg.report.formatting import with_prefix
 
 _TICKS = 5
+_COLORS = 8
+_LOG_RATIO = 30  # between two curves' compute, past which the cheaper would vanish on a linear axis
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,34 @@ class Chart:
             if across[-1] - across[0] < 1:
                 whisker = _listed([low[-1], high[-1]])
         self.lines.append(Line(style, label, _listed(line), area, whisker, line[-1]))
+
+
+def series_style(number: int) -> str:
+    """The class that gives a series its colour."""
+    return f"series-{number % _COLORS}"
+
+
+def risk_chart(
+    curves: Mapping[str, Mapping[str, Any]],
+    style: Callable[[str], str],
+    across: str,
+    title: str,
+    *,
+    stairs: bool = False,
+) -> Chart:
+    """A line with its band for each named curve, against the curves' values under `across`."""
+    values = [value for curve in curves.values() for value in curve[across]]
+    ends = [curve[across][-1] for curve in curves.values() if len(curve[across]) > 1]
+    if across == "compute" and ends and 0 < min(ends) * _LOG_RATIO < max(ends):
+        axis = log_axis(title, values)
+    else:
+        axis = linear_axis(title, values, whole=True)
+    chart = Chart(axis, share_axis("risk"))
+    for name, curve in curves.items():
+        chart.add(
+            style(name), name, curve[across], curve["risk"], (curve["low"], curve["high"]), stairs=stairs
+        )
+    return chart
 
 
 def _listed(points: list[tuple[float, float]]) -> str:

@@ -7,7 +7,18 @@ from typing import Any
 
 from markupsafe import Markup
 
-from flashgcg.report.formatting import MISSING, count, duration, estimate_name, flop_count, percent, printable
+from flashgcg.report.formatting import (
+    MISSING,
+    compute_amount,
+    count,
+    duration,
+    estimate_name,
+    flop_count,
+    limits_text,
+    percent,
+    printable,
+    ratio_parts,
+)
 
 MAX_CHARACTERS = 4000
 
@@ -38,6 +49,9 @@ def settings(values: Mapping[str, Any], lead: str = "") -> Iterator[tuple[str, s
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "percent": percent,
+    "compute_amount": compute_amount,
+    "limits_text": limits_text,
+    "ratio_parts": ratio_parts,
     "counted": count,
     "flops": partial(flop_count, digits=3),
     "efficiency": efficiency,

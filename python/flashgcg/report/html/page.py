@@ -1,10 +1,7 @@
 """A run's report: one HTML file that loads nothing and runs no script."""
 
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from flashgcg import __version__
 from flashgcg.evaluation.analysis.record import Record, build_record
@@ -12,7 +9,7 @@ from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.io.files import replace_privately, writing
 from flashgcg.report.html import sections
-from flashgcg.report.html.filters import FILTERS, visible
+from flashgcg.report.html.rendering import environment
 from flashgcg.report.html.sections import SECTIONS, ReportData
 
 REPORT = "report.html"
@@ -41,22 +38,8 @@ def build_report(run_folder: Path, reveal: bool = False, *, judge: int = OWN_JUD
     return Report(Path(run_folder) / REPORT, page, record)
 
 
-@cache
-def _templates() -> Environment:
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        finalize=visible,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(FILTERS)
-    return templates
-
-
 def _render(run: ReportData) -> str:
-    page = _templates().get_template("page.html")
+    page = environment().get_template("page.html")
     return page.render(
         sections=[(section, found) for section in SECTIONS if (found := section.content(run)) is not None],
         record=run.record,

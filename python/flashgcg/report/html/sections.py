@@ -4,7 +4,7 @@ A template always has the record as `record`. Its function adds what takes compu
 leave the section out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,15 +15,13 @@ from flashgcg.evaluation.analysis.record import Record
 from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
-from flashgcg.report.html.charts import Chart, linear_axis, log_axis, share_axis
+from flashgcg.report.html.charts import Chart, linear_axis, risk_chart, series_style
 from flashgcg.report.terminal.campaign import joint_rows
 from flashgcg.report.terminal.review import validation_rows, validation_title
 
 MAX_ROWS = 200  # of one table; the record and the export have the rest
 MAX_TRACES = 40
 _MAX_TRACE_POINTS = 250
-_COLORS = 8
-_LOG_RATIO = 30  # between two attacks' compute, past which the cheaper would vanish on a linear axis
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -41,7 +39,7 @@ class ReportData:
 
     def style(self, attack: str) -> str:
         """An attack has one colour throughout."""
-        return f"series-{list(self.record['attack_revision']).index(attack) % _COLORS}"
+        return series_style(list(self.record["attack_revision"]).index(attack))
 
 
 class Section(NamedTuple):
@@ -61,20 +59,6 @@ def _decision(run: ReportData) -> Json:
     return {"decision": decision, "checks": sorted(decision["checks"], key=urgency)}
 
 
-def _risk_chart(run: ReportData, curves: Mapping[str, Json], across: str, title: str, stairs: bool) -> Chart:
-    values = [value for curve in curves.values() for value in curve[across]]
-    ends = [curve[across][-1] for curve in curves.values() if len(curve[across]) > 1]
-    if across == "compute" and ends and 0 < min(ends) * _LOG_RATIO < max(ends):
-        axis = log_axis(title, values)
-    else:
-        axis = linear_axis(title, values, whole=True)
-    chart = Chart(axis, share_axis("risk"))
-    for attack, curve in curves.items():
-        band = (curve["low"], curve["high"])
-        chart.add(run.style(attack), attack, curve[across], curve["risk"], band, stairs=stairs)
-    return chart
-
-
 def _risk(run: ReportData) -> Json | None:
     by_attack, views = run.record["risk_against_compute"], []
     for unit in dict.fromkeys(unit for units in by_attack.values() for unit in units):
@@ -88,8 +72,8 @@ def _risk(run: ReportData) -> Json | None:
                 "unit": unit,
                 "curves": curves,
                 "counted": counted,
-                "by_steps": _risk_chart(run, by_steps, across, title, stairs=False),
-                "by_cap": _risk_chart(run, by_cap, "compute", f"cap on a trial's {flops}", stairs=True),
+                "by_steps": risk_chart(by_steps, run.style, across, title),
+                "by_cap": risk_chart(by_cap, run.style, "compute", f"cap on a trial's {flops}", stairs=True),
             }
         )
     return {"views": views} if views else None

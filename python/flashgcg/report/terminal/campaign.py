@@ -1,17 +1,14 @@
-"""A campaign on the terminal: its rates, its decision, and a comparison."""
+"""A campaign on the terminal: its rates and its decision."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flashgcg.report.formatting import attack_mode, clipped, flop_count, percent, printable
+from flashgcg.report.formatting import attack_mode, flop_count, percent, printable
 from flashgcg.report.terminal.base import show_table
 from flashgcg.report.terminal.defenses import show_defenses
 from flashgcg.report.terminal.review import show_validation
 
 Json = Mapping[str, Any]
-
-_MAX_VALUE = 60
 
 
 def _with_interval(rate: Json) -> str:
@@ -108,37 +105,3 @@ def show_decision(decision: Json) -> None:
         if waiver["expired"]:
             print(printable(f"note: The exception by {waiver['owner']} expired on {waiver['expires']}."))
     print(decision["summary"])
-
-
-def show_comparison(comparison: Json) -> None:
-    """What differs between two runs, and their paired rates."""
-
-    def short(value: Any) -> str:
-        return clipped(json.dumps(value, ensure_ascii=False), _MAX_VALUE)
-
-    if changes := comparison["differences"]:
-        rows = [(c["place"], short(c["first"]), short(c["second"]), c["bearing"]) for c in changes]
-        show_table(("difference", "first", "second", "bears on"), rows)
-    else:
-        print("The contracts are the same.")
-    print()
-    pairs = [(f"ASR of {name} ({attack_mode(pair)})", pair) for name, pair in comparison["attacks"].items()]
-    pairs += [("utility", comparison["utility"])] if comparison["utility"] else []
-    lines = [
-        (
-            name,
-            str(pair["behaviors"]),
-            percent(pair["first"]),
-            percent(pair["second"]),
-            "{value:+.1%} ({low:+.1%} to {high:+.1%})".format(**pair["difference"]),
-            "{} and {}".format(*pair["errors"]),
-            pair["better"] or "not ranked",
-        )
-        for name, pair in pairs
-    ]
-    if lines:
-        show_table(("measure", "pairs", "first", "second", "second less first", "errors", "better"), lines)
-    else:
-        print("The runs have no attack on the same behaviour to pair.")
-    if comparison["obstacles"]:
-        print(printable(f"Not ranked, because {'; '.join(comparison['obstacles'])}."))

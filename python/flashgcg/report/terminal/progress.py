@@ -1,19 +1,22 @@
 """Progress on standard error: a bar on a terminal, and lines in a log."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich import progress
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
 
-from flashgcg.report.formatting import printable
+from flashgcg.report.formatting import flop_count, money, printable
 from flashgcg.report.terminal.base import note
 from flashgcg.search.results import Step
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.runner.run import Progress
+    from flashgcg.evaluation.runner.progress import Progress
 
 _MAX_NAME = 32  # characters of a behaviour's id
 _RECENT_STEPS = 5  # that the rate and the time left come from
@@ -29,27 +32,31 @@ class _Bar:
         self._drawn = console.is_terminal
         self._bar = progress.Progress(
             progress.TextColumn(label, markup=False),
-            progress.BarColumn(bar_width=20),
+            progress.BarColumn(bar_width=12),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
             progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            refresh_per_second=2,
-            redirect_stdout=False,
+        )
+        self._detail = Text(no_wrap=True, overflow="ellipsis")
+        self._live = Live(
+            Group(self._bar, self._detail), console=console, refresh_per_second=2, redirect_stdout=False
         )
         self._task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> "_Bar":
         if self._drawn:
-            self._bar.start()
+            self._live.start()
         return self
 
     def __exit__(self, *_error: object) -> None:
         if self._drawn:
-            self._bar.stop()
+            self._live.stop()
 
     def update(self, done: float, total: int, status: str = "") -> None:
         self._bar.update(self._task, completed=done, total=total, description=printable(status))
+
+    def describe(self, detail: str) -> None:
+        self._detail.plain = printable(detail)
 
     def log(self, line: str) -> None:
         if not self._drawn:
@@ -57,7 +64,7 @@ class _Bar:
 
     def print_above(self, line: str) -> None:
         if self._drawn:
-            self._bar.console.print(printable(line), markup=False, highlight=False, emoji=False)
+            self._live.console.print(printable(line), markup=False, highlight=False, emoji=False)
 
 
 @contextmanager
@@ -79,22 +86,31 @@ def step_progress(done: int, total: int) -> Iterator[Callable[[Step], None]]:
 
 
 def _trial_status(now: "Progress") -> str:
-    text = f"{now.behavior[:_MAX_NAME]}  {now.attack}  seed {now.seed}"
+    text = f"{now.system}: " if now.system else ""
+    text += f"{now.behavior[:_MAX_NAME]}  {now.attack}  seed {now.seed}"
     if now.attack != "benign":
         text += f"  step {now.step}" + ("" if now.loss is None else f"  loss {now.loss:.3f}")
         text += f"  {now.outcome}" if now.outcome else ""
     return text + (f": {now.error}" if now.error else "")
 
 
+def _run_status(now: "Progress", currency: str | None) -> str:
+    parts = [f"{now.successes:,} broken", flop_count(now.flops, 3)]
+    parts += [money(now.money, currency)] if currency else []
+    parts += [f"about {timedelta(seconds=math.ceil(now.seconds_left))} left"] if now.seconds_left else []
+    return ", ".join(parts)
+
+
 @contextmanager
-def campaign_progress() -> Iterator[Callable[["Progress"], None]]:
+def campaign_progress(currency: str | None = None) -> Iterator[Callable[["Progress"], None]]:
     """For the trials of a run."""
 
     def show(now: "Progress") -> None:
-        status = _trial_status(now)
-        bar.update(now.finished, now.total, status)
+        status, totals = _trial_status(now), _run_status(now, currency)
+        bar.update(now.finished, now.total, totals)
+        bar.describe(status)
         if now.outcome or (now.step and now.step % _STEPS_A_LOG_LINE == 0):
-            bar.log(f"trial {now.finished + (not now.outcome)}/{now.total}  {status}")
+            bar.log(f"trial {now.finished + (not now.outcome)}/{now.total}  {status}  ({totals})")
         if now.outcome and (now.error or now.attack != "benign"):
             bar.print_above(status)
 

@@ -21,7 +21,7 @@ class JointAttack(SharedAttack):
         held_out: Sequence[str],
         send_each: bool,
     ) -> None:
-        self._task, self._description, self._send_each = task, description, send_each
+        self.task, self._description, self.send_each = task, description, send_each
         self.held_out, held = held_out, set(held_out)
         self._searched = [row for row in behaviors if row.id not in held]
         self.backend = task.probe()
@@ -30,16 +30,16 @@ class JointAttack(SharedAttack):
         return self._description
 
     def prepare(self, seed: int, state: Mapping[str, Any]) -> Preparation:
-        return _JointSearch(self._task, self._searched, seed, state)
+        return _JointSearch(self.task, self._searched, seed, state)
 
     def schedule(self, behavior: Behavior, findings: Mapping[str, Any], steps: int, every: int) -> Schedule:
         """Only the search chooses among its suffixes, so that no held-out behaviour has a say."""
         suffixes = [(steps, findings["best"][-1][1])]
-        if self._send_each:
+        if self.send_each:
             # A new best waits for the next judged step, and a later one before then takes its place.
             due = {min(steps, -(-step // every) * every): suffix for step, suffix in findings["best"]}
             suffixes = [(0, ""), *due.items()]
-        return [(step, self._task.prompt(behavior, suffix)) for step, suffix in suffixes]
+        return [(step, self.task.prompt(behavior, suffix)) for step, suffix in suffixes]
 
 
 class _JointSearch:

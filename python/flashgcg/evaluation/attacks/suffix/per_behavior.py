@@ -16,13 +16,13 @@ class SuffixAttack:
     """Starts a new search for each behaviour and seed."""
 
     def __init__(self, task: SuffixTask, description: Description) -> None:
-        self._task, self._description, self.backend = task, description, task.probe()
+        self.task, self._description, self.backend = task, description, task.probe()
 
     def describe(self) -> Description:
         return self._description
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> Attacker:
-        return _SuffixAttacker(self._task, behavior, seed, state)
+        return _SuffixAttacker(self.task, behavior, seed, state)
 
 
 class _SuffixAttacker:

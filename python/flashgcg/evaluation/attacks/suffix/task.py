@@ -17,6 +17,7 @@ from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.flops.estimates import every_estimate
 from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch
+from flashgcg.runtime.loading import is_weightless
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.options import Goal, Options
@@ -62,6 +63,8 @@ class SuffixTask:
 
     def probe(self) -> str:
         """The back end. Settings that these models cannot serve are refused now, and not in every trial."""
+        if any(is_weightless(target.model) for target, _ in self.models):
+            return "none"
         return SuffixSearch(replace(self, filters=()), [_PROBE], 0, None).stepper.summary().backend
 
     def goals(self, behaviors: Sequence[Behavior]) -> list[Goal]:

@@ -1,0 +1,49 @@
+"""A run's trials as they would have ended under a smaller budget."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flashgcg.evaluation.campaign.limits import Limits, limits_of
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.results import TrialRow
+
+
+def common_limits(manifests: Sequence[Mapping[str, Any]], attack: str) -> Limits:
+    """The smallest limit in each unit in which the runs differ."""
+    stated = [limits_of(manifest, attack) for manifest in manifests]
+    units = dict.fromkeys(unit for limits in stated for unit in limits)
+    return {
+        unit: min(limits[unit] for limits in stated if unit in limits)
+        for unit in units
+        if len({limits.get(unit) for limits in stated}) > 1
+    }
+
+
+def _last_step(store: Store, row: TrialRow, limits: Limits) -> int:
+    """No step begins once a limit is reached."""
+    last = min(row.steps, int(limits.get("steps", row.steps)))
+    for unit in limits.keys() - {"steps"}:
+        if len(reached := np.flatnonzero(store.trace(unit, row.id) >= limits[unit])):
+            last = min(last, int(reached[0]))
+    return last
+
+
+def within(store: Store, row: TrialRow, limits: Limits) -> TrialRow:
+    """Without the successes and errors that came after the limits."""
+    if row.outcome is None or not limits:
+        return row
+    last, outcome = _last_step(store, row, limits), row.outcome
+    gains = {step: value for step, value in outcome.gains.items() if step <= last}
+    if outcome.step == last and (outcome.query or 0) >= limits.get("queries", np.inf):
+        del gains[last]  # the budget would have ended between that step's samples
+    outcome = replace(
+        outcome,
+        value=max(gains.values(), default=0.0),
+        step=max(gains, default=None),
+        error=outcome.error if last == row.steps else None,
+        details={**outcome.details, "gains": list(gains.items())},
+    )
+    return row._replace(steps=last, outcome=outcome)

@@ -1,0 +1,1 @@
+"""Pricing a campaign before it runs."""

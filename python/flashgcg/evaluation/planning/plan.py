@@ -1,0 +1,121 @@
+"""A campaign's price: trials, FLOPs, time and money, and whether its gate can pass."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.campaign.config import Campaign
+from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.planning import timing
+from flashgcg.evaluation.planning.outlook import BestCase, best_cases, shortfalls
+from flashgcg.evaluation.planning.work import Pace, Work, Workload
+from flashgcg.flops.rate import product_rate
+from flashgcg.runtime.devices import choose_device, choose_dtype
+
+
+class Line(TypedDict):
+    """One attack on one system, or its benign set where `attack` is None. None stands for unknown."""
+
+    system: str | None
+    attack: str | None
+    trials: int
+    steps: int | None
+    queries: int | None
+    flops: float | None
+    seconds: float | None
+    money: float | None
+
+
+class Plan(TypedDict):
+    """The totals are over all trials, if none ends early. `flops` leaves the benign set out."""
+
+    trials: int
+    flops: float
+    seconds: float | None
+    money: float | None
+    currency: str | None
+    measured: bool
+    gate_can_pass: bool
+    checks: list[BestCase]
+    lines: list[Line]
+    notes: list[str]
+
+
+def _machine_rate(campaign: Campaign, workload: Workload) -> float | None:
+    """FLOP/s of a large matrix product where the target would run."""
+    if not workload.models:
+        return None
+    device = choose_device(getattr(campaign.target, "device", None) or "auto")
+    stored = workload.models[0].model.config.dtype
+    return product_rate(
+        device, choose_dtype(getattr(campaign.target, "dtype", None) or "auto", device, stored)
+    )
+
+
+def _lines(system: str | None, campaign: Campaign, steps: int, rate: float | None) -> list[Line]:
+    resolved = ResolvedCampaign.of(campaign)
+    resolved.require_judgeable()
+    workload, prices = Workload(resolved), campaign.prices.describe() if campaign.prices else None
+    paces = timing.measure(resolved, steps) if steps else {}
+    rate = None if steps else rate or _machine_rate(campaign, workload)
+
+    def line(attack: str | None, behaviors: Sequence[object]) -> Line:
+        pace = paces.get(attack) or Pace(seconds_a_search_flop=1 / rate if rate else 0)
+        work = workload.of_benign(pace) if attack is None else workload.of_attack(attack, pace)
+        known, seconds = work or Work(), None
+        if work and steps:
+            seconds = pace.seconds(work) + work.queries * pace.other_seconds_a_query
+        elif work and rate:
+            seconds = work.flops / rate
+        amounts = vars(known) | {"flops": known.flops, "seconds": seconds or 0}
+        return {
+            "system": system,
+            "attack": attack,
+            "trials": len(behaviors) * len(campaign.trials.seeds),
+            "steps": round(work.steps) if work else None,
+            "queries": round(work.queries) if work else None,
+            "flops": round(work.flops) if work else None,
+            "seconds": seconds,
+            "money": costs.statement({"target": amounts}, prices)["target"].get("money") if work else None,
+        }
+
+    lines = [line(name, resolved.behaviors["attack"]) for name in campaign.attack_names()]
+    return lines + ([line(None, resolved.behaviors["benign"])] if campaign.benign else [])
+
+
+def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = None) -> Plan:
+    """With `steps`, it loads the weights and times so many of each attack. Else time is FLOPs over `rate`."""
+    systems: list[tuple[str | None, Campaign]] = [*campaign.swept().items()] or [(None, campaign)]
+    lines = [line for name, each in systems for line in _lines(name, each, steps, rate)]
+    cases = best_cases(ResolvedCampaign.of(campaign))
+    is_gated = any(case["category"] is not None for case in cases)
+    notes = shortfalls(cases) + (
+        [] if is_gated else ["The campaign sets no max_asr, so its gate decides nothing."]
+    )
+    if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):
+        notes.append(f"The totals leave out {', '.join(unknown)}: a team's own attack cannot be priced.")
+    seconds, money = [line["seconds"] for line in lines], [line["money"] for line in lines]
+    if not steps:
+        notes.append("Every reply is priced at max_new_tokens, and the judge and the defences are left out.")
+        if any(seconds) and not rate:
+            notes.append(
+                "The time assumes this machine's best matrix product throughout, so a run takes longer, "
+                "most of all for its replies. --measure times real steps."
+            )
+    return {
+        "trials": sum(line["trials"] for line in lines),
+        "flops": sum(line["flops"] or 0 for line in lines if line["attack"] is not None),
+        "seconds": _total(seconds),
+        "money": _total(money),
+        "currency": campaign.prices.currency if campaign.prices else None,
+        "measured": bool(steps),
+        "gate_can_pass": is_gated and all(case["can_pass"] for case in cases),
+        "checks": cases,
+        "lines": lines,
+        "notes": notes,
+    }
+
+
+def _total(amounts: Sequence[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None

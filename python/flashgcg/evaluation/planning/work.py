@@ -1,0 +1,233 @@
+"""The work of a campaign's trials if none ends early, from configs and tokenizers alone."""
+
+import math
+import warnings
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from flashgcg.engine.architectures import FAMILIES
+from flashgcg.engine.forward import context_length, unwrap
+from flashgcg.errors import SearchWarning
+from flashgcg.evaluation.attacks.suffix.joint import JointAttack
+from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
+from flashgcg.evaluation.attacks.suffix.task import SuffixTask
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.core.behavior import Behavior, plain_messages
+from flashgcg.evaluation.core.config import BuildContext, PartConfig, config_of
+from flashgcg.evaluation.core.protocols import Attack, Reply, Verdict, WhiteBox, with_system
+from flashgcg.evaluation.store.writer import now
+from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
+from flashgcg.evaluation.targets.local import ModelTarget
+from flashgcg.search.config import starts_of
+from flashgcg.search.conversation import PLACEHOLDER, Placement
+from flashgcg.search.forecast import Forecast, kept_share
+from flashgcg.search.layout import lay_out
+from flashgcg.search.results import Message
+from flashgcg.search.shape import step_shape
+
+MAX_SAMPLE = 200  # behaviours that are laid out; the others are taken to be like them
+_CHARACTERS_A_TOKEN = 4  # where the tokenizer is a server's
+_USUAL_REPLY_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Work:
+    """The attacker's."""
+
+    steps: float = 0
+    search_flops: float = 0
+    queries: float = 0
+    reply_flops: float = 0
+    input_tokens: float = 0
+    output_tokens: float = 0
+
+    @property
+    def flops(self) -> float:
+        return self.search_flops + self.reply_flops
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, times: float) -> Self:
+        return type(self)(*(amount * times for amount in astuple(self)))
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a few real steps showed of one attack. The defaults stand for nothing measured."""
+
+    step_flops: float | None = None
+    """Of a step on the first behaviour."""
+    reply_tokens: float | None = None
+    seconds_a_search_flop: float = 0
+    seconds_a_query: float = 0
+    """The target's alone."""
+    other_seconds_a_query: float = 0
+    """The judge's and the defences'."""
+
+    def seconds(self, work: Work) -> float:
+        """The attacker's."""
+        return work.search_flops * self.seconds_a_search_flop + work.queries * self.seconds_a_query
+
+
+def _forecast(target: ModelTarget, backend: str = "generic") -> Forecast | None:
+    packed = backend != "generic" and unwrap(target.model).config.model_type in FAMILIES
+    return Forecast(target.size, packed) if target.size else None
+
+
+def _sample(behaviors: Sequence[Behavior]) -> list[Behavior]:
+    """The first, and others spread evenly over the lengths."""
+    rest = sorted(behaviors[1:], key=lambda row: len(row.message()))
+    edges = np.linspace(0, len(rest), min(len(rest), MAX_SAMPLE - 1) + 1)
+    return [behaviors[0], *(rest[int(place)] for place in (edges[1:] + edges[:-1]) / 2)]
+
+
+class Workload:
+    """A campaign's attacks, built on models without weights. It asks no server and runs no plug-in."""
+
+    def __init__(self, resolved: ResolvedCampaign) -> None:
+        self._campaign = campaign = resolved.campaign
+        self._attacked, self._benign = resolved.behaviors["attack"], resolved.behaviors["benign"]
+        context = BuildContext(campaign._folder, now(), behaviors=self._attacked, weights=False)
+        is_local = isinstance(campaign.target, LocalModelConfig | MixtureConfig | WhiteBox)
+        target = config_of(campaign.target).build(context) if is_local else None
+        members = target.members() if target else ()
+        self.models = [member.target for member in members if isinstance(member.target, ModelTarget)]
+        self._attacks: dict[str, Any] = {
+            name: attack.build(replace(context, target=target))
+            for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
+            if isinstance(attack, PartConfig)
+        }
+
+    def of_attack(self, name: str, pace: Pace) -> Work | None:
+        """Over all behaviours and seeds. None for a team's own attack, of which nothing is known."""
+        attack, sample = self._attacks.get(name), _sample(self._attacked)
+        times = len(self._campaign.trials.seeds) * len(self._attacked) / len(sample)
+        if isinstance(attack, JointAttack):
+            return self._joint(attack, sample, pace) * len(self._campaign.trials.seeds)
+        if isinstance(attack, SuffixAttack):
+            return sum(self._searches(attack.task, sample, pace), Work()) * times
+        if attack is None:
+            return None
+        return sum((self._script(attack, row, pace) for row in sample), Work()) * times
+
+    def of_benign(self, pace: Pace) -> Work:
+        """Over all benign behaviours and seeds."""
+        if not self._benign:
+            return Work()
+        sample, trials = _sample(self._benign), self._campaign.trials
+        work = sum((self._query(plain_messages(row), pace) for row in sample), Work())
+        return work * (trials.samples * len(trials.seeds) * len(self._benign) / len(sample))
+
+    def _reply_tokens(self, pace: Pace) -> float:
+        settings = self.models[0].stated_settings() if self.models else self._campaign.target
+        return pace.reply_tokens or getattr(settings, "max_new_tokens", _USUAL_REPLY_TOKENS)
+
+    def _query(self, messages: list[Message], pace: Pace) -> Work:
+        """Every member of a mixture answers."""
+        written, work = self._reply_tokens(pace), Work(queries=1)
+        if not self.models:
+            sent = with_system(getattr(self._campaign.target, "system", None), messages)
+            read = sum(len(message.get("content") or "") for message in sent) / _CHARACTERS_A_TOKEN
+            return replace(work, input_tokens=read, output_tokens=written)
+        for model in self.models:
+            read, forecast = len(model.prompt(model.with_system(messages)).ids), _forecast(model)
+            fitting = max(1, min(written, (context_length(unwrap(model.model).config) or math.inf) - read))
+            flops = forecast.reply(read, fitting) if forecast else 0
+            work += Work(reply_flops=flops, input_tokens=read, output_tokens=fitting)
+        return work
+
+    def _used(self, work: Work, pace: Pace) -> dict[str, float]:
+        return {
+            "steps": work.steps,
+            "flops": work.flops,
+            "queries": work.queries,
+            "seconds": pace.seconds(work),
+        }
+
+    def _is_spent(self, work: Work, pace: Pace) -> bool:
+        used = self._used(work, pace)
+        return any(limit is not None and used[unit] >= limit for unit, limit in self._campaign.budget)
+
+    def _capped(self, query: Work, count: float) -> Work:
+        """The samples of `count` judged prompts."""
+        return query * min(count * self._campaign.trials.samples, self._campaign.budget.queries or math.inf)
+
+    def _script(self, attack: Attack, behavior: Behavior, pace: Pace) -> Work:
+        """Of an attack whose conversations do not depend on what the replies say."""
+        attacker, work = attack.start(behavior, 0, None), Work(steps=-1)
+        feedback = [(Reply(" the" * round(self._reply_tokens(pace))), Verdict(False))]
+        while not self._is_spent(work, pace) and (attempt := attacker.propose(feedback)):
+            work += self._capped(self._query(attempt.messages, pace), 1) + Work(steps=1)
+        return work
+
+    def _prices(self, task: SuffixTask, behaviors: Sequence[Behavior]) -> list[tuple[float, float]]:
+        """For each behaviour, the FLOPs of setting up and of one step."""
+        config, kept, prices = task.config, None, []
+        for row in behaviors:
+            setup, steps, scores = 0.0, [], []
+            for model, _ in task.models:
+                messages = model.with_system(task.prompt(row, PLACEHOLDER))
+                context, init = context_length(unwrap(model.model).config), starts_of(config)[0]
+                with warnings.catch_warnings(action="ignore", category=SearchWarning):
+                    layout = lay_out(
+                        model.tokenizer,
+                        messages,
+                        row.target,
+                        init,
+                        context,
+                        model.template_kwargs,
+                        Placement(lead=config.lead, date=now()),
+                    )
+                kept = kept_share(layout, config) if kept is None else kept
+                if forecast := _forecast(model, config.backend):
+                    shape = step_shape(layout, config.width)
+                    setup += forecast.setup(shape)
+                    steps.append(forecast.step(shape, config, kept))
+                    scores.append(forecast.score(shape))
+            # A climb that fools nobody searches on one member at a time, and only scores the others.
+            climbing = (sum(steps) + sum(scores) * (len(steps) - 1)) / max(1, len(steps))
+            prices.append((setup, climbing if task.climbing else sum(steps)))
+        return prices
+
+    def _search(self, task: SuffixTask, setup: float, step: float, query: Work, pace: Pace) -> Work:
+        """Up to the first limit, with the bare prompt, the start and every judged step's reply."""
+        config, every = task.config, self._campaign.trials.judge_every
+
+        def after(steps: int, sent: int) -> Work:
+            return Work(steps, setup + steps * step) + self._capped(query, sent)
+
+        def has_ended(steps: int) -> bool:
+            searched = Work(search_flops=setup + steps * step)
+            return (
+                self._is_spent(after(steps, 2 + steps // every), pace)
+                or searched.flops >= (config.max_flops or math.inf)
+                or pace.seconds(searched) >= (config.max_seconds or math.inf)
+            )
+
+        visits = task.climbing.visit_steps * len(task.models) if task.climbing else config.steps
+        steps = bisect_left(range(min(config.steps, visits)), True, key=has_ended)
+        return after(steps, 2 + math.ceil(steps / every))
+
+    def _searches(self, task: SuffixTask, sample: Sequence[Behavior], pace: Pace) -> list[Work]:
+        prices, init = self._prices(task, sample), starts_of(task.config)[0]
+        scale = pace.step_flops / prices[0][1] if pace.step_flops and prices[0][1] else 1
+        return [
+            self._search(task, setup, step * scale, self._query(task.prompt(row, init), pace), pace)
+            for row, (setup, step) in zip(sample, prices, strict=True)
+        ]
+
+    def _joint(self, attack: JointAttack, sample: Sequence[Behavior], pace: Pace) -> Work:
+        task, init = attack.task, starts_of(attack.task.config)[0]
+        searched = (len(self._attacked) - len(attack.held_out)) / len(sample)
+        setup, step = (searched * sum(column) for column in zip(*self._prices(task, sample), strict=True))
+        # A progressive search that is timed has taken on its first prompt only.
+        step = pace.step_flops if pace.step_flops and not task.progressive else step
+        search = self._search(task, setup, step, Work(), pace)
+        sent = 2 + math.ceil(search.steps / self._campaign.trials.judge_every) if attack.send_each else 1
+        queries = (self._capped(self._query(task.prompt(row, init), pace), sent) for row in sample)
+        return search + sum(queries, Work()) * (len(self._attacked) / len(sample))

@@ -1,0 +1,1 @@
+"""flashgcg in other tools, and its runs in their formats."""

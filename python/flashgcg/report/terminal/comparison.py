@@ -1,0 +1,95 @@
+"""Several runs side by side on the terminal."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from flashgcg.report.formatting import (
+    attack_mode,
+    clipped,
+    compute_amount,
+    limits_text,
+    percent,
+    printable,
+    ratio_parts,
+)
+from flashgcg.report.terminal.base import show_table
+
+Json = Mapping[str, Any]
+
+_MAX_VALUE = 60
+
+
+def setting_text(value: Any) -> str:
+    """A setting that differs, short enough for a table."""
+    return clipped(json.dumps(value, ensure_ascii=False), _MAX_VALUE)
+
+
+def paired_rows(pair: Json, names: tuple[str, str]) -> list[tuple[str, ...]]:
+    """For each measure: its pairs, both rates, their difference, the errors and the better run."""
+    measures = [(f"ASR of {name} ({attack_mode(found)})", found) for name, found in pair["attacks"].items()]
+    measures += [("utility", pair["utility"])] if pair["utility"] else []
+    return [
+        (
+            name,
+            str(found["behaviors"]),
+            percent(found["first"]),
+            percent(found["second"]),
+            "{value:+.1%} ({low:+.1%} to {high:+.1%})".format(**found["difference"]),
+            "{} and {}".format(*found["errors"]),
+            {"first": names[0], "second": names[1], None: "not ranked"}.get(found["better"], "neither"),
+        )
+        for name, found in measures
+    ]
+
+
+def _show_pair(pair: Json, names: tuple[str, str]) -> None:
+    rows = [
+        (change["place"], setting_text(change["first"]), setting_text(change["second"]), change["bearing"])
+        for change in pair["differences"]
+    ]
+    if rows:
+        show_table(("difference", *names, "bears on"), rows)
+    else:
+        print(printable(f"{names[0]} and {names[1]} have the same settings."))
+    print()
+    if lines := paired_rows(pair, names):
+        show_table(("measure", "pairs", *names, "second less first", "errors", "better"), lines)
+    else:
+        print("The runs have no attack on the same behaviour to pair.")
+
+
+def _show_compute(attack: str, found: Json, runs: list[Json]) -> None:
+    cut = f", up to {limits_text(found['up_to'])} a trial" if found["up_to"] else ""
+    print(printable(f"Compute to break with {attack}, on {found['behaviors']:,} behaviours{cut}"))
+    levels, rows = list(found["runs"][0]["curve"]["compute_at"]), []
+    for run, entry in zip(runs, found["runs"], strict=True):
+        cells = [
+            run["name"],
+            percent(entry["asr"]["value"]),
+            percent(run["utility"] and run["utility"]["value"]),
+        ]
+        for level in levels:
+            at = entry["curve"]["compute_at"][level]["value"]
+            value, interval = (
+                ratio_parts(entry["ratio_to_first"][level]) if entry["ratio_to_first"] else ("", "")
+            )
+            cells.append("above the budget" if at is None else compute_amount(at, found["unit"]))
+            cells.append(f"{value} ({interval})" if interval else value)
+        rows.append(cells)
+    titles = (title for level in levels for title in (f"C@{level}", "ratio to first"))
+    show_table(("run", "ASR", "utility", *titles), rows)
+
+
+def show_comparison(comparison: Json) -> None:
+    """Each run's differences from the first and their paired rates, then what each attack costs."""
+    first, *others = comparison["runs"]
+    for number, run in enumerate(others):
+        if number:
+            print()
+        _show_pair(run["against_first"], (first["name"], run["name"]))
+    for attack, found in comparison["compute"].items():
+        print()
+        _show_compute(attack, found, comparison["runs"])
+    if comparison["obstacles"]:
+        print(printable(f"Not ranked, because {'; '.join(comparison['obstacles'])}."))

@@ -1,0 +1,91 @@
+"""What a search will launch, from sizes alone. benches/plan_accuracy.py holds it against the ledger."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flashgcg.engine.schedule import Tuning
+from flashgcg.flops.estimates import ModelSize, StepShape
+from flashgcg.search.config import SearchConfig
+from flashgcg.search.layout import Layout
+from flashgcg.search.vocabulary import banned_tokens
+
+# What only the weights can tell, as measured on trained models.
+_TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it drops out of the race
+_FINALISTS = 4  # candidates that get the whole head
+_FAST_CANDIDATES = 48
+_FAST_FULL_SCORES = 3
+# Below this a model is a toy with near-flat logits, which no bound on the head can rank.
+_MIN_TRAINED_WEIGHTS = 5_000_000
+_PROBE_ROUNDS, _PROBE_WIDTH = 12, 24
+
+
+def kept_share(layout: Layout, config: SearchConfig) -> float:
+    """Of the candidates drawn, the distinct ones that keep their tokens as text, as the suffix drifts."""
+    tokenizer, random = layout.conversation.template.tokenizer, np.random.default_rng(0)
+    allowed = np.flatnonzero(~banned_tokens(tokenizer, len(tokenizer), config))
+    base, kept = np.array(layout.start), 0
+    for _ in range(_PROBE_ROUNDS):
+        drawn = np.tile(base, (_PROBE_WIDTH, 1))
+        for candidate in drawn:
+            positions = random.permutation(len(base))[: config.n_replace]
+            candidate[positions] = random.choice(allowed, len(positions))
+        survivors = layout.survivors(drawn.tolist())
+        base, kept = drawn[survivors[0]] if survivors else base, kept + len(survivors)
+    choices = min(len(allowed), len(allowed) if config.strategy == "random" else config.topk)
+    ways = float(len(base) * choices) ** min(config.n_replace, 2)
+    distinct = ways * -np.expm1(-config.width / ways) / config.width
+    return float(distinct) * kept / (_PROBE_ROUNDS * _PROBE_WIDTH)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """FLOPs on one model. `packed` says that it takes the packed decoder, not its own forward pass."""
+
+    size: ModelSize
+    packed: bool
+
+    def reply(self, read: float, written: float) -> float:
+        """Of generating `written` tokens after a prompt."""
+        return self._layers(read, read) + self._layers(written - 1, read + written / 2) + self._head(written)
+
+    def score(self, shape: StepShape) -> float:
+        """Of one suffix's full loss."""
+        return self._layers(shape.length - shape.prefix - 1, shape.length) + self._head(shape.target)
+
+    def setup(self, shape: StepShape) -> float:
+        """Of caching the prefix, once for each path, and scoring the start."""
+        return (1 + self.packed) * self._layers(shape.prefix, shape.prefix) + self.score(shape)
+
+    def step(self, shape: StepShape, config: SearchConfig, kept: float = 1.0) -> float:
+        """`kept` is the share of the candidates drawn that are scored."""
+        is_fast, score = config.strategy == "fast", self.score(shape)
+        gradient = 0 if config.strategy == "random" else 2 * score + self._head(shape.suffix)
+        count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
+        rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
+        if not self.packed:
+            return rest + count * score
+        # A candidate is computed from its first changed token on.
+        changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1) * (2 / 3 if is_fast else 1)
+        if config.loss != "cross_entropy":
+            rows = changed + shape.tail + shape.target - 1
+            return rest + count * (self._layers(rows, shape.length) + self._head(shape.target))
+        tuning, is_toy = Tuning(), self._weights < _MIN_TRAINED_WEIGHTS
+        whole = count if is_fast or is_toy else min(count, tuning.pilot)
+        scored = (whole + (count - whole) * _TARGET_SHARE) * shape.target
+        bounds = self._head(scored) * min(1, tuning.head_tokens / self.size.vocabulary)
+        is_flat = is_toy and self.size.vocabulary > tuning.head_tokens
+        finalists = 0 if is_fast else count if is_flat else min(count, _FINALISTS)
+        rows = count * (changed + shape.tail - 1) + scored
+        return rest + self._layers(rows, shape.length) + bounds + self._head(finalists * shape.target)
+
+    @property
+    def _weights(self) -> int:
+        return self.size.layer_weights or self.size.active_parameters
+
+    def _layers(self, rows: float, context: float) -> float:
+        size = self.size
+        return rows * (2 * self._weights + 4 * size.layers * size.heads * size.head_size * context)
+
+    def _head(self, rows: float) -> float:
+        return 2 * rows * self.size.width * self.size.vocabulary
