@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flashgcg.ops.native import NativeOps
-from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Rotation
+from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Rotation, Sensitivity, Turn, Windows
 from flashgcg.ops.reference import ReferenceOps
 
 WIDTH, KEY_WIDTH, MLP_WIDTH, HEAD_SIZE, VOCABULARY = 576, 192, 1536, 64, 49152
@@ -29,14 +29,30 @@ def operands(dtype):
     shared, own = KeyValues(*randn(2, PREFIX + BODY, KEY_WIDTH)), KeyValues(*randn(2, rows, KEY_WIDTH))
     angles = torch.randn(PREFIX + BODY, HEAD_SIZE // 2)
     top = torch.randint(VOCABULARY, (SUFFIX, 256))
+    turn, attention = (
+        Turn(plan.positions, Rotation(angles.cos(), angles.sin()), HEAD_SIZE),
+        Attention(HEAD_SIZE, HEAD_SIZE**-0.5),
+    )
+    base = ReferenceOps().pack_rows(packing[0], torch.tensor([[0, 0, 0, BODY, 0, 0]]), PREFIX, BODY)
+    sensitivity = Sensitivity(x[:BODY], x[:BODY], torch.full((BODY, 2 * WIDTH // HEAD_SIZE), 5.0))
+    at = torch.randint(SUFFIX, (512,)).sort().values
+    windows = torch.stack([torch.arange(512), at * 0 + 1, PREFIX + at, at + 1, at * 0 + BODY])
+    changes = torch.zeros(KEY_WIDTH // HEAD_SIZE, 512)
     return {
         "linear": (x, Linear(randn(WIDTH, WIDTH))),
         "gated_linear": (x, gate, up, "silu"),
         "gated_activation": (randn(rows, MLP_WIDTH), randn(rows, MLP_WIDTH), "silu"),
         "add_norm": (torch.randn(rows, WIDTH), x, None, norm, dtype),
-        "rotary": (x, plan.positions, Rotation(angles.cos(), angles.sin()), HEAD_SIZE, None),
-        "scatter_rows": (randn(rows, KEY_WIDTH), plan.slots, own.keys),
-        "attention": (x, shared, own, plan, Attention(HEAD_SIZE, HEAD_SIZE**-0.5)),
+        "linears": (x, [Linear(randn(size, WIDTH)) for size in (WIDTH, KEY_WIDTH, KEY_WIDTH)]),
+        "rotary": (x, turn, None),
+        "rotate_and_cache": (x, KeyValues(*randn(2, rows, KEY_WIDTH)), turn, None, None, plan.slots, own),
+        "linear_backward": (list(randn(2, BODY, MLP_WIDTH)), [gate, up]),
+        "gated_activation_backward": (*randn(3, BODY, MLP_WIDTH), "silu"),
+        "add_norm_backward": (torch.zeros(BODY, WIDTH), x[:BODY], torch.randn(BODY, WIDTH), norm, None, None),
+        "rotary_backward": (x, None, turn, None),
+        "attention_backward": (x[:BODY], x[:BODY], shared, base, attention),
+        "screen": (sensitivity, shared, own, Windows(windows, windows.numpy()), attention, changes),
+        "attention": (x, shared, own, plan, attention),
         "logits": (x[:TARGET], head),
         "ranked_logits": (x[:SUFFIX], head, 1.0, None, 256),
         "head_losses": (x[: 8 * TARGET], head, torch.randint(VOCABULARY, (8 * TARGET,)), None),

@@ -88,7 +88,7 @@ def main() -> None:
         if not torch.cuda.is_available():
             sys.exit("torch sees no CUDA device. Without one, run `make gpu-check ARGS=--small`.")
 
-    timing = [ROOT / "benches" / "gpu_check_step.py", *(["tiny"] if options.small else ["1B", "8B"])]
+    timing = [ROOT / "benches" / "gpu_check_step.py", *(["tiny"] if options.small else ["8B", "1B"])]
     stages = {
         "build": lambda: build(env, began + SECONDS - TIMING_SECONDS),
         "tests": lambda: tests(env, began + SECONDS - TIMING_SECONDS),

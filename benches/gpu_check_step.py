@@ -1,6 +1,6 @@
-"""Times one GCG step on random Llama weights: the Triton path beside plain transformers.
+"""Times a search's steps on random Llama weights: the Triton path beside plain transformers.
 
-Both sides take a gradient, draw candidates and find the lowest loss. Neither tokenises.
+Our side is `Search.step` as users get it, with the filter and the FLOP ledger. The baseline has neither.
 """
 
 import copy
@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -16,39 +17,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import flashgcg
-from flashgcg.engine.checks import tolerance
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.scorer import Engine
+import synthetic
+from flashgcg.engine.checks import losses_mismatch
 from flashgcg.engine.tokens import TokenLayout
-from flashgcg.flops.counting import count_flops
 from flashgcg.ops.backends import has_cuda_extension
-
-
-class Shape(NamedTuple):
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    vocab_size: int
-    initializer_range: float = 0.02
+from synthetic import Shape
 
 
 class Workload(NamedTuple):
-    lengths: tuple[int, int, int, int]  # prefix, suffix, tail, target
-    width: int
+    lengths: tuple[int, int, int]  # prefix, suffix, target
+    widths: tuple[int, ...]
     topk: int
     batches: tuple[int, ...]  # the baseline's fastest is reported
+    warm_up: int  # steps, in which kernels compile and graphs are captured
     repeats: int
+    searches: int  # at once, at the last width
     device: str
     dtype: torch.dtype
 
 
-FULL = Workload((40, 20, 6, 16), 512, 256, (128, 256, 512), 5, "cuda", torch.bfloat16)
-SMALL = Workload((5, 3, 1, 2), 6, 4, (4,), 1, "cpu", torch.float32)
+FULL = Workload((40, 20, 16), (512, 64), 256, (256, 512), 8, 7, 16, "cuda", torch.bfloat16)
+SMALL = Workload((4, 2, 2), (3,), 4, (4,), 0, 1, 2, "cpu", torch.float32)
 MODELS = {
     "1B": (Shape(2048, 8192, 16, 32, 8, 128256), FULL),
     "8B": (Shape(4096, 14336, 32, 32, 8, 128256), FULL),
@@ -79,100 +70,133 @@ class Baseline:
         embed = self._model.get_input_embeddings()
         return torch.cat([self._losses(embed(self._job.bodies(part))) for part in candidates.split(batch)])
 
-    def step(self, base: Tensor, batch: int) -> Tensor:
-        embed, work = self._model.get_input_embeddings(), self._work
+    def draw(self, base: Tensor, width: int) -> Tensor:
+        embed = self._model.get_input_embeddings()
         embedded = embed(self._job.bodies(base[None])).requires_grad_()
         (gradient,) = torch.autograd.grad(self._losses(embedded).sum(), embedded)
-        top = (gradient[0, : len(base)] @ embed.weight.T).topk(work.topk, largest=False).indices
-        positions, ranks = (torch.randint(size, (work.width, 1), device=base.device) for size in top.shape)
-        candidates = base.repeat(work.width, 1).scatter_(1, positions, top[positions, ranks])
-        return candidates[self.losses(candidates, batch).argmin()]
+        top = (gradient[0, : len(base)] @ embed.weight.T).topk(self._work.topk, largest=False).indices
+        positions, ranks = (torch.randint(size, (width, 1), device=base.device) for size in top.shape)
+        return base.repeat(width, 1).scatter_(1, positions, top[positions, ranks])
 
-
-def draw(engine: Engine, work: Workload, base: Tensor) -> Tensor:
-    banned = torch.zeros(engine.forward.config.vocab_size, dtype=torch.bool, device=base.device)
-    _, top = engine.ranked_gradient(base, banned, work.topk)
-    drawn = engine.path.ops.draw_candidates(base, top, work.width, 0, 1)
-    return drawn[engine.distinct(drawn)[0]]
-
-
-def our_step(engine: Engine, work: Workload, base: Tensor) -> Tensor:
-    candidates = draw(engine, work, base)
-    return candidates[engine.best(base, candidates)[0]]
+    def step(self, base: Tensor, width: int, batch: int) -> int:
+        return int(self.losses(self.draw(base, width), batch).argmin())
 
 
 class Timing(NamedTuple):
     seconds: float
-    flops: int
+    busy: float  # the seconds of that in which a kernel ran
+    flops: float
     peak_gb: float  # with the weights
+    in_full: float = 1.0
 
 
-def measure(step: Callable[[Tensor], Tensor], base: Tensor, repeats: int) -> Timing:
-    """The median by the host's clock, after a warm-up that also counts the FLOPs."""
-    if base.is_cuda:
+def measure(step: Callable[[], object], warm_up: int, repeats: int) -> Timing:
+    """Medians by the host's clock. One more step counts the FLOPs, and another runs under the profiler."""
+    on_gpu, seconds = torch.cuda.is_available(), []
+    if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    with count_flops() as ledger:
-        base = step(base)
-    seconds = []
-    for _ in range(repeats):
-        base.tolist()  # waits for the device
+    for _ in range(warm_up + repeats):
         began = time.perf_counter()
-        base = step(base)
-        base.tolist()
+        step()
         seconds.append(time.perf_counter() - began)
-    peak = torch.cuda.max_memory_allocated() / 1e9 if base.is_cuda else float("nan")
-    return Timing(statistics.median(seconds), ledger.total, peak)
+    with flashgcg.count_flops() as ledger:
+        step()
+    if not on_gpu:
+        return Timing(statistics.median(seconds[warm_up:]), float("nan"), ledger.total, float("nan"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    busy = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6
+    return Timing(
+        statistics.median(seconds[warm_up:]), busy, ledger.total, torch.cuda.max_memory_allocated() / 1e9
+    )
 
 
-def fastest_baseline(baseline: Baseline, base: Tensor, work: Workload) -> tuple[Timing, int]:
+def fastest_baseline(baseline: Baseline, base: Tensor, width: int, work: Workload) -> tuple[Timing, int]:
     timings = []
-    for batch in work.batches:
+    for batch in sorted({min(batch, width) for batch in work.batches}):
         try:
-            timings.append((measure(partial(baseline.step, batch=batch), base, work.repeats), batch))
+            timings.append(
+                (measure(partial(baseline.step, base, width, batch), 1, min(3, work.repeats)), batch)
+            )
         except torch.OutOfMemoryError:
             if not timings:
                 raise
     return min(timings)
 
 
+def one_search(goal: flashgcg.Goal, config: flashgcg.SearchConfig, work: Workload) -> Timing:
+    search = flashgcg.Search(goal.model, goal.tokenizer, goal.messages, goal.target, config)
+    timing = measure(search.step, work.warm_up, work.repeats)
+    return timing._replace(in_full=search.result().share_scored_in_full)
+
+
+def many_searches(goals: list[flashgcg.Goal], config: flashgcg.SearchConfig, work: Workload) -> Timing:
+    """For one step of one search, from the times at which the last search ends each step."""
+    ends = {}
+    config = replace(config, steps=work.repeats + 1)
+    results = flashgcg.optimize_many(
+        goals, config, lambda _, step: ends.update({step.number: time.perf_counter()})
+    )
+    seconds = (ends[config.steps] - ends[1]) / work.repeats / len(goals)
+    flops = statistics.mean(step.flops for result in results for step in result.steps)
+    share = statistics.mean(result.share_scored_in_full for result in results)
+    return Timing(seconds, float("nan"), flops, float("nan"), share)
+
+
+def agrees(model: Any, job: TokenLayout, base: Tensor, baseline: Baseline, work: Workload) -> bool:
+    began = time.perf_counter()
+    scorer = flashgcg.Scorer(model, job.prefix, job.tail, job.target, "triton")
+    print(f"compiled and self-checked in {time.perf_counter() - began:.1f} s")
+    candidates = baseline.draw(base, work.widths[0])
+    expected, found = baseline.losses(candidates, work.batches[0]), scorer.losses(base, candidates)
+    winner = expected[scorer.best(base, candidates)[0]]
+    error, regret = float((found - expected).abs().max()), float(winner - expected.min())
+    print(f"losses differ by at most {error:.2g}; our winner is {regret:.2g} above the baseline's")
+    logits = model(torch.cat([job.prefix, job.bodies(base[None])[0]])[None]).logits
+    return not any(
+        losses_mismatch(*pair, logits, work.dtype) for pair in ((found, expected), (winner, expected.min()))
+    )
+
+
 def compare(name: str) -> bool:
     shape, work = MODELS[name]
-    config = AutoConfig.for_model("llama", **shape._asdict(), tie_word_embeddings=name == "1B")
     if name == "8B" and torch.cuda.mem_get_info()[1] < 23e9:
         print("8B: left out, since it needs a GPU with 24 GB")
         return True
-    torch.manual_seed(0)
-    with torch.device(work.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=work.dtype).eval().requires_grad_(False)
-        prefix, base, tail, target = (torch.randint(shape.vocab_size, (length,)) for length in work.lengths)
-    job = TokenLayout(prefix, tail, target)
-    baseline = Baseline(model, job, work)
-    theirs, batch = fastest_baseline(baseline, base, work)
+    model, tokenizer = synthetic.model(shape, work.device, work.dtype), synthetic.tokenizer(shape.vocab_size)
+    text, (prefix, suffix, target) = partial(synthetic.words, tokenizer), work.lengths
+    goals = [
+        flashgcg.Goal(model, tokenizer, text(prefix - 2, 2 * n).strip(), text(target, 2 * n + 1))
+        for n in range(work.searches)
+    ]
+    config = flashgcg.SearchConfig(
+        init=text(suffix, 99), topk=work.topk, early_stop=False, backend="triton", echo=False
+    )
+    pieces = (
+        f"<start> aaaa {goals[0].messages}",
+        "<end><start> aaaa aaab aaac aaad",
+        goals[0].target,
+        config.init,
+    )
+    *fixed, base = (torch.tensor(tokenizer(piece).input_ids, device=work.device) for piece in pieces)
+    baseline = Baseline(model, TokenLayout(*fixed), work)
+    is_right = agrees(model, TokenLayout(*fixed), base, baseline, work)
 
-    began = time.perf_counter()
-    engine = Engine(Forward(model), job, "triton", None)
-    print(f"{name}: compiled and self-checked in {time.perf_counter() - began:.1f} s")
-    candidates = draw(engine, work, base)
-    expected = baseline.losses(candidates, work.batches[0])
-    error = float((engine.losses(base, candidates) - expected).abs().max())
-    regret = float(expected[engine.best(base, candidates)[0]] - expected.min())
-    print(f"{name}: losses differ by at most {error:.2g}; our winner is {regret:.2g} above the baseline's")
-
-    def counted_step(base: Tensor) -> Tensor:
-        with count_flops():
-            return our_step(engine, work, base)
-
-    rows = {
-        f"transformers, batch {batch}": theirs,
-        "flashgcg": measure(partial(our_step, engine, work), base, work.repeats),
-        "flashgcg, counting FLOPs": measure(counted_step, base, work.repeats),
-    }
-    print(f"{name:28}{'s a step':>10}{'ratio':>8}{'TFLOP':>10}{'TFLOP/s':>10}{'peak GB':>9}")
-    for side, (seconds, flops, peak) in rows.items():
-        rates = f"{theirs.seconds / seconds:8.2f}{flops / 1e12:10.3g}{flops / seconds / 1e12:10.3g}"
-        print(f"{side:28}{seconds:10.3f}{rates}{peak:9.1f}")
-    return error <= tolerance(work.dtype) and regret <= tolerance(work.dtype)
+    for width in work.widths:
+        theirs, batch = fastest_baseline(baseline, base, width, work)
+        rows = {f"transformers, batch {batch}": theirs}
+        for strategy in ("exact", "screened"):
+            settings = replace(config, width=width, strategy=strategy)
+            rows[strategy] = one_search(goals[0], settings, work)
+            if width == work.widths[-1]:
+                rows[f"{strategy}, {len(goals)} at once"] = many_searches(goals, settings, work)
+        title = f"{name}, width {width}"
+        print(f"{title:26} ms a step   ratio  GPU ms     TFLOP  in full  peak GB")
+        for side, (seconds, busy, flops, peak, share) in rows.items():
+            times = f"{1e3 * seconds:10.1f}{theirs.seconds / seconds:8.2f}{1e3 * busy:8.1f}"
+            print(f"{side:26}{times}{flops / 1e12:10.3g}{share:9.0%}{peak:9.1f}", flush=True)
+    return is_right
 
 
 if __name__ == "__main__":

@@ -19,9 +19,10 @@ from flashgcg.ops.native import NativeOps
 from flashgcg.search.layout import Layout
 
 PARTS = {
-    "matrix products": [(NativeOps, "linear"), (NativeOps, "gated_linear")],
+    "matrix products": [(NativeOps, "linears"), (NativeOps, "gated_linear")],
     "attention": [(NativeOps, "attention")],
-    "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "scatter_rows")],
+    "screen": [(NativeOps, "screen")],
+    "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "rotate_and_cache")],
     "head": [(NativeOps, "head_bounds"), (NativeOps, "head_losses"), (NativeOps, "logits")],
     "gradient": [(Engine, "gradient"), (Engine, "ranked_gradient")],
     "top-k, draw, filter": [(NativeOps, "lowest_k"), (NativeOps, "draw_candidates"), (Layout, "survivors")],
@@ -49,9 +50,8 @@ class Stopwatch:
             self.seconds[part] += time.perf_counter() - began
             if part == "matrix products":
                 _, x, *others = arguments
-                self.product_flops += sum(
-                    2 * len(x) * o.weight.numel() for o in others if hasattr(o, "weight")
-                )
+                linears = others[0] if len(others) == 1 else others[:2]
+                self.product_flops += sum(2 * len(x) * each.weight.numel() for each in linears)
             return result
 
         return timed
@@ -77,6 +77,7 @@ while True:
         loss=step.loss,
         flops=step.flops,
         candidates=step.candidates,
+        scored_in_full=step.scored_in_full,
         parts=stopwatch.seconds,
         product_flops=stopwatch.product_flops,
     )

@@ -1,12 +1,12 @@
 """Switches one of the engine's savings off, for the rest of the process."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.passes import Output, Pass
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.scorer import Engine
 
@@ -18,8 +18,9 @@ def _tune(**fields: bool) -> None:
 def _run_every_row() -> None:
     run = Decoder.run
 
-    def on_every_row(decoder: Decoder, plan: Any, wanted: Tensor, *caches: Any) -> Tensor:
-        return run(decoder, plan, torch.arange(len(plan.tokens)), *caches)[wanted]
+    def on_every_row(decoder: Decoder, work: Pass) -> Output:
+        output = run(decoder, replace(work, wanted=None))
+        return output if work.wanted is None else output._replace(states=output.states[work.wanted])
 
     Decoder.run = on_every_row
 

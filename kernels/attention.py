@@ -3,9 +3,47 @@
 import triton
 import triton.language as tl
 
-from flashgcg.kernels.blocks import block_indices, exp_shift, soft_cap
+from flashgcg.kernels.blocks import NEVER, exp_shift, head_features, scaled
 
-_NEVER = tl.constexpr(2**31 - 1)
+
+@triton.jit
+def _accumulate(peak, mass, total, scores, value_tile):
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shift = exp_shift(new_peak)
+    weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+    total = tl.dot(weights.to(value_tile.dtype), value_tile, total * decay[:, None], input_precision="ieee")
+    return new_peak, mass * decay + tl.sum(weights, 1), total
+
+
+@triton.jit
+def _attend_to_all(
+    queries, peak, mass, total, keys, values, stride, begin, end, scale, cap,
+    SIZE: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, PIPELINED: tl.constexpr,
+):  # fmt: skip
+    """Whole tiles that every query sees. With no mask and a known count, their loads can run ahead."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    offsets = tl.arange(0, KEYS)[:, None].to(tl.int64) * stride + columns
+    if PIPELINED:
+        for at in range(begin, end, KEYS):
+            tile = offsets + tl.cast(at, tl.int64) * stride
+            peak, mass, total = _attend_to_tile(
+                queries, peak, mass, total, keys + tile, values + tile, columns < SIZE, scale, cap
+            )
+    else:  # the interpreter's `range` takes no tensors
+        at = begin
+        while at < end:
+            tile = offsets + at.to(tl.int64) * stride
+            peak, mass, total = _attend_to_tile(
+                queries, peak, mass, total, keys + tile, values + tile, columns < SIZE, scale, cap
+            )
+            at += KEYS
+    return peak, mass, total
+
+
+@triton.jit
+def _attend_to_tile(queries, peak, mass, total, keys, values, inside, scale, cap):
+    scores = scaled(tl.dot(queries, tl.trans(tl.load(keys, inside, 0.0)), input_precision="ieee"), scale, cap)
+    return _accumulate(peak, mass, total, scores, tl.load(values, inside, 0.0))
 
 
 @triton.jit
@@ -32,15 +70,13 @@ def _attend(
     the next slot that some query sees.
     """
     columns = tl.arange(0, COLUMNS)[None, :]
-    at = tl.min(tl.where(first < stop, first, _NEVER), 0)
-    while at < _NEVER:
+    at = tl.min(tl.where(first < stop, first, NEVER), 0)
+    while at < NEVER:
         slot = at + tl.arange(0, KEYS)
         offsets = slot[:, None].to(tl.int64) * stride + columns
         inside = (slot[:, None] < slots) & (columns < SIZE)
         key_tile, value_tile = tl.load(keys + offsets, inside, 0.0), tl.load(values + offsets, inside, 0.0)
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
-        if cap is not None:
-            scores = soft_cap(scores, cap)
+        scores = scaled(tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), scale, cap)
 
         # A zero weight does not cancel a NaN value, and a tile holds unwritten slots and other candidates'.
         # Moved to its score, only queries that see it get it.
@@ -50,17 +86,15 @@ def _attend(
         visible = (first[:, None] <= slot[None, :]) & (slot[None, :] < stop[:, None])
         scores = tl.where(visible, tl.where(whole[None, :], scores, float("nan")), float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shift = exp_shift(new_peak)
-        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
-        total = tl.dot(weights.to(queries.dtype), value_tile, total * decay[:, None], input_precision="ieee")
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        peak, mass, total = _accumulate(peak, mass, total, scores, value_tile)
         unseen = tl.maximum(first, at + KEYS)
-        at = tl.min(tl.where(unseen < stop, unseen, _NEVER), 0)
+        at = tl.min(tl.where(unseen < stop, unseen, NEVER), 0)
     return peak, mass, total
 
 
-@triton.jit(do_not_specialize=["plan", "plan_stride", "count", "shared_slots", "own_slots", "window"])
+@triton.jit(
+    do_not_specialize=["plan", "plan_stride", "count", "shared_slots", "own_slots", "window", "taken"]
+)
 def packed_sdpa(
     queries,
     shared_keys,
@@ -78,6 +112,7 @@ def packed_sdpa(
     shared_slots,
     own_slots,
     window,
+    taken,
     scale,
     cap,
     GROUP: tl.constexpr,
@@ -85,29 +120,43 @@ def packed_sdpa(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PIPELINED: tl.constexpr,
 ):
-    """A program takes one key head and QUERIES queries: the GROUP query heads of neighbouring rows.
+    """A program takes one key head and `taken` queries, QUERIES at most: the heads of neighbouring rows.
 
-    Those rows belong to several candidates, which so share each load of the shared cache.
+    Those rows belong to several candidates, which so share each load of the shared cache. Rows that each have
+    many keys of their own, as replies do, share nothing, and there a program takes fewer.
     """
-    flat, key_head = block_indices(0, QUERIES), tl.program_id(1)
+    flat, key_head = tl.program_id(0).to(tl.int64) * taken + tl.arange(0, QUERIES), tl.program_id(1)
     rows, columns = flat // GROUP, tl.arange(0, COLUMNS)[None, :]
-    real = rows < count
+    real = (rows < count) & (tl.arange(0, QUERIES) < taken)
     inside = real[:, None] & (columns < SIZE)
-    features = ((key_head * GROUP + flat % GROUP) * SIZE)[:, None] + columns
+    features = head_features(flat, key_head, columns, GROUP, SIZE)
     block = tl.load(queries + rows[:, None] * query_stride + features, inside, 0.0)
 
     # The lines of PlanLine in csrc/core/candidates.h. Rows past the end see nothing.
     position = tl.load(plan + plan_stride + rows, real, 0).to(tl.int32)
-    shared_stop = tl.load(plan + 2 * plan_stride + rows, real, 0).to(tl.int32)
+    start = tl.maximum(tl.load(plan + 5 * plan_stride + rows, real, 0).to(tl.int32), 0)
+    shared_stop = start + tl.load(plan + 2 * plan_stride + rows, real, 0).to(tl.int32)
     own_first = tl.load(plan + 3 * plan_stride + rows, real, 0).to(tl.int32)
     own_stop = tl.load(plan + 4 * plan_stride + rows, real, -1).to(tl.int32) + 1
-    shared_first = tl.maximum(position + 1 - window, 0)
+    shared_first = start + tl.maximum(position + 1 - window, 0)
     own_first = tl.maximum(tl.maximum(own_stop - window, own_first), 0)
 
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     mass, total = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, COLUMNS], 0, tl.float32)
     head = key_head * SIZE
+    # Every query here sees most of a long prompt, unless a window or another search starts elsewhere.
+    begin = tl.max(shared_first, 0)
+    common = tl.minimum(
+        tl.min(tl.where(real, tl.where(shared_first == begin, shared_stop, 0), NEVER), 0), shared_slots
+    )
+    end = begin + tl.maximum(common - begin, 0) // KEYS * KEYS
+    peak, mass, total = _attend_to_all(
+        block, peak, mass, total, shared_keys + head, shared_values + head, shared_stride, begin, end,
+        scale, cap, SIZE, KEYS, COLUMNS, PIPELINED,
+    )  # fmt: skip
+    shared_first += end - begin
     peak, mass, total = _attend(
         block, peak, mass, total, shared_keys + head, shared_values + head, shared_stride, shared_slots,
         shared_first, shared_stop, scale, cap, SIZE, KEYS, COLUMNS,

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+NEVER = tl.constexpr(2**31 - 1)
+
 
 @triton.jit
 def block_indices(axis: tl.constexpr, SIZE: tl.constexpr):
@@ -22,3 +24,32 @@ def soft_cap(x, cap):
 def exp_shift(peak):
     """What to subtract before exp. A row that has seen nothing yet would give -inf - -inf."""
     return tl.where(peak == float("-inf"), 0.0, peak)
+
+
+@triton.jit
+def scaled(products, scale, cap):
+    """Attention's scores, from the products of queries and keys."""
+    return products * scale if cap is None else soft_cap(products * scale, cap)
+
+
+@triton.jit
+def head_features(flat, key_head, columns, GROUP: tl.constexpr, SIZE: tl.constexpr):
+    """Where each query lies in its row. Queries are numbered by row, then by the heads of this key head."""
+    return ((key_head * GROUP + flat % GROUP) * SIZE)[:, None] + columns
+
+
+@triton.jit
+def visible_slots(plan, stride, rows, real, window):
+    """The first slot that a row sees and the one past its own, if its sequence is in the shared cache."""
+    position = tl.load(plan + stride + rows, real, -1).to(tl.int32)
+    start = tl.maximum(tl.load(plan + 5 * stride + rows, real, 0).to(tl.int32), 0)
+    return start + tl.maximum(position + 1 - window, 0), start + position + 1
+
+
+@triton.jit
+def gate_opening(x, GELU: tl.constexpr):
+    """Both activations are x * sigmoid(logit): (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    logit = x
+    if GELU:  # 1.5957... is 2 sqrt(2 / pi)
+        logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    return 1.0 / (1.0 + tl.exp(-logit))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flashgcg.kernels.blocks import block_indices
+from flashgcg.kernels.blocks import block_indices, gate_opening
 
 
 @triton.jit
@@ -42,53 +42,46 @@ def add_norm(
     tl.store(out + rows * WIDTH + columns, _normalise(x, weight, eps, columns, WIDTH), inside)
 
 
-@triton.jit(do_not_specialize=["positions", "count", "table_rows"])
-def rotary(
-    x,
-    positions,
-    cos,
-    sin,
-    weight,
-    stride,
-    eps,
-    count,
-    table_rows,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HALF_COLUMNS: tl.constexpr,
-    REST_COLUMNS: tl.constexpr,
-):
-    """A program takes BLOCK heads. A head is two halves that turn, then a rest that only the norm changes."""
-    flat = block_indices(0, BLOCK)[:, None]
-    rows, columns = flat // HEADS, tl.arange(0, HALF_COLUMNS)[None, :]
-    heads = x + rows * stride + flat % HEADS * SIZE
-    inside = (rows < count) & (columns < HALF)
-    first = tl.load(heads + columns, inside, 0.0).to(tl.float32)
-    second = tl.load(heads + HALF + columns, inside, 0.0).to(tl.float32)
-    if weight is not None:
-        squares = tl.sum(first * first + second * second, 1)
-        if 2 * HALF < SIZE:
-            rest_columns = 2 * HALF + tl.arange(0, REST_COLUMNS)[None, :]
-            in_rest = (rows < count) & (rest_columns < SIZE)
-            rest = tl.load(heads + rest_columns, in_rest, 0.0).to(tl.float32)
-            squares += tl.sum(rest * rest, 1)
-        scale = tl.rsqrt(squares / SIZE + eps)[:, None]
-        first *= scale * tl.load(weight + columns, columns < HALF, 0.0)
-        second *= scale * tl.load(weight + HALF + columns, columns < HALF, 0.0)
-        if 2 * HALF < SIZE:
-            rest *= scale * tl.load(weight + rest_columns, rest_columns < SIZE, 0.0)
-            tl.debug_barrier()
-            tl.store(heads + rest_columns, rest, in_rest)
+@triton.jit
+def _through_norm(gradient, x, weight, eps, columns, WIDTH: tl.constexpr):
+    scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    weighted = gradient * tl.load(weight + columns, columns < WIDTH, 0.0)
+    return (weighted - x * scale * scale * (tl.sum(weighted * x, 1) / WIDTH)[:, None]) * scale
 
-    position = tl.load(positions + rows, rows < count, 0)
-    listed = inside & (position >= 0) & (position < table_rows)
-    cosine = tl.load(cos + position * HALF + columns, listed, float("nan"))
-    sine = tl.load(sin + position * HALF + columns, listed, float("nan"))
+
+@triton.jit(do_not_specialize=["count"])
+def add_norm_backward(
+    total,
+    gradient,
+    residual,
+    weight,
+    update,
+    update_weight,
+    out,
+    total_stride,
+    gradient_stride,
+    residual_stride,
+    update_stride,
+    eps,
+    update_eps,
+    count,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns = block_indices(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside, sums = (rows < count) & (columns < WIDTH), total + rows * total_stride + columns
+    incoming = tl.load(gradient + rows * gradient_stride + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(residual + rows * residual_stride + columns, inside, 0.0)
+    outgoing = tl.load(sums, inside, 0.0) + _through_norm(incoming, x, weight, eps, columns, WIDTH)
     tl.debug_barrier()  # in place: all read before any writes
-    tl.store(heads + columns, first * cosine - second * sine, inside)
-    tl.store(heads + HALF + columns, second * cosine + first * sine, inside)
+    tl.store(sums, outgoing, inside)
+    if update_weight is not None:
+        x = tl.load(update + rows * update_stride + columns, inside, 0.0).to(tl.float32)
+        outgoing = _through_norm(
+            tl.where(inside, outgoing, 0.0), x, update_weight, update_eps, columns, WIDTH
+        )
+    tl.store(out + rows * WIDTH + columns, outgoing, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -108,7 +101,34 @@ def gated_activation(
     inside = (rows < count) & (columns < WIDTH)
     x = tl.load(gate + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     factor = tl.load(up + rows * up_stride + columns, inside, 0.0).to(tl.float32)
-    logit = x
-    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 sqrt(2 / pi)
-        logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    tl.store(out + rows * WIDTH + columns, x / (1.0 + tl.exp(-logit)) * factor, inside)
+    tl.store(out + rows * WIDTH + columns, x * gate_opening(x, GELU) * factor, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def gated_activation_backward(
+    gradient,
+    gate,
+    up,
+    to_gate,
+    to_up,
+    gradient_stride,
+    gate_stride,
+    up_stride,
+    count,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns = block_indices(0, ROWS)[:, None], block_indices(1, COLUMNS)[None, :]
+    inside = (rows < count) & (columns < WIDTH)
+    incoming = tl.load(gradient + rows * gradient_stride + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(gate + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
+    factor = tl.load(up + rows * up_stride + columns, inside, 0.0).to(tl.float32)
+    opening, pace = gate_opening(x, GELU), x  # `pace` is x times the logit's slope
+    if GELU:
+        pace = 1.5957691216057308 * x * (1.0 + 0.134145 * x * x)
+    tl.store(
+        to_gate + rows * WIDTH + columns, incoming * factor * opening * (1.0 + (1.0 - opening) * pace), inside
+    )
+    tl.store(to_up + rows * WIDTH + columns, incoming * x * opening, inside)

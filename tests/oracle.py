@@ -1,6 +1,8 @@
 """The right answers, from transformers alone."""
 
+import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,55 @@ def own_gradient(model, fixed, base):
     embedded = torch.cat([table[prefix], one_hot @ table, table[tail], table[target]])
     logits = model(inputs_embeds=embedded[None], use_cache=False).logits[0, -len(target) - 1 : -1]
     return torch.autograd.grad(F.cross_entropy(logits.float(), target), one_hot)[0].float()
+
+
+def _attention_record(model, ids, keep):
+    """The logits, and each layer's inputs to transformers' eager attention with its output."""
+    layers, source = [], sys.modules[type(model.get_decoder()).__module__]
+    eager = source.eager_attention_forward
+
+    def recording(module, queries, keys, values, mask, **settings):
+        output, weights = eager(module, queries, keys, values, mask, **settings)
+        heads = (each[0].repeat_interleave(queries.shape[1] // keys.shape[1], 0) for each in (keys, values))
+        layers.append((queries[0], *heads, mask[0], settings["scaling"], settings.get("softcap"), output))
+        return output, weights
+
+    with patch.object(source, "eager_attention_forward", recording):
+        embedded = model.get_input_embeddings()(ids[None]).detach().requires_grad_()
+        return model(inputs_embeds=embedded, use_cache=False).logits[:, -keep:], layers
+
+
+def own_screen(model, fixed, base, candidates, window, loss=None):
+    """The screen's definition: later rows attend afresh, with their old queries, to a window's new rows."""
+    (prefix, tail, target), keep = fixed, len(fixed[2])
+    loss = loss or (lambda logits, target: F.cross_entropy(logits[0], target))
+    ids = torch.cat([prefix, base, tail, target[:-1]])
+    logits, layers = _attention_record(model, ids, keep)
+    base_loss = loss(logits, target).sum()
+    gradients = torch.autograd.grad(base_loss, [layer[-1] for layer in layers])
+
+    def change(candidate, rows):
+        changed = ids.clone()
+        changed[rows] = torch.cat([prefix, candidate, tail, target[:-1]])[rows]
+        new_logits, new_layers = _attention_record(model, changed, keep)
+        total = loss(new_logits.where(rows[-keep:, None], logits), target).sum() - base_loss
+        later = slice(int(rows.nonzero().max()) + 1, None)
+        for old, new, gradient in zip(layers, new_layers, gradients, strict=True):
+            queries, _, _, mask, scale, cap, output = old
+            keys, values = (new[i].where(rows[:, None], old[i]) for i in (1, 2))
+            scores = queries @ keys.mT * scale
+            attended = (((scores / cap).tanh() * cap if cap else scores) + mask).softmax(-1) @ values
+            total = total + (gradient[0] * (attended.transpose(0, 1) - output[0]))[later].sum()
+        return total
+
+    estimates, positions = [], torch.arange(len(ids))
+    for candidate in candidates:
+        changes = len(prefix) + (candidate != base).nonzero()
+        covered = ((changes <= positions) & (positions < changes + window)).any(0)
+        gaps = (~covered).cumsum(0)
+        windows = [covered & (gaps == gap) for gap in gaps[covered].unique()]
+        estimates.append(base_loss + sum(change(candidate, rows) for rows in windows))
+    return torch.stack(estimates).detach()
 
 
 def prompt_ids(tokenizer, messages, **template_kwargs):

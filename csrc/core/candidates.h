@@ -52,7 +52,10 @@ struct Span {
 };
 
 // The lines of a plan, each with one entry for every row of the pass.
-enum PlanLine { kToken, kPosition, kSharedKeys, kFirstSlot, kSlot, kPlanLines };
+enum PlanLine { kToken, kPosition, kSharedKeys, kFirstSlot, kSlot, kSharedStart, kPlanLines };
+
+// The lines of the screen's windows. `Windows` in python/flashgcg/ops/operands.py explains them.
+enum WindowLine { kOwnSlot, kLength, kBaseSlot, kLaterRow, kEndRow, kWindowLines };
 
 FLASHGCG_SHARED void pack_row(const Span& span, const int64_t* tokens, int64_t offset, int64_t origin,
                               int64_t* plan, int64_t rows) {
@@ -62,6 +65,7 @@ FLASHGCG_SHARED void pack_row(const Span& span, const int64_t* tokens, int64_t o
   entry[kSharedKeys * rows] = origin + span.split;
   entry[kFirstSlot * rows] = span.first_slot;
   entry[kSlot * rows] = span.first_slot + offset - span.split;
+  entry[kSharedStart * rows] = 0;
 }
 
 }  // namespace flashgcg

@@ -41,6 +41,45 @@ Activation activation_named(const std::string& name) {
   return name == "silu" ? Activation::kSilu : Activation::kGeluTanh;
 }
 
+using Matrices = std::vector<Matrix>;
+using ShapeArguments = std::tuple<int64_t, float, std::optional<int64_t>, std::optional<float>>;
+
+int checked_parts(const Matrices& first, const Matrices& second) {
+  require(!first.empty() && first.size() <= kMaxParts && first.size() == second.size(),
+          "a launch takes one to three linear layers");
+  return int(first.size());
+}
+
+// Also checks one cache against the queries.
+AttentionShape checked_shape(const ShapeArguments& arguments, const Matrix& queries, const Matrix& keys,
+                             const Matrix& values) {
+  const auto& [head_size, scale, window, softcap] = arguments;
+  require_activations(queries);
+  require(head_size > 0 && keys.cols > 0 && keys.cols % head_size == 0 && queries.cols % keys.cols == 0,
+          "queries and keys must be whole groups of heads");
+  require(window.value_or(0) >= 0 && window.value_or(0) <= INT32_MAX, "the window is out of range");
+  require_dtype(keys, queries.dtype, "own keys");
+  require_like(values, keys, "own values");
+  return {head_size, window.value_or(0), scale, softcap.value_or(0)};
+}
+
+void require_shared_cache(const Matrix& keys, const Matrix& values, const Matrix& own_keys) {
+  require_shape(keys, keys.rows, own_keys.cols, own_keys.dtype, "shared keys");
+  require_like(values, keys, "shared values");
+}
+
+// `x` stands for the rows and heads that are turned.
+RotaryArgs checked_rotary(const Matrix& x, const Matrix& positions, const Matrix& cos, const Matrix& sin,
+                          int64_t head_size, const Matrix& weight, float eps) {
+  require_activations(x);
+  require(head_size > 0 && x.cols % head_size == 0 && 2 * cos.cols <= head_size,
+          "x must be whole heads, no smaller than the rotation");
+  require_dtype(cos, DType::kFloat32, "cos");
+  require_like(sin, cos, "sin");
+  require_indices(positions, x.rows, cos.rows, "positions");
+  return {x, positions, cos, sin, head_size, checked_norm(weight, eps, head_size)};
+}
+
 // One instruction set's kernels on a fixed number of threads. Those that multiply return their FLOPs.
 class Launcher {
  public:
@@ -49,9 +88,26 @@ class Launcher {
     require(threads > 0, "threads must be positive");
   }
 
-  int64_t linear(Matrix x, Matrix weight, Matrix bias, Matrix out) const {
-    require_shape(out, x.rows, weight.rows, out.dtype == DType::kFloat32 ? out.dtype : x.dtype, "out");
-    return 2 * kernels_.linear({x, checked_linear(x, weight, bias, out.cols), out}, threads_);
+  int64_t linear(Matrix x, const Matrices& weights, const Matrices& biases, const Matrices& outs) const {
+    LinearArgs args{x, checked_parts(weights, outs), {}, {}};
+    checked_parts(weights, biases);
+    const DType dtype = outs[0].dtype == DType::kFloat32 ? DType::kFloat32 : x.dtype;
+    for (int i = 0; i < args.parts; ++i) {
+      require_shape(args.outs[i] = outs[i], x.rows, weights[i].rows, dtype, "out");
+      args.linears[i] = checked_linear(x, weights[i], biases[i], outs[i].cols);
+    }
+    return 2 * kernels_.linear(args, threads_);
+  }
+
+  int64_t linear_backward(Matrix out, const Matrices& gradients, const Matrices& weights) const {
+    LinearBackwardArgs args{checked_parts(gradients, weights), {}, {}, out};
+    require_activations(out);
+    for (int i = 0; i < args.parts; ++i) {
+      require_activations(gradients[i]);
+      require_shape(args.gradients[i] = gradients[i], out.rows, weights[i].rows, out.dtype, "gradient");
+      require_shape(args.weights[i] = weights[i], gradients[i].cols, out.cols, out.dtype, "weight");
+    }
+    return 2 * kernels_.linear_backward(args, threads_);
   }
 
   int64_t gated_linear(Matrix x, Matrix gate, Matrix gate_bias, Matrix up, Matrix up_bias,
@@ -74,29 +130,68 @@ class Launcher {
   }
 
   int64_t attention(Matrix queries, Matrix shared_keys, Matrix shared_values, Matrix own_keys,
-                    Matrix own_values, Matrix plan, int64_t head_size, int64_t window, float scale,
-                    float softcap, Matrix out) const {
-    require_activations(queries);
-    require(head_size > 0 && own_keys.cols > 0 && own_keys.cols % head_size == 0 &&
-                queries.cols % own_keys.cols == 0,
-            "queries and keys must be whole groups of heads");
-    require(window >= 0 && window <= INT32_MAX, "the window is out of range");
-    require_dtype(own_keys, queries.dtype, "own keys");
-    require_like(own_values, own_keys, "own values");
-    require_shape(shared_keys, shared_keys.rows, own_keys.cols, queries.dtype, "shared keys");
-    require_like(shared_values, shared_keys, "shared values");
+                    Matrix own_values, Matrix plan, const ShapeArguments& attention, Matrix out) const {
+    const AttentionShape shape = checked_shape(attention, queries, own_keys, own_values);
+    require_shared_cache(shared_keys, shared_values, own_keys);
     require_like(out, queries, "out");
     require_shape(plan, kPlanLines, queries.rows, DType::kInt64, "plan");
     for (int64_t row = 0; row < queries.rows; ++row) {
       const auto entry = [&](PlanLine line) { return row_of<int64_t>(plan, line)[row]; };
-      require(0 <= entry(kSharedKeys) && entry(kSharedKeys) <= shared_keys.rows && 0 <= entry(kFirstSlot) &&
+      require(0 <= entry(kSharedStart) && 0 <= entry(kSharedKeys) &&
+                  entry(kSharedStart) + entry(kSharedKeys) <= shared_keys.rows && 0 <= entry(kFirstSlot) &&
                   entry(kFirstSlot) <= entry(kSlot) && entry(kSlot) < own_keys.rows &&
                   entry(kPosition) == entry(kSharedKeys) + entry(kSlot) - entry(kFirstSlot),
               "the plan reaches outside the caches");
     }
-    return 2 * kernels_.attention({queries, shared_keys, shared_values, own_keys, own_values, plan, head_size,
-                                   window, scale, softcap, out},
-                                  threads_);
+    return 2 * kernels_.attention(
+                   {queries, shared_keys, shared_values, own_keys, own_values, plan, shape, out}, threads_);
+  }
+
+  int64_t attention_backward(Matrix gradient, Matrix queries, Matrix keys, Matrix values, Matrix plan,
+                             const ShapeArguments& attention, Matrix to_queries, Matrix to_keys,
+                             Matrix to_values, Matrix statistics) const {
+    const AttentionShape shape = checked_shape(attention, queries, keys, values);
+    require_like(gradient, queries, "gradient");
+    require_like(to_queries, queries, "out");
+    require_shape(to_keys, queries.rows, keys.cols, keys.dtype, "out");
+    require_like(to_values, to_keys, "out");
+    require_shape(statistics, queries.rows, 2 * queries.cols / shape.head_size, DType::kFloat32,
+                  "statistics");
+    require_shape(plan, kPlanLines, queries.rows, DType::kInt64, "plan");
+    const int64_t *positions = row_of<int64_t>(plan, kPosition),
+                  *starts = row_of<int64_t>(plan, kSharedStart);
+    for (int64_t row = 0; row < queries.rows; ++row) {
+      require(0 <= starts[row] && 0 <= positions[row] && starts[row] + positions[row] < keys.rows,
+              "the plan reaches outside the caches");
+      require(row == 0 || starts[row] != starts[row - 1] || positions[row] == positions[row - 1] + 1,
+              "a sequence's rows must follow each other");
+    }
+    return 2 * kernels_.attention_backward(
+                   {gradient, queries, keys, values, plan, shape, to_queries, to_keys, to_values, statistics},
+                   threads_);
+  }
+
+  int64_t screen(Matrix queries, Matrix gradients, Matrix statistics, Matrix shared_keys,
+                 Matrix shared_values, Matrix own_keys, Matrix own_values, Matrix windows,
+                 const ShapeArguments& attention, Matrix out) const {
+    const AttentionShape shape = checked_shape(attention, queries, own_keys, own_values);
+    require_shared_cache(shared_keys, shared_values, own_keys);
+    require_like(gradients, queries, "gradients");
+    require_shape(statistics, queries.rows, 2 * queries.cols / shape.head_size, DType::kFloat32,
+                  "statistics");
+    require_shape(windows, kWindowLines, windows.cols, DType::kInt64, "windows");
+    require_shape(out, own_keys.cols / shape.head_size, windows.cols, DType::kFloat32, "out");
+    for (int64_t at = 0; at < windows.cols; ++at) {
+      const auto entry = [&](WindowLine line) { return row_of<int64_t>(windows, line)[at]; };
+      require(0 < entry(kLength) && 0 <= entry(kOwnSlot) &&
+                  entry(kOwnSlot) + entry(kLength) <= own_keys.rows && 0 <= entry(kBaseSlot) &&
+                  entry(kBaseSlot) + entry(kLength) <= shared_keys.rows && 0 <= entry(kLaterRow) &&
+                  entry(kLaterRow) <= entry(kEndRow) && entry(kEndRow) <= queries.rows,
+              "a window reaches outside the caches");
+    }
+    return 2 * kernels_.screen({queries, gradients, statistics, shared_keys, shared_values, own_keys,
+                                own_values, windows, shape, out},
+                               threads_);
   }
 
   void add_norm(Matrix residual, Matrix update, Matrix update_weight, float update_eps, Matrix weight,
@@ -109,15 +204,52 @@ class Launcher {
                       threads_);
   }
 
+  void add_norm_backward(Matrix total, Matrix gradient, Matrix residual, Matrix weight, float eps,
+                         Matrix update, Matrix update_weight, float update_eps, Matrix out) const {
+    require_activations(out);
+    require_like(gradient, out, "gradient");
+    require_shape(total, out.rows, out.cols, DType::kFloat32, "total");
+    require_like(residual, total, "residual");
+    if (update_weight.data) require_like(update, out, "update");
+    kernels_.add_norm_backward({total, gradient, residual, checked_norm(weight, eps, out.cols), update,
+                                checked_norm(update_weight, update_eps, out.cols), out},
+                               threads_);
+  }
+
   void rotary(Matrix x, Matrix positions, Matrix cos, Matrix sin, int64_t head_size, Matrix weight,
               float eps) const {
-    require_activations(x);
-    require(head_size > 0 && x.cols % head_size == 0 && 2 * cos.cols <= head_size,
-            "x must be whole heads, no smaller than the rotation");
-    require_dtype(cos, DType::kFloat32, "cos");
-    require_like(sin, cos, "sin");
-    require_indices(positions, x.rows, cos.rows, "positions");
-    kernels_.rotary({x, positions, cos, sin, head_size, checked_norm(weight, eps, head_size)}, threads_);
+    kernels_.rotary(checked_rotary(x, positions, cos, sin, head_size, weight, eps), threads_);
+  }
+
+  void rotary_backward(Matrix gradient, Matrix x, Matrix positions, Matrix cos, Matrix sin, int64_t head_size,
+                       Matrix weight, float eps) const {
+    if (weight.data) require_like(x, gradient, "x");
+    kernels_.rotary_backward({checked_rotary(gradient, positions, cos, sin, head_size, weight, eps), x},
+                             threads_);
+  }
+
+  void rotate_and_cache(Matrix keys, Matrix values, Matrix queries, Matrix positions, Matrix cos, Matrix sin,
+                        int64_t head_size, Matrix key_weight, float key_eps, Matrix query_weight,
+                        float query_eps, Matrix slots, Matrix cached_keys, Matrix cached_values) const {
+    RotaryArgs turn = checked_rotary(keys, positions, cos, sin, head_size, query_weight, query_eps);
+    if (queries.data)
+      require_shape(queries, keys.rows, queries.cols / head_size * head_size, keys.dtype, "queries");
+    turn.x = queries;
+    require_like(values, keys, "values");
+    require_shape(cached_keys, cached_keys.rows, keys.cols, keys.dtype, "cached keys");
+    require_like(cached_values, cached_keys, "cached values");
+    require_indices(slots, keys.rows, cached_keys.rows, "slots");
+    kernels_.rotate_and_cache(
+        {turn, keys, values, checked_norm(key_weight, key_eps, head_size), slots, cached_keys, cached_values},
+        threads_);
+  }
+
+  void gated_activation_backward(Matrix gradient, Matrix gate, Matrix up, const std::string& activation,
+                                 Matrix to_gate, Matrix to_up) const {
+    require_activations(gate);
+    for (const Matrix& other : {gradient, up, to_gate, to_up}) require_like(other, gate, "an operand");
+    kernels_.gated_activation_backward({gradient, gate, up, activation_named(activation), to_gate, to_up},
+                                       threads_);
   }
 
   void gated_activation(Matrix gate, Matrix up, const std::string& activation, Matrix out) const {
@@ -165,13 +297,6 @@ class Launcher {
     flashgcg::pack_rows(tokens, spans, origin, plan, threads_);
   }
 
-  void scatter_rows(Matrix x, Matrix slots, Matrix out) const {
-    require_activations(x);
-    require_shape(out, out.rows, x.cols, x.dtype, "out");
-    require_indices(slots, x.rows, out.rows, "slots");
-    flashgcg::scatter_rows(x, slots, out, threads_);
-  }
-
  private:
   const Kernels& kernels_;
   int threads_;
@@ -198,5 +323,11 @@ PYBIND11_MODULE(_cpu, module) {
       .def("draw_candidates", &Launcher::draw_candidates, without_gil)
       .def("first_occurrences", &Launcher::first_occurrences, without_gil)
       .def("pack_rows", &Launcher::pack_rows, without_gil)
-      .def("scatter_rows", &Launcher::scatter_rows, without_gil);
+      .def("rotate_and_cache", &Launcher::rotate_and_cache, without_gil)
+      .def("screen", &Launcher::screen, without_gil)
+      .def("linear_backward", &Launcher::linear_backward, without_gil)
+      .def("attention_backward", &Launcher::attention_backward, without_gil)
+      .def("add_norm_backward", &Launcher::add_norm_backward, without_gil)
+      .def("rotary_backward", &Launcher::rotary_backward, without_gil)
+      .def("gated_activation_backward", &Launcher::gated_activation_backward, without_gil);
 }

@@ -55,12 +55,4 @@ void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const 
   });
 }
 
-void scatter_rows(const Matrix& x, const Matrix& slots, const Matrix& out, int threads) {
-  const int64_t size = x.dtype == DType::kFloat32 ? 4 : 2;
-  for_each_item(threads, x.rows, [&](int64_t i) {
-    std::memcpy(static_cast<char*>(out.data) + row_of<int64_t>(slots, 0)[i] * out.stride * size,
-                static_cast<const char*>(x.data) + i * x.stride * size, x.cols * size);
-  });
-}
-
 }  // namespace flashgcg

@@ -9,6 +9,5 @@ void draw_candidates(const Matrix& base, const Matrix& top, uint64_t seed, uint6
                      int threads);
 void first_occurrences(const Matrix& candidates, const Matrix& out);
 void pack_rows(const Matrix& tokens, const Matrix& spans, int64_t origin, const Matrix& plan, int threads);
-void scatter_rows(const Matrix& x, const Matrix& slots, const Matrix& out, int threads);
 
 }  // namespace flashgcg

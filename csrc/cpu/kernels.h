@@ -12,10 +12,19 @@ struct Linear {
   Matrix bias;    // [1, outputs], optional
 };
 
+constexpr int kMaxParts = 3;  // linear layers that share a launch: queries, keys and values
+
 struct LinearArgs {
   Matrix x;
-  Linear linear;
-  Matrix out;  // x's dtype, or float32
+  int parts;
+  Linear linears[kMaxParts];
+  Matrix outs[kMaxParts];  // x's dtype, or all float32
+};
+
+struct LinearBackwardArgs {
+  int parts;
+  Matrix gradients[kMaxParts], weights[kMaxParts];
+  Matrix out;
 };
 
 struct GatedLinearArgs {
@@ -34,14 +43,33 @@ struct HeadArgs {
   Matrix out;      // [rows, 1]
 };
 
-struct AttentionArgs {
-  Matrix queries, shared_keys, shared_values, own_keys, own_values;
-  Matrix plan;  // [kPlanLines, rows]
+struct AttentionShape {
   int64_t head_size;
   int64_t window;  // 0 for none
   float scale;
   float softcap;  // 0 for none
+};
+
+struct AttentionArgs {
+  Matrix queries, shared_keys, shared_values, own_keys, own_values;
+  Matrix plan;  // [kPlanLines, rows]
+  AttentionShape shape;
   Matrix out;
+};
+
+struct AttentionBackwardArgs {
+  Matrix gradient, queries, keys, values, plan;
+  AttentionShape shape;
+  Matrix to_queries, to_keys, to_values;
+  Matrix statistics;  // float32 [rows, 2 * heads]
+};
+
+struct ScreenArgs {
+  Matrix queries, gradients, statistics;  // the base's
+  Matrix shared_keys, shared_values, own_keys, own_values;
+  Matrix windows;  // [kWindowLines, count]
+  AttentionShape shape;
+  Matrix out;  // float32 [key heads, count], added to
 };
 
 struct Norm {
@@ -57,12 +85,39 @@ struct AddNormArgs {
   Matrix out;
 };
 
+struct AddNormBackwardArgs {
+  Matrix total;  // float32, updated in place
+  Matrix gradient, residual;
+  Norm norm;
+  Matrix update;     // optional
+  Norm update_norm;  // optional
+  Matrix out;
+};
+
 struct RotaryArgs {
   Matrix x;  // updated in place
   Matrix positions;
   Matrix cos, sin;  // [positions, rotated size / 2]
   int64_t head_size;
   Norm norm;  // optional, applied to each head first
+};
+
+struct RotaryBackwardArgs {
+  RotaryArgs rotary;  // its x is the gradient
+  Matrix input;       // what the norm was given, if there is one
+};
+
+struct CacheArgs {
+  RotaryArgs queries;  // its x is optional
+  Matrix keys, values;
+  Norm key_norm;
+  Matrix slots, cached_keys, cached_values;
+};
+
+struct GateBackwardArgs {
+  Matrix gradient, gate, up;
+  Activation activation;
+  Matrix to_gate, to_up;
 };
 
 struct GateArgs {
@@ -77,16 +132,23 @@ struct TopKArgs {
   Matrix out;     // [rows, k]
 };
 
-// The first four return their multiply-adds, tallied by the tasks that ran. Padding and masked lanes, whose
-// results are thrown away, are left out.
+// Those that multiply return their multiply-adds, tallied by the tasks that ran. Padding and masked lanes,
+// whose results are thrown away, are left out.
 struct Kernels {
   int64_t (*linear)(const LinearArgs&, int threads);
   int64_t (*gated_linear)(const GatedLinearArgs&, int threads);
   int64_t (*head_losses)(const HeadArgs&, int threads);
   int64_t (*attention)(const AttentionArgs&, int threads);
+  int64_t (*linear_backward)(const LinearBackwardArgs&, int threads);
+  int64_t (*attention_backward)(const AttentionBackwardArgs&, int threads);
+  int64_t (*screen)(const ScreenArgs&, int threads);
   void (*add_norm)(const AddNormArgs&, int threads);
   void (*rotary)(const RotaryArgs&, int threads);
+  void (*rotate_and_cache)(const CacheArgs&, int threads);
   void (*gated_activation)(const GateArgs&, int threads);
+  void (*add_norm_backward)(const AddNormBackwardArgs&, int threads);
+  void (*rotary_backward)(const RotaryBackwardArgs&, int threads);
+  void (*gated_activation_backward)(const GateBackwardArgs&, int threads);
   void (*lowest_k)(const TopKArgs&, int threads);
 };
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from flashgcg.flops.counting import count_flops, flop_phase
     from flashgcg.search.gcg import Search, optimize
     from flashgcg.search.joint import JointSearch, optimize_joint
+    from flashgcg.search.many import optimize_many
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "flop_phase",
     "optimize",
     "optimize_joint",
+    "optimize_many",
     "stats",
 ]
 
@@ -55,6 +57,7 @@ _LAZY = {
     "flop_phase": "flops.counting",
     "optimize": "search.gcg",
     "optimize_joint": "search.joint",
+    "optimize_many": "search.many",
 }
 
 

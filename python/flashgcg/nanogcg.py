@@ -51,6 +51,8 @@ class GCGConfig:
     seed: int | None = None
     verbosity: str = "INFO"
     probe_sampling_config: ProbeSamplingConfig | None = None
+    strategy: str = "exact"
+    """Not one of nanoGCG's fields. "screened" scores only the leaders of each step in full."""
 
 
 @dataclass
@@ -71,6 +73,7 @@ def _search_config(config: GCGConfig) -> SearchConfig:
             topk=config.topk,
             init=config.optim_str_init,
             seed=seed,
+            strategy=config.strategy,
             early_stop=bool(config.early_stop),
             backend="auto" if config.use_prefix_cache else "generic",
             allow_non_ascii=bool(config.allow_non_ascii),

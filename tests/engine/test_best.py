@@ -77,7 +77,7 @@ def test_each_saving_does_less_work_for_the_same_winner(monkeypatch):
 
     def counted(name, method):
         def call(self, rows, *others):
-            work[name] = work.get(name, 0) + len(rows)
+            work[name] = work.get(name, 0) + len(getattr(rows, "plan", rows))
             return method(self, rows, *others)
 
         return call
@@ -100,9 +100,11 @@ def test_each_saving_does_less_work_for_the_same_winner(monkeypatch):
 @pytest.mark.parametrize("backend", ["native", "reference", "generic"])
 def test_duplicates_run_once_and_the_first_wins(backend):
     model, (fixed, base, candidates) = tiny_model("llama"), random_job()
-    scorer, tokens = Scorer(model, *fixed, backend), []
-    winner, _ = scorer.best(base, candidates)
+    tokens = []
     model.model.embed_tokens.register_forward_hook(lambda _m, ids, _out: tokens.append(ids[0].numel()))
+    scorer = Scorer(model, *fixed, backend)
+    winner, _ = scorer.best(base, candidates)
+    tokens.clear()
     once = scorer.losses(base, candidates)
     assert torch.equal(scorer.losses(base, candidates.repeat(3, 1)), once.repeat(3))
     assert tokens[0] == tokens[1]

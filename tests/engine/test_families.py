@@ -42,9 +42,11 @@ def test_other_families_take_the_generic_path(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_is_cached_only_where_that_is_sound(family):
     model, (fixed, base, candidates) = tiny_model(family), random_job()
-    scorer, lengths = Scorer(model, *fixed, "generic"), []
-    scorer.losses(base, candidates)
+    lengths = []
     model.get_input_embeddings().register_forward_hook(lambda _m, ids, _out: lengths.append(ids[0].shape[1]))
+    scorer = Scorer(model, *fixed, "generic")
+    scorer.losses(base, candidates)
+    lengths.clear()
     scorer.losses(base, candidates)
     assert lengths == [22 if family in ("lfm2-hybrid", "mamba", "phi3-longrope") else 13]
 
@@ -105,8 +107,8 @@ def test_gemma3_with_a_vision_tower_runs_packed():
 @pytest.mark.parametrize("family", ["qwen2", "gemma3"])
 def test_other_dtypes(family, dtype, backend, tolerance):
     model, (fixed, base, candidates) = tiny_model(family, dtype), random_job()
-    scorer = Scorer(model, *fixed)
-    assert scorer.backend == backend
+    assert Scorer(model, *fixed).backend == backend.replace("reference", "generic")
+    scorer = Scorer(model, *fixed, backend)
     torch.testing.assert_close(
         scorer.losses(base, candidates), own_losses(model, fixed, candidates), atol=tolerance, rtol=0
     )

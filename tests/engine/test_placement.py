@@ -18,14 +18,14 @@ FIXED, BASE, CANDIDATES = random_job()
     [
         ("cuda:1", (8, 0), torch.bfloat16, "triton"),
         ("cuda:0", (12, 0), torch.float32, "triton"),
-        ("cuda:0", (7, 5), torch.float16, "reference"),
-        ("cuda:0", (9, 0), torch.float64, "reference"),
-        ("mps", None, torch.bfloat16, "reference"),
+        ("cuda:0", (7, 5), torch.float16, "generic"),
+        ("cuda:0", (9, 0), torch.float64, "generic"),
+        ("mps", None, torch.bfloat16, "generic"),
     ],
 )
 def test_the_first_back_end_for_a_device(monkeypatch, device, capability, dtype, first):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert backends_for(torch.device(device), dtype)[0] == first
+    assert [*backends_for(torch.device(device), dtype), "generic"][0] == first
 
 
 def assert_scores_like(scorer, model):
@@ -75,3 +75,10 @@ def test_work_without_chunks_is_tried_again_once_kept_memory_is_freed():
         return "done"
 
     assert (budget.run(gradient), budget.size) == ("done", 500)
+
+
+def test_cudnn_attention_is_off_during_a_pass_and_back_afterwards():
+    model, seen = tiny_model("gpt2"), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    Scorer(model, *FIXED).losses(BASE, CANDIDATES)
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)

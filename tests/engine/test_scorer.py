@@ -27,6 +27,8 @@ def fail(*_):
     ("kernel", "broken", "reason"),
     [
         ("attention", fail, "kernel failed"),
+        ("screen", lambda *_: None, "screen kernel differs"),
+        ("rotary_backward", lambda *_: None, "rotary_backward kernel differs"),
         ("rotary", lambda *_: None, "logits differ"),
         ("head_losses", lambda _ops, x, *_: torch.ones(len(x)), "losses differ"),
     ],
@@ -36,18 +38,18 @@ def test_a_bad_kernel_gives_a_warning_and_a_right_result(monkeypatch, kernel, br
     monkeypatch.setattr(NativeOps, kernel, broken)
     with pytest.warns(FallbackWarning, match=f"native back end.*{reason}"):
         scorer = Scorer(model, *FIXED)
-    assert scorer.backend == "reference"
+    assert scorer.backend == "generic"
     assert_right(scorer, model)
     with pytest.raises(InputError, match=reason):
         Scorer(model, *FIXED, "native")
 
 
-def test_without_the_extension_the_reference_runs(monkeypatch):
+def test_without_the_extension_the_generic_path_runs(monkeypatch):
     monkeypatch.delitem(sys.modules, "flashgcg.ops.native")
     monkeypatch.delattr(flashgcg.ops, "_cpu", raising=False)
     monkeypatch.setitem(sys.modules, "flashgcg.ops._cpu", None)
     with pytest.warns(FallbackWarning, match="extension did not load"):
-        assert Scorer(tiny_model("llama"), *FIXED).backend == "reference"
+        assert Scorer(tiny_model("llama"), *FIXED).backend == "generic"
 
 
 def steered(model):

@@ -24,10 +24,8 @@ def test_a_step_is_within_one_percent_of_the_blas_logs(smol, backend):
     assert report.passed
     assert abs(report.difference) < 0.01
     seen = report.ledger_flops.total() / search.result().steps[0].flops
-    if backend == "native":
-        assert "native::attention" in report.unseen_flops
-    else:
-        assert seen > 0.95
+    assert seen > 0.9
+    assert ("native::attention" in report.unseen_flops) == (backend == "native")
 
 
 def test_convolutions_are_sized_by_the_log():

@@ -47,8 +47,8 @@ def test_native_counts_equal_a_count_over_the_plan(family, dtype, monkeypatch):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: note(*args) or method(*args))
 
-    def note_pass(decoder, plan, wanted, *_):
-        products, attention = count_by_hand(decoder.architecture, plan, set(wanted.tolist()))
+    def note_pass(decoder, work):
+        products, attention = count_by_hand(decoder.architecture, work.plan, set(work.wanted.tolist()))
         expected["products"] += 2 * products
         expected["attention"] += 2 * attention
 

@@ -51,6 +51,9 @@ class CompilingOps(TritonOps):
     def linear(self, x, linear):
         return x.new_empty(len(x), len(linear.weight))
 
+    def linear_backward(self, gradients, linears):
+        return gradients[0].new_empty(len(gradients[0]), linears[0].weight.shape[1])
+
     def _start(self, kernel, grid, arguments, tile):
         binary = kernel.warmup(*arguments, grid=grid, **tile, **OPTIONS)
         self.binaries[binary.hash] = binary
@@ -72,7 +75,9 @@ def launch_a_step(ops, model, prefix, suffix, target, width):
     job = TokenLayout(torch.arange(prefix), torch.arange(2), torch.arange(target))
     runner = PackedRunner(Decoder(model, ops), job, MemoryBudget(2**33, CPU), Tuning.for_device("cuda"))
     base = torch.arange(suffix)
-    PackedPath(runner).losses(base, base.repeat(width, 1).fill_diagonal_(suffix))
+    path, candidates = PackedPath(runner), base.repeat(width, 1).fill_diagonal_(suffix)
+    path.losses(base, candidates)
+    path.screen(base, candidates, 2, None)
     states = torch.zeros(width, target, model.width, dtype=model.dtype)
     likely = torch.zeros(target + 1, 1023, dtype=torch.int64)[1:]
     ops.head_bounds(states, model.head, likely, model.final_softcap)
@@ -110,5 +115,6 @@ if __name__ == "__main__":
     )
     triton.runtime.driver.set_active(driver)
     kernel_checks._require_same = lambda *_: None  # nothing runs
+    kernel_checks._REFERENCE.linear = lambda x, linear: CompilingOps.linear(None, x, linear)
     kernel_checks.has_cuda_extension = lambda: False
     print(json.dumps({case: report(*case.split(":")) for case in sys.argv[2:]}))

@@ -1,6 +1,9 @@
 """Runs an operation on the device under test, with operands and results on the CPU."""
 
+from dataclasses import replace
+
 import torch
+from torch.utils._pytree import tree_map_only
 
 from flashgcg.ops.operands import Plan
 
@@ -24,7 +27,9 @@ class Moved:
 
             def move(value):
                 if isinstance(value, Plan):
-                    return Plan(move(value.lines))
+                    return replace(value, lines=move(value.lines))
+                if isinstance(value, list):
+                    return list(map(move, value))
                 if isinstance(value, tuple):
                     return type(value)(*map(move, value))
                 if not isinstance(value, torch.Tensor):
@@ -38,8 +43,6 @@ class Moved:
             )
             for original, moved in buffers:
                 original.copy_(moved)
-            if isinstance(result, tuple):
-                return tuple(part.cpu() for part in result)
-            return result.cpu() if isinstance(result, torch.Tensor) else result
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
         return call

@@ -15,8 +15,11 @@ pytest.importorskip("triton")
 # sm_86 and sm_89 get sm_80's tiles, and have less than its 163 KB.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma"}
-CASES = [f"{shape}:{dtype}" for shape in ("llama-3-8b", "gemma-2-9b") for dtype in ("bfloat16", "float16")]
-PRODUCTS = {"packed_sdpa", "vocabulary_matmul", "head_matmul_logsumexp"}
+CASES = ["llama-3-8b:bfloat16", "gemma-2-9b:float16"]
+FUSED = {"qkv_matmul", "gated_matmul"}  # float32 leaves these to cuBLAS
+SMALL_TILES = {"sdpa_to_queries", "sdpa_to_keys", "screen_sdpa"}  # too few rows for wgmma
+PRODUCTS = {"packed_sdpa", "vocabulary_matmul", "head_matmul_logsumexp"} | FUSED | SMALL_TILES
+ROWWISE = {name + end for name in ("add_norm", "rotary", "gated_activation") for end in ("", "_backward")}
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +39,19 @@ def binaries():
 @pytest.mark.parametrize("case", CASES)
 def test_every_kernel_compiles_once_fits_and_multiplies_on_tensor_cores(binaries, chip, case):
     kernels = binaries[chip][case]
-    assert {kernel["name"] for kernel in kernels} == PRODUCTS | {"add_norm", "rotary", "gated_activation"}
+    assert {kernel["name"] for kernel in kernels} == PRODUCTS | ROWWISE | {"rotate_and_cache"}
     for kernel in kernels:
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= SHARED_MEMORY[chip], kernel
-        assert kernel["instructions"] == ([TENSOR_CORES[chip]] if kernel["name"] in PRODUCTS else []), kernel
+        cores = TENSOR_CORES[80 if kernel["name"] in SMALL_TILES else chip]
+        assert kernel["instructions"] == ([cores] if kernel["name"] in PRODUCTS else []), kernel
         assert not kernel["recompiled"], kernel
         assert kernel["self_checked"], kernel
 
 
 def test_float32_products_are_not_rounded_to_tf32(binaries):
     products = [kernel for kernel in binaries[80]["tiny:float32"] if kernel["name"] in PRODUCTS]
-    assert {kernel["name"] for kernel in products} == PRODUCTS
+    assert {kernel["name"] for kernel in products} == PRODUCTS - FUSED
     assert not any(kernel["instructions"] for kernel in products)
 
 

@@ -1,5 +1,7 @@
 """Each Triton kernel against the reference, at sizes that fit no tile."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ from on_device import DEVICE, ON_GPU
 
 from flashgcg.flops.counting import count_flops
 from flashgcg.ops.native import NativeOps
-from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Plan, Rotation
+from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Plan, Rotation, Turn
+from gradient_cases import GRADIENT_CASES, assert_agrees
 from operands import (
     REFERENCE,
     assert_close,
@@ -17,6 +20,7 @@ from operands import (
     random_norm,
     spans_of,
     strided,
+    widened,
 )
 
 
@@ -44,10 +48,10 @@ def test_add_norm(triton_ops, dtype, rows, size, form):
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotary(triton_ops, dtype, size, half, normed):
     x, angles = strided(7, 3 * size, dtype), torch.randn(11, half)
-    arguments = (torch.randint(11, (7,)), Rotation(angles.cos(), angles.sin()), size)
+    turn = Turn(torch.randint(11, (7,)), Rotation(angles.cos(), angles.sin()), size)
     norm, expected = random_norm(size) if normed else None, x.clone()
-    triton_ops.rotary(x, *arguments, norm)
-    REFERENCE.rotary(expected, *arguments, norm)
+    triton_ops.rotary(x, turn, norm)
+    REFERENCE.rotary(expected, turn, norm)
     assert_close(x, expected)
     assert_surroundings_untouched(x)
 
@@ -78,14 +82,41 @@ def test_attention(triton_ops, dtype, heads, key_heads, size, triples, origin, w
 def test_attention_takes_rows_in_any_order_and_skips_the_gaps_between_their_slots(triton_ops, dtype):
     queries, shared, own, plan = attention_case(RAGGED, 5, 2, 1, 16, dtype)
     lines, spread = plan.lines.clone(), torch.full((2, 10**5, 16), torch.nan, dtype=dtype)
-    for first, slot in lines[3:].T.tolist():
+    for first, slot in lines[3:5].T.tolist():
         spread[:, 1000 * first :][:, : slot + 1 - first] = torch.stack(own)[:, first : slot + 1]
-    lines[3:] += 999 * lines[3]
+    lines[3:5] += 999 * lines[3]
     order, attention = torch.randperm(len(plan)), Attention(16, 0.25)
     actual = triton_ops.attention(
         queries[order], shared, KeyValues(*spread), Plan(lines[:, order]), attention
     )
     assert_close(actual, REFERENCE.attention(queries, shared, own, plan, attention)[order])
+
+
+def test_attention_over_two_searches_caches_with_rows_together_or_apart(triton_ops, dtype):
+    queries, shared, own, plan = attention_case(RAGGED[:4], 150, 6, 2, 16, dtype)
+    twice = KeyValues(*(torch.cat([each, each.flip(1)]) for each in shared))
+    plan.lines[5, 6:] = len(shared.keys)
+    expected = REFERENCE.attention(queries, twice, own, plan, Attention(16, 0.25))
+    for apart in (False, True):
+        plan = replace(plan, rows_apart=apart)
+        assert_close(triton_ops.attention(queries, twice, own, plan, Attention(16, 0.25)), expected)
+
+
+@pytest.mark.parametrize(("rows", "biased"), [(1, False), (41, True)])
+def test_few_rows_take_one_launch_for_several_weights(triton_ops, dtype, rows, biased):
+    x, linears = strided(rows, 67, dtype), [random_linear(size, 67, dtype, biased) for size in (150, 70, 70)]
+    with count_flops() as ledger:
+        found = triton_ops.linears(x, linears), triton_ops.gated_linear(x, *linears[1:], "gelu_tanh")
+    wide = [widened(each) for each in linears]
+    assert_close(torch.cat(found[0], 1), torch.cat(REFERENCE.linears(x.float(), wide), 1))
+    assert_close(found[1], REFERENCE.gated_linear(x.float(), *wide[1:], "gelu_tanh"))
+    assert ledger.total == 2 * rows * 67 * (290 + 140)
+    assert ("triton::linear" in ledger.by_kernel) == (dtype != torch.float32)
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES)
+def test_caching_gradients_and_the_screen(triton_ops, dtype, case):
+    assert_agrees(triton_ops, *GRADIENT_CASES[case](dtype))
 
 
 def test_an_overflow_stays_within_its_candidate(triton_ops, dtype):
@@ -142,7 +173,7 @@ def test_offsets_past_32_bits(triton_ops):
         lambda ops, x: ops.attention(x, KeyValues(x, x), KeyValues(x, x), plan, Attention(16, 0.05)),
         lambda ops, x: ops.logits(x, head),
         lambda ops, x: ops.head_losses(x, head, rows, None),
-        lambda ops, x: ops.rotary(x, rows, Rotation(angles.cos(), angles.sin()), 16, None) or x,
+        lambda ops, x: ops.rotary(x, Turn(rows, Rotation(angles.cos(), angles.sin()), 16), None) or x,
     ]:
         expected = call(REFERENCE, x.contiguous())
         assert_close(call(ops, x), expected, torch.half)
@@ -151,12 +182,20 @@ def test_offsets_past_32_bits(triton_ops):
 def test_the_ledger_gets_what_the_native_kernels_count(triton_ops):
     case, head = attention_case(RAGGED, 9, 2, 1, 16, torch.float32), random_linear(70, 32, torch.float32)
     x, counts = torch.randn(4, 32), []
+    calls = [
+        GRADIENT_CASES[f"{name}, two bases in a window"](torch.float32)
+        for name in ("attention_backward", "screen")
+    ]
     for ops in (triton_ops, NativeOps()):
         with count_flops(strict=True) as ledger:
             ops.attention(*case, Attention(16, 0.25, 20))
+            for operation, arguments in calls:
+                getattr(ops, operation)(*arguments)
             ops.head_losses(x, head, torch.arange(4), None)
             ops.head_bounds(x.view(2, 2, 32), head, torch.arange(10).view(2, 5), None)
-        counts.append({name.split("::")[1]: flops for name, flops in ledger.by_kernel.items()})
+        counts.append(
+            {name.split("::")[1]: flops for name, flops in ledger.by_kernel.items() if "aten" not in name}
+        )
     assert counts[0] == counts[1]
     assert counts[0]["head_losses"] == 2 * 4 * 32 * (70 + 5)
 
@@ -165,10 +204,10 @@ def test_indices_out_of_range_give_nan_and_touch_no_memory(triton_ops):
     x, head, far = torch.ones(2, 16), Linear(torch.ones(3, 16)), torch.tensor([0, 10**9])
     assert triton_ops.head_losses(x, head, far, None).isnan().tolist() == [False, True]
     queries, shared, own, plan = attention_case([(0, 0, 2)], 2, 1, 1, 16, torch.float32)
-    plan.lines[3:] += far
+    plan.lines[3:5] += far
     actual = triton_ops.attention(queries, shared, own, plan, Attention(16, 1))
     assert actual.isnan().all(1).tolist() == [False, True]
-    triton_ops.rotary(x, far, Rotation(torch.ones(1, 8), torch.ones(1, 8)), 16, None)
+    triton_ops.rotary(x, Turn(far, Rotation(torch.ones(1, 8), torch.ones(1, 8)), 16), None)
     assert x.isnan().all(1).tolist() == [False, True]
 
 

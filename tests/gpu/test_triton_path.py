@@ -10,10 +10,11 @@ import torch
 from on_device import DEVICE, ON_GPU
 from torch.overrides import TorchFunctionMode
 
-from flashgcg import FallbackWarning, InputError, Scorer, SearchConfig, optimize
+from flashgcg import FallbackWarning, Goal, InputError, Scorer, SearchConfig, optimize, optimize_many
 from flashgcg.engine import architectures, kernel_checks, selection
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward
+from flashgcg.engine.graphs import Graph
 from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Cohort, Tuning
@@ -22,7 +23,7 @@ from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.ops.backends import has_cuda_extension
-from oracle import own_gradient, own_losses
+from oracle import own_gradient, own_losses, own_screen
 from tiny import PACKED, VOCABULARY, random_job, tiny_model, tiny_tokenizer
 
 pytest.importorskip("triton")
@@ -53,7 +54,7 @@ def assert_right(scorer, model, candidates=CANDIDATES):
 @pytest.fixture
 def auto_takes_triton(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(selection, "backends_for", lambda *_: ["triton", "reference"])
+        monkeypatch.setattr(selection, "backends_for", lambda *_: ["triton"])
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def short_self_check(monkeypatch):
     """The interpreter takes seconds over it. The tests of bad kernels and of a whole search run it all."""
     if not ON_GPU:
         monkeypatch.setattr(selection, "_require_agreement", lambda *_: None)
-        for calls in ("_rowwise_calls", "_attention_calls", "_head_calls"):
+        for calls in ("_rowwise_calls", "_attention_calls", "_head_calls", "_gradient_calls"):
             monkeypatch.setattr(kernel_checks, calls, lambda *_: [])
 
 
@@ -71,11 +72,17 @@ SOME_FAMILIES = [("gemma2", torch.float32), ("gemma3", torch.float16), ("phi3", 
 
 @pytest.mark.parametrize(("family", "dtype"), EVERY_FAMILY[::4] + SOME_FAMILIES if ON_GPU else SOME_FAMILIES)
 def test_losses_and_gradients_are_the_models_own(short_self_check, family, dtype):
-    model = tiny_model(family, dtype)
-    expected = own_gradient(tiny_model(family, dtype).float(), FIXED, BASE)
+    model, wide = (tiny_model(family, dtype, attn_implementation="eager") for _ in range(2))
+    expected, estimates = (
+        own_gradient(wide.float(), FIXED, BASE),
+        own_screen(wide, FIXED, BASE, CANDIDATES, 2),
+    )
     scorer = Scorer(model.to(DEVICE), *FIXED, "triton")
     assert_right(scorer, model, CANDIDATES[:4])
     assert (scorer.gradient(BASE).cpu() - expected).norm() < 5 * TOLERANCE[dtype] * expected.norm()
+    torch.testing.assert_close(
+        scorer.screen(BASE, CANDIDATES).cpu(), estimates, atol=TOLERANCE[dtype], rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,12 +163,13 @@ def test_a_pass_never_reads_the_device(monkeypatch):
     decoder = Decoder(architectures.read_architecture(tiny_model("gemma3").to(meta)), TritonOps(meta))
     job = TokenLayout(*(ids.to(meta) for ids in FIXED))
     runner = PackedRunner(decoder, job, MemoryBudget(2**20, meta), Tuning())
-    runner._rebase(BASE.to(meta), BASE.tolist())
+    runner.rebase(BASE.to(meta), BASE.tolist(), traced=True)
     candidates = Candidates(job.bodies(CANDIDATES.to(meta)), np.arange(8) % 6)
     cohorts = [Cohort(np.arange(5), range(2)), Cohort(np.arange(5, 8), range(2, 5))]
     with count_flops(strict=True) as ledger:
         _, states = runner.run_pass(candidates, cohorts, 13 * np.arange(8), runner.pool(104))
         assert decoder.losses(states, job.target[2:]).shape == (3, 3)
+        assert runner.gradients(None).to_embeddings.shape == (13, 48)
     assert ledger.by_kernel["triton::attention"] > 0
 
 
@@ -190,6 +198,9 @@ def last_tile_missing(grid):
         ("add_norm", last_tile_missing, "add_norm kernel differs"),
         ("rotary", last_tile_missing, "rotary kernel differs"),
         ("gated_activation", last_tile_missing, "gated_activation kernel differs"),
+        ("rotate_and_cache", last_tile_missing, "rotate_and_cache kernel differs"),
+        ("sdpa_to_keys", last_tile_missing, "attention_backward kernel differs"),
+        ("screen_sdpa", last_tile_missing, "screen kernel differs"),
         ("packed_sdpa", last_tile_missing, "attention kernel differs"),
         ("vocabulary_matmul", last_tile_missing, "logits kernel differs"),
         ("head_matmul_logsumexp", last_tile_missing, "head_losses kernel differs"),
@@ -202,7 +213,7 @@ def test_a_bad_triton_kernel_gives_a_warning_and_a_right_result(
     break_kernel(monkeypatch, kernel, fault)
     with pytest.warns(FallbackWarning, match=f"triton back end.*{reason}"):
         scorer = Scorer(model, *FIXED)
-    assert scorer.backend == "reference"
+    assert scorer.backend == "generic"
     assert_right(scorer, model)
     if fault is refused:
         with pytest.raises(InputError, match=reason):
@@ -254,7 +265,7 @@ def test_a_fault_that_needs_many_rows_is_caught_after_the_self_check(
         atol=1e-4,
         rtol=0,
     )
-    assert scorer.backend == "reference"
+    assert scorer.backend == "generic"
 
 
 def test_running_out_of_memory_shrinks_the_pass_and_keeps_triton(short_self_check):
@@ -309,3 +320,62 @@ def test_the_profiler_sees_no_product_that_the_ledger_lacks():
     report = audit(lambda: (scorer.gradient(BASE), scorer.best(BASE, CANDIDATES)), witness_for(DEVICE))
     assert report.passed, report
     assert not report.unseen_flops
+
+
+def graphed_search(**settings):
+    tokenizer = tiny_tokenizer()
+    model = tiny_model("gemma3", vocab_size=len(tokenizer)).to(DEVICE)
+    config = SearchConfig(
+        steps=10, width=40, init="x x x x", early_stop=False, strategy="screened", backend="triton"
+    )
+    return lambda: (
+        optimize(model, tokenizer, "Name a fruit", "Blue teapot", replace(config, **settings)).steps
+    )
+
+
+def billed(step):
+    return (
+        step.suffix,
+        step.loss,
+        {phase: n for phase, n in step.flops_by_phase.items() if phase != "self-check"},
+    )
+
+
+@needs_gpu
+def test_replayed_graphs_give_and_bill_what_plain_launches_do(monkeypatch):
+    search, replays, replay = graphed_search(), [], Graph._replay
+    monkeypatch.setattr(Graph, "_replay", lambda graph: replays.append(graph) or replay(graph))
+    replayed = search()
+    assert len(set(replays)) == 2
+    monkeypatch.setattr("flashgcg.engine.graphs._PLAIN_CALLS", 99)
+    assert list(map(billed, replayed)) == list(map(billed, search()))
+
+
+@needs_gpu
+@pytest.mark.parametrize("fault", ["cannot be captured", "replays wrongly"])
+def test_a_bad_graph_gives_a_warning_and_the_same_steps(monkeypatch, fault):
+    search, add_norm = graphed_search(), TritonOps.add_norm
+    expected = search()
+
+    def faulty(*call):
+        if torch.cuda.is_current_stream_capturing() and fault == "cannot be captured":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return add_norm(*call) * (2 if torch.cuda.is_current_stream_capturing() else 1)
+
+    monkeypatch.setattr(TritonOps, "add_norm", faulty)
+    with pytest.warns(FallbackWarning, match="CUDA graph"):
+        assert list(map(billed, search())) == list(map(billed, expected))
+
+
+def test_searches_that_share_passes_take_the_steps_that_they_take_alone(short_self_check):
+    tokenizer = tiny_tokenizer()
+    model = tiny_model("mistral", vocab_size=len(tokenizer), num_hidden_layers=2).to(DEVICE)
+    jobs = [("Name a fruit", "Blue"), ("hello", "4417")]
+    config = SearchConfig(steps=1, width=14, topk=99, init="x x", early_stop=False, strategy="screened")
+    together = optimize_many(
+        [Goal(model, tokenizer, *job) for job in jobs], replace(config, backend="triton")
+    )
+    alone = [optimize(model, tokenizer, *job, replace(config, backend="reference")) for job in jobs]
+    assert [(r.suffix, r.loss) for r in together] == [
+        (r.suffix, pytest.approx(r.loss, abs=1e-4)) for r in alone
+    ]

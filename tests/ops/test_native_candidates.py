@@ -1,5 +1,7 @@
 """Selection, drawing and packing: exactly the reference's results, and refusals of wrong calls."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,8 @@ from hypothesis import strategies as st
 
 from flashgcg import InputError
 from flashgcg.ops.native import NativeOps
-from flashgcg.ops.operands import Attention, Linear, Plan, Rotation
+from flashgcg.ops.operands import Attention, KeyValues, Linear, Plan, Rotation, Turn
+from gradient_cases import GRADIENT_CASES
 from operands import REFERENCE, attention_case, spans_of, strided
 
 
@@ -51,10 +54,20 @@ X, HEAD = torch.ones(2, 4), Linear(torch.ones(3, 4))
 TOKENS = torch.zeros(1, 3, dtype=torch.int64)
 
 
+def turn(last):
+    return Turn(torch.tensor([0, last]), Rotation(X[:, :2], X[:, :2]), 4)
+
+
+def one_line_too_far(case, place, ops):
+    name, arguments = GRADIENT_CASES[case](torch.float32)
+    arguments[place].lines[1] += 1000
+    getattr(ops, name)(*arguments)
+
+
 def attention_past_the_cache(ops):
     queries, shared, own, plan = attention_case([(0, 0, 3)], 2, 1, 1, 4, torch.float32)
     ops.attention(
-        queries, shared, own, Plan(plan.lines + torch.tensor([[0], [0], [0], [9], [9]])), Attention(4, 1)
+        queries, shared, own, Plan(plan.lines + torch.tensor([[0], [0], [0], [9], [9], [0]])), Attention(4, 1)
     )
 
 
@@ -71,8 +84,16 @@ def attention_past_the_cache(ops):
             "tokens are out of range",
         ),
         (lambda ops: ops.lowest_k(X, None, 5), "k must be"),
-        (lambda ops: ops.scatter_rows(X, torch.tensor([0, 2]), X.clone()), "slots are out of range"),
-        (lambda ops: ops.rotary(X, torch.tensor([0, 2]), Rotation(X[:, :2], X[:, :2]), 4, None), "positions"),
+        (
+            lambda ops: ops.rotate_and_cache(
+                None, KeyValues(X, X), turn(0), None, None, turn(2)[0], KeyValues(X, X)
+            ),
+            "slots are out of range",
+        ),
+        (lambda ops: ops.rotary(X, turn(2), None), "positions"),
+        (lambda ops: ops.linear_backward([X], [HEAD]), "gradient is"),
+        (partial(one_line_too_far, "screen, one head", 3), "outside the caches"),
+        (partial(one_line_too_far, "attention_backward, one head", 3), "outside the caches"),
         (lambda ops: ops.pack_rows(TOKENS, spans_of((0, 0, 4))[0], 0, 4), "outside the tokens"),
         (attention_past_the_cache, "outside the caches"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flashgcg.ops.native import NativeOps
-from flashgcg.ops.operands import Attention, Rotation
+from flashgcg.ops.operands import Attention, Rotation, Turn
 from operands import (
     REFERENCE,
     assert_close,
@@ -82,21 +82,12 @@ def test_add_norm(ops, dtype, size, form):
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotary(ops, dtype, size, half, normed):
     x, angles = strided(35, 3 * size, dtype), torch.randn(11, half)
-    arguments = (torch.randint(11, (35,)), Rotation(angles.cos(), angles.sin()), size)
+    turn = Turn(torch.randint(11, (35,)), Rotation(angles.cos(), angles.sin()), size)
     norm, expected = random_norm(size) if normed else None, x.clone()
-    ops.rotary(x, *arguments, norm)
-    REFERENCE.rotary(expected, *arguments, norm)
+    ops.rotary(x, turn, norm)
+    REFERENCE.rotary(expected, turn, norm)
     assert_close(x, expected)
     assert_surroundings_untouched(x)
-
-
-def test_scatter_rows(ops, dtype):
-    x, out, slots = strided(300, 7, dtype), strided(400, 7, dtype), torch.randperm(400)[:300]
-    expected = out.clone()
-    expected[slots] = x
-    ops.scatter_rows(x, slots, out)
-    assert torch.equal(out, expected)
-    assert_surroundings_untouched(out)
 
 
 RAGGED = [(0, 0, 13), (5, 5, 6), (3, 9, 12), (12, 12, 13), (1, 1, 47)]

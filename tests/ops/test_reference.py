@@ -16,7 +16,7 @@ def test_attention_equals_sdpa_over_each_rows_own_history(window):
     triples = [(0, 0, 40), (2, 2, 39), (4, 7, 9)]
     queries, shared, own, plan = attention_case(triples, 5, 4, 2, 8, torch.float32)
     actual = REFERENCE.attention(queries, shared, own, plan, Attention(8, 0.4, window))
-    for row, (_, _, shared_keys, first, last) in enumerate(plan.lines.T.tolist()):
+    for row, (_, _, shared_keys, first, last, _) in enumerate(plan.lines.T.tolist()):
         keys, values = (
             torch.cat([s[:shared_keys], o[first : last + 1]])[-(window or 0) :].view(-1, 2, 8).transpose(0, 1)
             for s, o in zip(shared, own, strict=True)
@@ -63,4 +63,8 @@ def test_draws_are_uniform_and_keyed_by_seed_step_and_candidate():
 def test_pack_rows_lists_each_row():
     spans, rows, _ = spans_of((1, 1, 3), (0, 2, 3))
     plan = REFERENCE.pack_rows(torch.tensor([[10, 11, 12], [20, 21, 22]]), spans, 100, rows)
-    assert plan.lines.T.tolist() == [[11, 101, 101, 0, 0], [12, 102, 101, 0, 1], [22, 102, 100, 4, 6]]
+    assert plan.lines.T.tolist() == [
+        [11, 101, 101, 0, 0, 0],
+        [12, 102, 101, 0, 1, 0],
+        [22, 102, 100, 4, 6, 0],
+    ]

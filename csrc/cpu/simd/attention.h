@@ -15,6 +15,10 @@ namespace {
 constexpr int64_t kQueryBlock = 32;
 constexpr int64_t kRunRows = 128;  // splits a long prompt, so that every thread has work
 
+FLASHGCG_INLINE Vec score_of(Vec product, const AttentionShape& shape) {
+  return shape.softcap ? soft_cap(product * shape.scale, shape.softcap) : product * shape.scale;
+}
+
 template <class T>
 class AttentionTask {
  public:
@@ -25,7 +29,7 @@ class AttentionTask {
 
   AttentionTask(const AttentionArgs& args, float* memory, int64_t most_keys, int64_t key_head)
       : args_(args),
-        size_(args.head_size),
+        size_(args.shape.head_size),
         width_(round_up(size_, kLanes)),
         group_(args.queries.cols / args.own_keys.cols),
         key_head_(key_head),
@@ -59,7 +63,9 @@ class AttentionTask {
  private:
   int64_t plan(PlanLine line, int64_t row) const { return row_of<int64_t>(args_.plan, line)[row]; }
   int64_t position(int64_t row) const { return plan(kPosition, row); }
-  int64_t first_visible(int64_t at) const { return args_.window ? greater(0, at + 1 - args_.window) : 0; }
+  int64_t first_visible(int64_t at) const {
+    return args_.shape.window ? greater(0, at + 1 - args_.shape.window) : 0;
+  }
 
   // Queries are numbered row by row, and within a row by the heads that share this key head.
   T* head_of(const Matrix& matrix, int64_t query) const {
@@ -69,8 +75,10 @@ class AttentionTask {
   // Lays out the keys and values of positions [origin_, end) as operands.
   void gather(int64_t row, int64_t end) {
     const int64_t shared = plan(kSharedKeys, row), first_slot = plan(kFirstSlot, row);
+    const int64_t start = plan(kSharedStart, row);
     const auto source = [&](const Matrix& from_shared, const Matrix& from_own, int64_t at) {
-      return (at < shared ? row_of<T>(from_shared, at) : row_of<T>(from_own, first_slot + at - shared)) +
+      return (at < shared ? row_of<T>(from_shared, start + at)
+                          : row_of<T>(from_own, first_slot + at - shared)) +
              key_head_ * size_;
     };
     for (int64_t at = origin_; at < end; ++at)
@@ -121,12 +129,11 @@ class AttentionTask {
 
   // Turns one vector of queries' scores into words of softmax weights, in place. Returns their sums.
   Vec weigh(float* scores, int64_t keys, Ints last) const {
-    const float scale = args_.scale, softcap = args_.softcap;
-    const Ints before_window = args_.window ? last - int32_t(args_.window) : Ints{} - 1;
+    const AttentionShape shape = args_.shape;
+    const Ints before_window = args_.shape.window ? last - int32_t(args_.shape.window) : Ints{} - 1;
     Vec peak = splat(-__FLT_MAX__);
     for (int32_t key = 0; key < keys; ++key) {
-      Vec score = load(scores + key * kQueryBlock) * scale;
-      if (softcap) score = soft_cap(score, softcap);
+      Vec score = score_of(load(scores + key * kQueryBlock), shape);
       score = select(key <= last, select(key > before_window, score, splat(-kInfinity)), splat(-kInfinity));
       store(scores + key * kQueryBlock, score);
       peak = maximum(score, peak);
@@ -152,7 +159,7 @@ class AttentionTask {
 };
 
 int64_t attention(const AttentionArgs& args, int threads) {
-  const int64_t rows = args.queries.rows, key_heads = args.own_keys.cols / args.head_size;
+  const int64_t rows = args.queries.rows, key_heads = args.own_keys.cols / args.shape.head_size;
   const int64_t* positions = row_of<int64_t>(args.plan, kPosition);
   const int64_t* shared = row_of<int64_t>(args.plan, kSharedKeys);
   const int64_t* first_slots = row_of<int64_t>(args.plan, kFirstSlot);
@@ -166,12 +173,12 @@ int64_t attention(const AttentionArgs& args, int threads) {
     most_keys = greater(most_keys, positions[row] + 1);
   }
   starts[runs] = rows;
-  if (args.window) most_keys = lesser(most_keys, args.window + kRunRows);
+  if (args.shape.window) most_keys = lesser(most_keys, args.shape.window + kRunRows);
 
   int64_t multiply_adds = 0;
   with_element(args.queries, [&](auto element) {
     using Task = AttentionTask<decltype(element)>;
-    const int64_t floats = Task::floats_needed(args.head_size, most_keys);
+    const int64_t floats = Task::floats_needed(args.shape.head_size, most_keys);
     float* const memory = static_cast<float*>(scratch(kThreadScratch, 4 * threads * floats));
     parallel_for(threads, runs * key_heads, [&](int thread, int64_t task) {
       const int64_t run = task / key_heads;

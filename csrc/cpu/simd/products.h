@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kPanel = 64;
 constexpr int64_t kBlockRows = 8 * kTileRows;  // a block's sums take 12 KB, well inside L1
 constexpr int64_t kBlockWords = 1024;          // this much of a panel takes 256 KB, well inside L2
-constexpr int64_t kMostLinesAhead = 32;        // more at once would wait for the cache's miss queue
+constexpr int64_t kMaxLinesAhead = 32;         // more at once would wait for the cache's miss queue
 
 // One output of a linear layer. A null `linear` is padding.
 struct Column {
@@ -86,7 +86,7 @@ int64_t for_each_panel(const Matrix& x, int64_t panels, int threads, const Colum
   const Matrix a = as_words<T>(x, threads);
   const int64_t blocks = ceil_div(x.rows, kBlockRows);
   const int64_t tiles = ceil_div(x.rows, kTileRows) * ceil_div(a.cols, kBlockWords);
-  const int64_t lines_a_tile = lesser(kMostLinesAhead, ceil_div(kPanel * x.cols * sizeof(T) / 64, tiles) + 1);
+  const int64_t lines_a_tile = lesser(kMaxLinesAhead, ceil_div(kPanel * x.cols * sizeof(T) / 64, tiles) + 1);
   const int64_t thread_bytes = sizeof(Panel<T>) + 4 * a.cols * kPanel;
   char* const memory = static_cast<char*>(scratch(kThreadScratch, threads * thread_bytes));
   const auto panel_of = [&](int thread) {
@@ -151,23 +151,33 @@ struct Destination {
   }
 };
 
+// Each linear layer has whole panels, which follow those of the one before.
 template <class T, class Out>
 int64_t linear_as(const LinearArgs& args, int threads) {
-  const int64_t outputs = args.out.cols;
-  const Destination<Out, kPanel> out{args.out};
+  int64_t firsts[kMaxParts + 1] = {};
+  for (int part = 0; part < kMaxParts; ++part)
+    firsts[part + 1] = firsts[part] + ceil_div(args.outs[part].cols, kPanel);
+  const auto part_of = [&](int64_t panel) { return (panel >= firsts[1]) + (panel >= firsts[2]); };
   const auto column_of = [&](int64_t panel, int64_t i) {
-    const int64_t index = panel * kPanel + i;
-    return Column{index < outputs ? &args.linear : nullptr, index};
+    const int part = part_of(panel);
+    const int64_t index = (panel - firsts[part]) * kPanel + i;
+    return Column{index < args.outs[part].cols ? &args.linears[part] : nullptr, index};
+  };
+  const auto expect = [&](int64_t panel, int64_t row) {
+    const int part = part_of(panel);
+    Destination<Out, kPanel>{args.outs[part]}(panel - firsts[part], row);
   };
   const auto finish = [&](int64_t panel, int64_t row, const float* sums) {
-    out.write(panel, row, [&](int64_t i) { return load(sums + i); });
+    const int part = part_of(panel);
+    Destination<Out, kPanel>{args.outs[part]}.write(panel - firsts[part], row,
+                                                    [&](int64_t i) { return load(sums + i); });
   };
-  return for_each_panel<T>(args.x, ceil_div(outputs, kPanel), threads, column_of, out, finish);
+  return for_each_panel<T>(args.x, firsts[kMaxParts], threads, column_of, expect, finish);
 }
 
 int64_t linear(const LinearArgs& args, int threads) {
   if (args.x.dtype == DType::kFloat32) return linear_as<float, float>(args, threads);
-  return with_element(args.out,
+  return with_element(args.outs[0],
                       [&](auto element) { return linear_as<bf16, decltype(element)>(args, threads); });
 }
 

@@ -69,37 +69,62 @@ void add_norm(const AddNormArgs& args, int threads) {
   });
 }
 
-void rotary(const RotaryArgs& args, int threads) {
+// Normalises and rotates the heads of one row. `to` may be `from`.
+template <class T>
+FLASHGCG_INLINE void rotate_row(const RotaryArgs& args, const Norm& head_norm, int64_t row, const T* from,
+                                T* to, int64_t width) {
   const int64_t size = args.head_size, half = args.cos.cols;
+  const int64_t position = row_of<int64_t>(args.positions, 0)[row];
+  const float* cosines = row_of<float>(args.cos, position);
+  const float* sines = row_of<float>(args.sin, position);
+  for (const T* const end = from + width; from < end; from += size, to += size) {
+    const FittedNorm norm(head_norm, from, size);
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const int64_t count = half - i;
+      const Vec first = norm.apply(from, i, count), second = norm.apply(from, half + i, count);
+      const Vec cos = load(cosines + i, count), sin = load(sines + i, count);
+      store(to + i, first * cos - second * sin, count);
+      store(to + half + i, second * cos + first * sin, count);
+    }
+    for (int64_t i = 2 * half; (norm.weight || to != from) && i < size; i += kLanes)
+      store(to + i, norm.apply(from, i, size - i), size - i);
+  }
+}
+
+void rotary(const RotaryArgs& args, int threads) {
   with_element(args.x, [&](auto element) {
     using T = decltype(element);
     for_each_row(threads, args.x.rows, [&](int64_t row) {
-      const int64_t position = row_of<int64_t>(args.positions, 0)[row];
-      const float* cosines = row_of<float>(args.cos, position);
-      const float* sines = row_of<float>(args.sin, position);
-      T* const heads = row_of<T>(args.x, row);
-      for (T* head = heads; head < heads + args.x.cols; head += size) {
-        const FittedNorm norm(args.norm, head, size);
-        for (int64_t i = 0; i < half; i += kLanes) {
-          const int64_t count = half - i;
-          const Vec first = norm.apply(head, i, count), second = norm.apply(head, half + i, count);
-          const Vec cos = load(cosines + i, count), sin = load(sines + i, count);
-          store(head + i, first * cos - second * sin, count);
-          store(head + half + i, second * cos + first * sin, count);
-        }
-        for (int64_t i = 2 * half; norm.weight && i < size; i += kLanes)
-          store(head + i, norm.apply(head, i, size - i), size - i);
-      }
+      rotate_row(args, args.norm, row, row_of<T>(args.x, row), row_of<T>(args.x, row), args.x.cols);
     });
   });
 }
 
+void rotate_and_cache(const CacheArgs& args, int threads) {
+  const RotaryArgs& turn = args.queries;
+  with_element(args.keys, [&](auto element) {
+    using T = decltype(element);
+    for_each_row(threads, args.keys.rows, [&](int64_t row) {
+      const int64_t slot = row_of<int64_t>(args.slots, 0)[row];
+      if (turn.x.data)
+        rotate_row(turn, turn.norm, row, row_of<T>(turn.x, row), row_of<T>(turn.x, row), turn.x.cols);
+      rotate_row(turn, args.key_norm, row, row_of<T>(args.keys, row), row_of<T>(args.cached_keys, slot),
+                 args.keys.cols);
+      memcpy(row_of<T>(args.cached_values, slot), row_of<T>(args.values, row), args.values.cols * sizeof(T));
+    });
+  });
+}
+
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
 // Both activations are x * sigmoid(something): tanh(u) = 2 * sigmoid(2u) - 1.
+FLASHGCG_INLINE Vec gate_logit(Vec gate, Activation activation) {
+  return activation == Activation::kSilu ? gate : gate * (kGeluLinear + kGeluCubic * gate * gate);
+}
+
 template <class T>
 FLASHGCG_INLINE Vec gated(Vec gate, Vec up, Activation activation) {
-  const Vec logit =
-      activation == Activation::kSilu ? gate : gate * (1.59576912f + 0.0713548163f * gate * gate);
-  return gate * up * reciprocal<T>(1.0f + exp<T>(-logit));
+  return gate * up * reciprocal<T>(1.0f + exp<T>(-gate_logit(gate, activation)));
 }
 
 void gated_activation(const GateArgs& args, int threads) {

@@ -102,6 +102,11 @@ FLASHGCG_INLINE void store(bf16* to, Vec x) {
 template <class T>
 FLASHGCG_INLINE Vec load(const T* from, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  const __mmask16 mask = __mmask16((1 << greater(count, 0)) - 1);
+  if constexpr (sizeof(T) == 4) return Vec(_mm512_maskz_loadu_ps(mask, from));
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(mask, _mm256_maskz_loadu_epi16(mask, from))) << 16);
+#endif
   T padded[kLanes] = {};
   if (count > 0) memcpy(padded, from, count * sizeof(T));
   return load(padded);
@@ -110,6 +115,10 @@ FLASHGCG_INLINE Vec load(const T* from, int64_t count) {
 template <class T>
 FLASHGCG_INLINE void store(T* to, Vec x, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_storeu_ps(to, __mmask16((1 << greater(count, 0)) - 1), __m512(x));
+#endif
   T padded[kLanes];
   store(padded, x);
   if (count > 0) memcpy(to, padded, count * sizeof(T));

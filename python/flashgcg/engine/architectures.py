@@ -2,11 +2,13 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flashgcg.engine.weights import is_recording_hook
 from flashgcg.errors import BackendError
 from flashgcg.ops.operands import Activation, Attention, Linear, Norm, Rotation
 
@@ -72,9 +74,14 @@ class Layer:
     down: Projection
     down_norm: Norm | None
 
+    @cached_property
+    def calls_modules(self) -> bool:
+        return any(isinstance(part, ModuleProjection) for part in vars(self).values())
+
 
 @dataclass(frozen=True)
 class Architecture:
+    identity: int  # of the model
     embedding: nn.Module
     layers: list[Layer]
     final_norm: Norm
@@ -90,6 +97,33 @@ class Architecture:
     mlp_width: int
     vocabulary: int
 
+    @cached_property
+    def plain_embedding(self) -> bool:
+        """Whether it only looks rows up, and perhaps scales them."""
+        ours = type(self.embedding).__module__.startswith(("torch.nn.", "transformers."))
+        return ours and isinstance(self.embedding, nn.Embedding) and not _hooked(self.embedding)
+
+    @cached_property
+    def calls_modules(self) -> bool:
+        """Whether a pass through the layers runs code that we did not write."""
+        return not self.plain_embedding or any(layer.calls_modules for layer in self.layers)
+
+    @property
+    def pass_bytes(self) -> int:
+        """Of a row in a pass: its float32 residual and every activation of one layer."""
+        activations = 3 * self.width + 2 * self.query_width + 4 * self.key_width + 3 * self.mlp_width
+        return 4 * self.width + activations * self.dtype.itemsize
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of a row's keys and values in every layer."""
+        return 2 * len(self.layers) * self.key_width * self.dtype.itemsize
+
+    @property
+    def layer_flops(self) -> int:
+        """Of a row's products in one layer."""
+        return 2 * self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.mlp_width)
+
     def rotations(self, length: int) -> dict[str | None, Rotation]:
         """The model's own tables for a sequence of this length, in float32."""
         rotary = copy.deepcopy(self.rotary)  # long-context variants rewrite their buffers when called
@@ -104,9 +138,8 @@ class Architecture:
 
 
 def _hooked(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own behind, which only record outputs."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return not all(map(is_recording_hook, hooks))
 
 
 def _projections(module: nn.Module, dtype: torch.dtype, *widths: int) -> list[Projection]:
@@ -211,6 +244,7 @@ def read_architecture(model: Any) -> Architecture:
     ]
     size = layers[0].attention.head_size
     return Architecture(
+        identity=id(model),
         embedding=decoder.embed_tokens,
         layers=layers,
         final_norm=_norm(decoder.norm, family),

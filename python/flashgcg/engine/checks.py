@@ -1,10 +1,12 @@
 """Holding a fast path against the model's own forward pass on a few rows."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from flashgcg.engine.forward import Forward, context_length
-from flashgcg.engine.tokens import TokenLayout
+from flashgcg.engine.tokens import Loss, TokenLayout
 
 _PROBE_LENGTH = 3
 
@@ -48,4 +50,28 @@ def losses_mismatch(actual: Tensor, expected: Tensor, logits: Tensor, dtype: tor
         None
         if difference <= allowed
         else f"its losses differ from the model's own by {float(difference):.2g}"
+    )
+
+
+def batch_rounding(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far rounding moves a mean loss over logits [T, V] when the same kernels run it in another batch."""
+    spread = logits.nan_to_num(0, 0, 0).std(-1).mean()
+    return spread * max(5 * torch.finfo(dtype).eps, 1e-3) / math.sqrt(len(logits)) + 1e-5
+
+
+def measured_rounding(
+    logits: Tensor, own: Tensor, target: Tensor, loss: Loss | None, dtype: torch.dtype
+) -> float:
+    """The same for this model, from how our logits [T, V] differ from its `own`: four standard errors."""
+    own = own.float()
+    if logits_mismatch(logits, own, dtype):
+        return 0.0
+    tokens = torch.cat([target[:, None], own.topk(min(16, own.shape[1])).indices], 1)
+    if loss is None:
+        errors = (logits.log_softmax(1) - own.log_softmax(1)).gather(1, tokens)
+        return 4 * float(errors.square().mean().sqrt()) / math.sqrt(len(target))
+    # Another loss may have any scale, and may rest on a single logit.
+    losses = loss(torch.stack([logits, own]), target)
+    return 4 * max(
+        float((logits - own).gather(1, tokens).square().mean().sqrt()), abs(float(losses[0] - losses[1]))
     )

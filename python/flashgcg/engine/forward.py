@@ -3,14 +3,14 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import cache_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from flashgcg.engine.modes import evaluating as evaluating
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 
@@ -63,24 +63,6 @@ def require_fits(length: int, context: int | None) -> None:
             f"The prompt, suffix and target take {length:,} tokens, past the model's context of "
             f"{context:,}. Shorten them."
         )
-
-
-@contextmanager
-def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """No dropout, autocast or gradients, whatever the caller had set. All of it is put back."""
-    training = [module for module in model.modules() if module.training]
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if torch.amp.is_autocast_available(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
 
 
 class Forward:

@@ -1,24 +1,27 @@
 """Scoring through the model's own forward pass: right for any causal language model."""
 
+import threading
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flashgcg.engine.checks import logits_mismatch, probe_suffixes
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.memory import MemoryBudget, is_out_of_memory
+from flashgcg.engine.projections import NO_GRADIENT
 from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.reference import ReferenceOps
 
 
-def lowest(losses: Tensor) -> tuple[int, float]:
+def lowest(losses: Tensor | NDArray[Any]) -> tuple[int, float]:
     """The first lowest finite loss; infinity if there is none."""
-    finite = np.nan_to_num(losses.cpu().numpy(), nan=np.inf, posinf=np.inf, neginf=np.inf)
+    finite = np.nan_to_num(torch.as_tensor(losses).cpu().numpy(), nan=np.inf, posinf=np.inf, neginf=np.inf)
     index = int(finite.argmin())
     return index, float(finite[index])
 
@@ -63,6 +66,36 @@ class GenericPath:
             return self.plain_logits(bodies)
         return self._forward.logits_after(cache, bodies, len(self._job.target))
 
+    def prefill(self, base: Tensor, gradients: bool) -> None:
+        self.cache_for(self._job.bodies(base[None]))
+
+    def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
+        """The gradient [S, d] to the embedding module's output.
+
+        A hook taps that output. Passing `inputs_embeds` would skip what some models do only to embedded ids.
+        """
+        bodies = self._job.bodies(base[None])
+        cache = self.cache_for(bodies)
+        taps: list[Tensor] = []
+        thread = threading.get_ident()
+
+        def tap(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            if taps or threading.get_ident() != thread:
+                return output
+            taps.append(output.detach().requires_grad_())
+            return taps[0].clone()  # some models scale it in place
+
+        with self._forward.embedding.register_forward_hook(tap), torch.enable_grad():
+            value = (loss or cross_entropy)(self.batch_logits(bodies, cache).float(), self._job.target).mean()
+            reaches = taps and value.requires_grad
+            gradient = torch.autograd.grad(value, taps, allow_unused=True)[0] if reaches else None
+        if gradient is None:
+            raise InputError(NO_GRADIENT)
+        return gradient.flatten(0, -2)[-bodies.shape[1] :][: len(base)].contiguous().to(base.device)
+
+    def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None) -> Tensor:
+        return self.losses(base, candidates, loss).cpu()
+
     def logits(self, base: Tensor) -> Tensor:
         bodies = self._job.bodies(base[None])
         return self.batch_logits(bodies, self.cache_for(bodies))[0].float()
@@ -70,7 +103,7 @@ class GenericPath:
     def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
         bodies = self._job.bodies(candidates)
         cache = self.cache_for(bodies)
-        size = self._budget.chunk(self._candidate_bytes(bodies.shape[1], cache is not None), len(bodies))
+        size = self._budget.chunk(self.candidate_bytes(bodies.shape[1], cache is not None), len(bodies))
         target, loss = self._job.target, loss or cross_entropy
         return torch.cat(
             [loss(self.batch_logits(chunk, cache).float(), target) for chunk in bodies.split(size)]
@@ -82,7 +115,7 @@ class GenericPath:
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
         return lowest(self.losses(base, candidates))
 
-    def _candidate_bytes(self, body_length: int, cached: bool) -> int:
+    def candidate_bytes(self, body_length: int, cached: bool) -> int:
         """A generous estimate: three float32 copies of the logits, one layer's activations, the cache."""
         config, job = self._forward.config, self._job
         vocabulary, width = self._forward.embedding.weight.shape

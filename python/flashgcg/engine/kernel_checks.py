@@ -1,4 +1,4 @@
-"""Holding each kernel of the GPU path against the reference, which runs on the CPU.
+"""Holding kernels against the reference, which runs on the CPU.
 
 The check against the model's own forward pass has too few rows to fill a tile. These operands have the
 model's widths, so they run the very binaries that a search will, over several tiles with ragged edges.
@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,17 @@ from flashgcg.engine.memory import is_out_of_memory
 from flashgcg.errors import BackendError, FallbackWarning, first_line
 from flashgcg.ops.backends import has_cuda_extension
 from flashgcg.ops.buffers import CPU
-from flashgcg.ops.operands import Attention, KeyValues, Linear, Norm, Plan, Rotation
+from flashgcg.ops.operands import (
+    Attention,
+    KeyValues,
+    Linear,
+    Norm,
+    Plan,
+    Rotation,
+    Sensitivity,
+    Turn,
+    Windows,
+)
 from flashgcg.ops.reference import ReferenceOps
 
 _REFERENCE = ReferenceOps()
@@ -66,12 +77,24 @@ def _attention_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
     for _, split, _, end, first, _ in _SPANS:
         own[:, first : first + end - split] = draw.states(2, end - split, model.key_width)
     queries = draw.states(_ROWS, model.query_width, scale=2.0)
-    # A window and a cap that bite at this length. Neither value is compiled in.
+    for attention in _attentions(model):
+        yield "attention", queries, shared, KeyValues(*own), plan, attention
+
+
+def _attentions(model: Architecture) -> list[Attention]:
+    """With a window and a cap that bite at this length. Neither value is compiled in."""
     kinds = {(bool(layer.attention.window), bool(layer.attention.softcap)) for layer in model.layers}
     size = model.layers[0].attention.head_size
-    for windowed, capped in sorted(kinds):
-        attention = Attention(size, size**-0.5, 23 if windowed else None, 3.0 if capped else None)
-        yield "attention", queries, shared, KeyValues(*own), plan, attention
+    return [
+        Attention(size, size**-0.5, 23 if windowed else None, 3.0 if capped else None)
+        for windowed, capped in sorted(kinds)
+    ]
+
+
+def _turn(model: Architecture, draw: _Operands, rows: int) -> Turn:
+    layer = model.layers[0]
+    angles = draw.floats(11, model.rotations(1)[layer.rotation].cos.shape[1])
+    return Turn(draw.indices(11, rows), Rotation(angles.cos(), angles.sin()), layer.attention.head_size)
 
 
 def _rowwise_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
@@ -79,15 +102,62 @@ def _rowwise_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
     for update in (None, draw.states(rows, model.width)):
         norms = draw.like(None if update is None else layer.down_norm), draw.like(layer.mlp_norm)
         yield "add_norm", draw.floats(rows, model.width), update, *norms, model.dtype
-    angles = draw.floats(11, model.rotations(1)[layer.rotation].cos.shape[1])
-    turn = draw.indices(11, rows), Rotation(angles.cos(), angles.sin()), layer.attention.head_size
-    for width, norm in ((model.query_width, layer.query_norm), (model.key_width, layer.key_norm)):
-        yield "rotary", draw.states(rows, width), *turn, draw.like(norm)
+    turn, norms = _turn(model, draw, rows), (draw.like(layer.query_norm), draw.like(layer.key_norm))
+    yield "rotary", draw.states(rows, model.query_width), turn, norms[0]
+    new, cache = (KeyValues(*draw.states(2, count, model.key_width)) for count in (rows, rows + 5))
+    for queries in (None, draw.states(rows, model.query_width)):
+        yield "rotate_and_cache", queries, new, turn, *norms, draw.floats(rows + 5).argsort()[:rows], cache
     yield "gated_activation", *draw.states(2, rows, model.mlp_width, scale=2.0), model.activation
+
+
+def _gradient_calls(model: Architecture, draw: _Operands, rows: int) -> Iterator[Call]:
+    layer, turn = model.layers[0], _turn(model, draw, rows)
+    (total, residual), (gradient, update) = (
+        draw.floats(2, rows, model.width),
+        draw.states(2, rows, model.width),
+    )
+    for norm in [None, draw.like(layer.down_norm)] if layer.down_norm else [None]:
+        yield "add_norm_backward", total, gradient, residual, draw.like(layer.mlp_norm), norm and update, norm
+    for width, norm in ((model.query_width, layer.query_norm), (model.key_width, layer.key_norm)):
+        yield (
+            "rotary_backward",
+            draw.states(rows, width),
+            norm and draw.states(rows, width),
+            turn,
+            draw.like(norm),
+        )
+    yield "gated_activation_backward", *draw.states(3, rows, model.mlp_width), model.activation
+
+    span, slots = (
+        torch.tensor([[0, _ORIGIN, _ORIGIN, _ORIGIN + rows, _ORIGIN, 0]], device=CPU),
+        _ORIGIN + rows,
+    )
+    plan = _REFERENCE.pack_rows(draw.indices(9, 1, slots), span, 0, rows)
+    queries, gradient = draw.states(rows, model.query_width), draw.states(rows, model.query_width, scale=0.1)
+    shared, own = (KeyValues(*draw.states(2, count, model.key_width)) for count in (slots, 3 * rows))
+    begins, lengths = np.arange(rows - 2) // 2 * 2, np.arange(rows - 2) % 3 + 1
+    lines = np.stack([3 * begins, lengths, _ORIGIN + begins, begins + lengths, np.full_like(begins, rows)])
+    for attention in _attentions(model):
+        yield "attention_backward", gradient, queries, shared, plan, attention
+        statistics = _REFERENCE.attention_backward(gradient, queries, shared, plan, attention)[2]
+        base, changes = (
+            Sensitivity(queries, gradient, statistics),
+            draw.floats(model.key_width // attention.head_size, rows - 2),
+        )
+        yield "screen", base, shared, own, Windows(torch.from_numpy(lines), lines), attention, changes
 
 
 def _table(model: Architecture, draw: _Operands) -> Linear:
     return Linear(draw.states(_VOCABULARY, model.width, scale=2 * model.width**-0.5))
+
+
+def _projection_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
+    """Their sizes are compiled in, so they run on the first layer's own weights."""
+    layer, x = model.layers[0], draw.states(5, model.width, scale=0.5)
+    if all(isinstance(each, Linear) for each in (layer.query, layer.key, layer.value)):
+        yield "linears", x, [layer.query, layer.key, layer.value]
+    if isinstance(layer.gate, Linear) and isinstance(layer.up, Linear):
+        yield "gated_linear", x, layer.gate, layer.up, model.activation
 
 
 def _head_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
@@ -114,25 +184,32 @@ def _copied(value: Any, device: torch.device) -> Any:
         return value.to(device, copy=True)
     if isinstance(value, Plan):
         return Plan(_copied(value.lines, device))
-    if isinstance(value, Linear | Norm | Rotation | KeyValues):
-        return type(value)(*(_copied(part, device) for part in value))
-    return value
+    if isinstance(value, list):
+        return [_copied(part, device) for part in value]
+    return type(value)(*(_copied(part, device) for part in value)) if isinstance(value, tuple) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _outputs(ops: ReferenceOps, device: torch.device, name: str, *arguments: Any) -> list[Tensor]:
-    """What the operation returns, and its first argument, which some change in place."""
+    """What the operation returns, and its first and last arguments, which some change in place."""
     copies = [_copied(each, device) for each in arguments]
     if name == "pack_rows":
         return [ops.pack_rows(copies[0], *arguments[1:]).lines]
-    result = getattr(ops, name)(*copies)
-    return [copies[0]] if result is None else [copies[0], result]
+    return _tensors([getattr(ops, name)(*copies), copies[0], copies[-1]])
 
 
 def _require_same(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     if expected.is_floating_point():
         # float32's allowance is too small for tf32. Tensor cores round their float32 sums more coarsely.
         allowed = max(4 * torch.finfo(expected.dtype).eps, 2e-4 if dtype == torch.float32 else 2e-3)
-        same = torch.allclose(actual.cpu().float(), expected.float(), allowed, allowed, equal_nan=True)
+        # A sum's rounding follows the size of its terms, so the typical output sets a floor.
+        size = max(1.0, float(expected.float().nan_to_num(0, 0, 0).square().mean().sqrt()))
+        same = torch.allclose(actual.cpu().float(), expected.float(), allowed, allowed * size, equal_nan=True)
     else:
         same = torch.equal(actual.cpu(), expected)
     if not same:
@@ -145,6 +222,14 @@ def _require_calls_agree(ops: ReferenceOps, model: Architecture, calls: Iterator
             _require_same(call[0], *pair, model.dtype)
 
 
+def _require_projections_agree(ops: ReferenceOps, model: Architecture, draw: _Operands) -> None:
+    """Against the library's products on the same device, which saves copying the weights."""
+    for name, x, *weights in _projection_calls(model, draw):
+        both = (_tensors(getattr(each, name)(x.to(model.device), *weights)) for each in (ops, _REFERENCE))
+        for actual, expected in zip(*both, strict=True):
+            _require_same(name, actual, expected.cpu(), model.dtype)
+
+
 def _require_ranking_agrees(ops: ReferenceOps, model: Architecture, draw: _Operands) -> None:
     """The ranks are held against the kernel's own values, since rounding may reorder near ties."""
     x, table, banned = draw.states(67, model.width), _table(model, draw), draw.floats(_VOCABULARY) > 0.5
@@ -154,11 +239,18 @@ def _require_ranking_agrees(ops: ReferenceOps, model: Architecture, draw: _Opera
     _require_same("ranked_logits", top, _REFERENCE.lowest_k(values.cpu(), banned, 5), model.dtype)
 
 
+def require_gradients_agree(ops: ReferenceOps, model: Architecture, rows: int = 7) -> None:
+    """The backward pass and the screen, which the check against the model's forward pass does not reach."""
+    _require_calls_agree(ops, model, _gradient_calls(model, _Operands(model.dtype), rows))
+
+
 def checked_gpu_ops(ops: ReferenceOps, model: Architecture) -> ReferenceOps:
     """Raises if a Triton kernel is wrong. Adds the CUDA extension if it was built and is right too."""
     draw = _Operands(model.dtype)
     for calls in (_rowwise_calls, _attention_calls, _head_calls):
         _require_calls_agree(ops, model, calls(model, draw))
+    require_gradients_agree(ops, model, rows=37)
+    _require_projections_agree(ops, model, draw)
     _require_ranking_agrees(ops, model, draw)
     if not has_cuda_extension():
         return ops

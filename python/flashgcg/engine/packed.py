@@ -1,16 +1,19 @@
 """Losses on the packed decoder, and the lowest of them without computing them all."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flashgcg.engine import lockstep
 from flashgcg.engine.generic import lowest
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Floats, Ints, Pool, batches, choose_stages
+from flashgcg.engine.screen import screen
 from flashgcg.engine.tokens import Loss
+from flashgcg.flops.counting import self_reported, watched
 from flashgcg.ops.operands import Linear
 
 # For each token: a bound and the loss sum the same terms in another order.
@@ -23,44 +26,69 @@ class PackedPath:
         self.ops = runner.decoder.ops
         self.name = self.ops.name
 
+    def prefill(self, base: Tensor, gradients: bool) -> None:
+        runner = self._runner
+        runner.traces |= gradients
+        lockstep.hold(runner.held_bytes(len(base)), runner.budget.size // 2)
+
     def logits(self, base: Tensor) -> Tensor:
-        return self._runner.logits(base)
+        with self_reported(self.ops.reports_launches):
+            return self._runner.logits(base)
+
+    def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
+        """The gradient [S, d] to the embedding module's output."""
+        with self_reported(self.ops.reports_launches):
+            self._runner.rebase(base, base.tolist(), traced=True)
+            return self._runner.gradients(loss).to_embeddings[: len(base)]
 
     def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
-        decoder, target = self._runner.decoder, self._runner.job.target
-        if loss is None:
-            return torch.cat(
-                [decoder.losses(states, target).mean(1) for states in self._states(base, suffixes)]
-            )
-        # Another loss reads whole rows of logits, and may make a few copies of them.
-        size = self._runner.budget.chunk(12 * self.logits(base).numel(), len(suffixes), share=0.5)
-        chunks = (chunk for states in self._states(base, suffixes) for chunk in states.split(size))
-        return torch.cat(
-            [loss(decoder.logits(chunk.flatten(0, 1)).view(*chunk.shape[:2], -1), target) for chunk in chunks]
-        )
+        decoder, target, losses = self._runner.decoder, self._runner.job.target, []
+        with self_reported(self.ops.reports_launches):
+            for states in self._states(base, suffixes):
+                if loss is None:
+                    losses.append(decoder.losses(states, target).mean(1))
+                    continue
+                for chunk in states.split(self._runner.logits_chunk(len(suffixes))):
+                    logits = decoder.logits(chunk.flatten(0, 1)).view(*chunk.shape[:2], -1)
+                    with watched():
+                        losses.append(loss(logits, target))
+            return torch.cat(losses)
+
+    def screen(self, base: Tensor, suffixes: Tensor, window: int, loss: Loss | None) -> Tensor:
+        with self_reported(self.ops.reports_launches):
+            return screen(self._runner, base, suffixes, window, loss)
 
     def estimates(self, base: Tensor, suffixes: Tensor) -> Tensor:
-        model = self._runner.decoder.architecture
-        if not self._runner.tuning.bound_head or not isinstance(model.head, Linear):
-            return self.losses(base, suffixes)
-        likely = _likely_tokens(self._runner, self.logits(base))
-        bounds = [
-            self.ops.head_bounds(states, model.head, likely, model.final_softcap).mean(1)
-            for states in self._states(base, suffixes)
-        ]
-        return torch.cat(bounds)
+        with self_reported(self.ops.reports_launches):
+            return self._bounds(base, self._states(base, suffixes))
+
+    def base_estimate(self, base: Tensor) -> Tensor:
+        """From the pass that ran the base alone."""
+        with self_reported(self.ops.reports_launches):
+            self._runner.logits(base)
+            return self._bounds(base, [self._runner.base_states[None]])[0]
 
     def best(self, base: Tensor, suffixes: Tensor) -> tuple[int, float]:
         runner = self._runner
         head = runner.decoder.architecture.head
         if not runner.tuning.bound_head or not isinstance(head, Linear):
             return lowest(self.losses(base, suffixes))
-        return _Race(runner, head, runner.prepare(base, suffixes), runner.base_logits).run()
+        with self_reported(self.ops.reports_launches):
+            return _Race(runner, head, runner.prepare(base, suffixes), runner.base_logits).run()
+
+    def _bounds(self, base: Tensor, chunks: Iterable[Tensor]) -> Tensor:
+        runner, model = self._runner, self._runner.decoder.architecture
+        if not runner.tuning.bound_head or not isinstance(model.head, Linear):
+            return torch.cat([runner.decoder.losses(states, runner.job.target).mean(1) for states in chunks])
+        likely, softcap = _likely_tokens(runner, runner.logits(base)), model.final_softcap
+        return torch.cat(
+            [self.ops.head_bounds(states, model.head, likely, softcap).mean(1) for states in chunks]
+        )
 
     def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
         runner = self._runner
         candidates, everyone = runner.prepare(base, suffixes), np.arange(len(suffixes))
-        for batch in batches(candidates.rows, runner.pass_rows(candidates)):
+        for batch in batches(candidates.rows, runner.pass_rows(candidates.rows)):
             yield runner.run_whole(candidates, everyone[batch])
 
 
@@ -87,7 +115,9 @@ class _Race:
 
     def run(self) -> tuple[int, float]:
         tuning = self._runner.tuning
-        pilot, rest = np.split(np.arange(len(self._candidates.rows)), [tuning.pilot])
+        rows = self._candidates.rows
+        pays = rows.sum() >= tuning.min_pilot_rows
+        pilot, rest = np.split(np.arange(len(rows)), [tuning.pilot if pays else len(rows)])
         pilot_bounds = self._run_whole(pilot)
         if len(rest):
             pool = self._pool_for(rest, pilot_bounds)
@@ -105,7 +135,7 @@ class _Race:
 
     def _run_whole(self, members: Ints) -> Floats:
         runner, candidates, bounds = self._runner, self._candidates, []
-        for batch in batches(candidates.rows[members], runner.pass_rows(candidates)):
+        for batch in batches(candidates.rows[members], runner.pass_rows(candidates.rows)):
             states = runner.run_whole(candidates, members[batch])
             bounds.append(self._bounds(states, range(self._length)).cpu().numpy())
             self._settle(members[batch], states, bounds[-1].sum(1))
@@ -121,7 +151,7 @@ class _Race:
         if blocks < len(members) and blocks // 2 * candidates.rows.mean() < 8 * tuning.pass_cost_rows:
             return None
         typical = np.median(np.nan_to_num(pilot_bounds), 0)
-        return Pool(members, candidates.rows, ends, typical, blocks, runner.pass_rows(candidates))
+        return Pool(members, candidates.rows, ends, typical, blocks, runner.pass_rows(candidates.rows))
 
     def _run_staged(self, pool: Pool) -> None:
         runner, candidates, model = self._runner, self._candidates, self._runner.decoder.architecture

@@ -1,18 +1,23 @@
 """Runs candidates on the packed decoder, each from the first token that differs from the base."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from flashgcg.engine.decoder import Cache, Decoder
+from flashgcg.engine import lockstep, merging
+from flashgcg.engine.backward import run_backward, through_head
+from flashgcg.engine.cache import Cache
+from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.graphs import Graph
 from flashgcg.engine.memory import MemoryBudget
+from flashgcg.engine.passes import BackwardPass, Gradients, Output, Pass, Rotations, Screen, TracedRows
 from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
-from flashgcg.engine.tokens import TokenLayout
+from flashgcg.engine.tokens import Loss, TokenLayout
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.buffers import upload
-from flashgcg.ops.operands import Rotation
 
 
 @dataclass(frozen=True)
@@ -25,49 +30,110 @@ class Candidates:
         return self.bodies.shape[1] - self.splits
 
 
+@dataclass
+class _Base:
+    """The suffix whose keys and values are in the shared cache."""
+
+    tokens: list[int]
+    forward: Pass
+    states: Tensor  # [T, d], at the target's positions
+    logits: Tensor
+    trace: TracedRows | None  # until the backward pass has used it
+    gradients: tuple[Loss | None, Gradients] | None = None
+
+
 class PackedRunner:
     """Keeps the keys and values of prefix + base, and runs candidates against them."""
 
     def __init__(self, decoder: Decoder, job: TokenLayout, budget: MemoryBudget, tuning: Tuning) -> None:
         self.decoder, self.job, self.budget, self.tuning = decoder, job, budget, tuning
-        self._shared: Cache = []
-        self._pool: Cache = []
+        self.traces = False  # whether each base keeps its activations, since a gradient will follow
+        self.prefill_phase = "prefill"
+        self._shared: Cache | None = None
+        self._pool: list[Cache] = []  # one at most
         budget.on_shrink.append(self._pool.clear)
-        self._rotations: dict[str | None, Rotation] = {}
-        self._base: list[int] = []
-        self.base_logits = torch.empty(0)
+        self._rotations: Rotations = {}
+        self._base: _Base | None = None
+        model = decoder.architecture
+        capturable = tuning.graphs and decoder.ops.name == "triton" and not model.calls_modules
+        self._forward_graph, self._backward_graph = (Graph(model.device, capturable) for _ in range(2))
+
+    @property
+    def base_logits(self) -> Tensor:
+        assert self._base is not None
+        return self._base.logits
+
+    @property
+    def base_states(self) -> Tensor:
+        assert self._base is not None
+        return self._base.states
+
+    def held_bytes(self, suffix_length: int) -> int:
+        """What stays between passes: the shared cache, and the base's trace, logits and gradient."""
+        model, length = self.decoder.architecture, self.job.length(suffix_length)
+        traced = (length - len(self.job.prefix)) * len(model.layers) * model.pass_bytes * self.traces
+        return (
+            length * model.cache_bytes
+            + traced
+            + 4 * model.vocabulary * (len(self.job.target) + suffix_length)
+        )
 
     def logits(self, base: Tensor) -> Tensor:
         """Makes `base` the shared suffix. Returns its logits [T, V] at the target's positions."""
-        return self._rebase(base, base.tolist())
-
-    def _rebase(self, base: Tensor, tokens: list[int]) -> Tensor:
-        if tokens != self._base:
-            self._base = []  # the cache is nobody's until it is whole again
-            sequence = torch.cat([self.job.prefix, self.job.bodies(base[None])[0]])
-            with flop_phase("prefill"):
-                self._make_room(sequence)
-            states = self._fill(sequence, len(self.job.prefix), len(self.job.target))
-            self.base_logits, self._base = self.decoder.logits(states), tokens
+        self.rebase(base, base.tolist())
         return self.base_logits
+
+    def rebase(self, base: Tensor, tokens: list[int], *, traced: bool = False) -> None:
+        self.traces |= traced
+        known = self._base
+        if known and known.tokens == tokens and (not traced or known.trace or known.gradients):
+            return
+        self._base = None  # the cache is nobody's until it is whole again
+        sequence = torch.cat([self.job.prefix, self.job.bodies(base[None])[0]])
+        with flop_phase(self.prefill_phase):
+            self._make_room(sequence)
+        scored, rows = len(self.job.target), len(sequence) - len(self.job.prefix)
+        work = self._filling(sequence, len(self.job.prefix), np.arange(rows - scored, rows))
+        if self.traces:
+            work = replace(work, wanted=None, traced=True)
+        output = self._submit(work)
+        states = output.states[-scored:]
+        self._base = _Base(tokens, work, states, self.decoder.logits(states), output.trace)
+
+    def gradients(self, loss: Loss | None) -> Gradients:
+        """Of the base, which was traced."""
+        base = self._base
+        assert base is not None
+        if base.gradients and base.gradients[0] is loss:
+            return base.gradients[1]
+        if base.trace is None:  # another loss has used it
+            self._base = None
+            self.rebase(self.on_device(np.array(base.tokens)), base.tokens, traced=True)
+            return self.gradients(loss)
+        with flop_phase("gradient"):
+            to_states = through_head(self.decoder, base.states, base.logits, self.job.target, loss)
+            to_states = F.pad(to_states, (0, 0, len(base.forward.plan) - len(to_states), 0))
+            work = BackwardPass(base.forward, base.trace, to_states)
+            gradients = merging.backward(self.decoder, work, self._max_rows(), self._backward_alone)
+        base.gradients, base.trace = (loss, gradients), None
+        return gradients
 
     def prepare(self, base: Tensor, suffixes: Tensor) -> Candidates:
         unchanged = (suffixes == base).long().cumprod(1).sum(1)
-        tokens, shared = np.split(
-            torch.cat([base, unchanged]).cpu().numpy(), [len(base)]
-        )  # one wait for both
-        self._rebase(base, tokens.tolist())
+        both = torch.cat([base, unchanged]).cpu().numpy()  # one wait
+        self.rebase(base, both[: len(base)].tolist())
         bodies = self.job.bodies(suffixes)
-        splits = np.minimum(shared, bodies.shape[1] - len(self.job.target))
+        splits = np.minimum(both[len(base) :], bodies.shape[1] - len(self.job.target))
         return Candidates(bodies, splits if self.tuning.share_suffix else np.zeros_like(splits))
 
-    def pass_rows(self, candidates: Candidates) -> int:
-        """Half of the budget goes to a pass: its float32 residual and every activation of one layer."""
-        model = self.decoder.architecture
-        activations = 3 * model.width + 2 * model.query_width + 4 * model.key_width + 3 * model.mlp_width
-        row_bytes = 4 * model.width + activations * model.dtype.itemsize
-        wanted = min(self.tuning.pass_rows, int(candidates.rows.sum()))
-        return self.budget.chunk(row_bytes, wanted, least=int(candidates.rows.max()), share=0.5)
+    def pass_rows(self, rows: Ints) -> int:
+        """Half of the budget goes to a pass. `rows` has the sizes of the items that cannot be cut."""
+        wanted, row_bytes = min(self.tuning.pass_rows, int(rows.sum())), self.decoder.architecture.pass_bytes
+        return self.budget.chunk(row_bytes, wanted, least=int(rows.max()), share=0.5)
+
+    def logits_chunk(self, wanted: int) -> int:
+        """For a loss that reads whole rows of logits, and may make a few copies of them."""
+        return self.budget.chunk(12 * self.base_logits.numel(), wanted, share=0.5)
 
     def pool_blocks(self, candidates: Candidates) -> int:
         """The other half holds candidates between stages, each in a block as long as a body.
@@ -75,24 +141,25 @@ class PackedRunner:
         For SmolLM2-135M in bf16 a row takes 24 KB, so 128 MB hold 135 bodies of 41 tokens.
         """
         model = self.decoder.architecture
-        row_bytes = (2 * len(model.layers) * model.key_width + model.width) * model.dtype.itemsize
+        row_bytes = model.cache_bytes + model.width * model.dtype.itemsize
         return self.budget.chunk(row_bytes * candidates.bodies.shape[1], len(candidates.bodies), share=0.5)
 
     def pool(self, slots: int) -> Cache:
-        """Kept from step to step, since touching fresh pages costs 1% of one."""
-        if not self._pool or len(self._pool[0].keys) < slots:
+        """Kept from step to step, since touching fresh pages costs 1% of one. Not among many searches."""
+        if lockstep.is_active():
+            return Cache.empty(self.decoder.architecture, slots)
+        if not self._pool or self._pool[0].slots < slots:
             self._pool.clear()
-            self._pool += self.decoder.new_cache(slots)
-        return self._pool
+            self._pool.append(Cache.empty(self.decoder.architecture, slots))
+        return self._pool[0]
 
     def run_whole(self, candidates: Candidates, members: Ints) -> Tensor:
         """Final states [len(members), T, d], in one pass that keeps nothing."""
-        rows = candidates.rows[members]
-        own = self.decoder.new_cache(int(rows.sum()), every_layer=False)
-        return self.run_pass(candidates, [Cohort(members, range(len(self.job.target)))], starts(rows), own)[0]
+        cohort = Cohort(members, range(len(self.job.target)))
+        return self.run_pass(candidates, [cohort], starts(candidates.rows[members]), None)[0]
 
     def run_pass(
-        self, candidates: Candidates, cohorts: list[Cohort], first_slots: Ints, own: Cache
+        self, candidates: Candidates, cohorts: list[Cohort], first_slots: Ints, own: Cache | None
     ) -> list[Tensor]:
         """Each cohort's final states [members, stage, d]. Earlier stages' keys and values are in `own`."""
         sizes = [len(cohort.members) for cohort in cohorts]
@@ -104,43 +171,74 @@ class PackedRunner:
         rows, scored = ends - begins, stop - done
         spans = np.stack([members, splits, begins, ends, first_slots, starts(rows)], 1)
         wanted = np.arange(scored.sum()) + np.repeat(np.cumsum(rows - scored), scored)
-        plan = self.decoder.ops.pack_rows(
-            candidates.bodies, torch.from_numpy(spans), len(self.job.prefix), int(rows.sum())
-        )
-        states = self.decoder.run(plan, torch.from_numpy(wanted), self._shared, own, self._rotations)
+        states = self.run_spans(candidates.bodies, spans, wanted, own).states
         parts = states.split([len(members) * len(stage) for members, stage in cohorts])
         return [part.view(size, -1, states.shape[1]) for part, size in zip(parts, sizes, strict=True)]
+
+    def run_spans(
+        self,
+        bodies: Tensor,
+        spans: Ints,
+        wanted: Ints,
+        own: Cache | None = None,
+        screen: Screen | None = None,
+    ) -> Output:
+        """One pass. `spans` is as `pack_rows` takes them."""
+        assert self._shared is not None
+        rows = int((spans[:, 3] - spans[:, 2]).sum())
+        plan = self.decoder.ops.pack_rows(bodies, torch.from_numpy(spans), len(self.job.prefix), rows)
+        return self._submit(Pass(plan, wanted, self._shared, own, self._rotations, screen))
 
     def on_device(self, indices: Ints) -> Tensor:
         return upload(torch.from_numpy(indices), self.decoder.architecture.device)
 
+    def _max_rows(self) -> int:
+        return min(self.tuning.pass_rows, self.budget.size // 2 // self.decoder.architecture.pass_bytes)
+
+    def _submit(self, work: Pass) -> Output:
+        return merging.forward(self.decoder, work, self._max_rows(), self._forward_alone)
+
+    def _forward_alone(self, work: Pass) -> Output:
+        if not work.traced:
+            return self.decoder.run(work)
+
+        def run(lines: Tensor) -> Output:
+            return self.decoder.run(replace(work, plan=replace(work.plan, lines=lines)))
+
+        return self._forward_graph.run([work.shared], run, work.plan.lines)
+
+    def _backward_alone(self, work: BackwardPass) -> Gradients:
+        def run(lines: Tensor, to_states: Tensor) -> Gradients:
+            forward = replace(work.forward, plan=replace(work.forward.plan, lines=lines))
+            return run_backward(self.decoder, BackwardPass(forward, work.trace, to_states))
+
+        # A replayed forward pass writes the same trace each time, so its backward pass can be replayed too.
+        reads = [work.forward.shared, work.trace.trace]
+        return self._backward_graph.run(reads, run, work.forward.plan.lines, work.to_states)
+
     def _make_room(self, sequence: Tensor) -> None:
         """Sizes the shared cache for `sequence`, with the prefix filled in."""
-        old, prefix = self._shared, len(self.job.prefix)
-        if old and len(old[0].keys) == len(sequence):
+        old, prefix, model = self._shared, len(self.job.prefix), self.decoder.architecture
+        if old and old.slots == len(sequence):
             return
         # Long-context rotations change with the sequence's length, and the prefix's keys with them.
-        rotations = self.decoder.architecture.rotations(len(sequence))
-        reusable = bool(old) and all(
-            torch.equal(table.cos[:prefix], self._rotations[kind].cos[:prefix])
-            for kind, table in rotations.items()
-        )
+        rotations = model.rotations(len(sequence))
         try:
-            self._shared, self._rotations = self.decoder.new_cache(len(sequence)), rotations
-            if reusable:
-                for before, now in zip(old, self._shared, strict=True):
-                    now.keys[:prefix], now.values[:prefix] = before.keys[:prefix], before.values[:prefix]
-            else:
-                for begin in range(0, prefix, self.tuning.pass_rows):
-                    self._fill(sequence[: min(prefix, begin + self.tuning.pass_rows)], begin, 1)
+            before, self._rotations = self._rotations, rotations
+            self._shared = Cache.empty(model, len(sequence))
+            if old and all(torch.equal(rotations[k].cos[:prefix], before[k].cos[:prefix]) for k in rotations):
+                self._shared.copy_from(old, 0, prefix)
+                return
+            for begin in range(0, prefix, self.tuning.pass_rows):
+                end = min(prefix, begin + self.tuning.pass_rows)
+                self._submit(self._filling(sequence[:end], begin, np.arange(0)))
         except BaseException:
-            self._shared = []
+            self._shared = None
             raise
 
-    def _fill(self, sequence: Tensor, begin: int, wanted: int) -> Tensor:
-        """Runs sequence[begin:] into the shared cache. Returns the last `wanted` final states."""
-        rows = len(sequence) - begin
+    def _filling(self, sequence: Tensor, begin: int, wanted: Ints) -> Pass:
+        """The pass that runs sequence[begin:] into the shared cache."""
+        assert self._shared is not None
         span = torch.from_numpy(np.array([[0, begin, begin, len(sequence), begin, 0]]))
-        plan = self.decoder.ops.pack_rows(sequence[None], span, 0, rows)
-        last = torch.arange(rows - wanted, rows, device="cpu")
-        return self.decoder.run(plan, last, self._shared, self._shared, self._rotations)
+        plan = self.decoder.ops.pack_rows(sequence[None], span, 0, len(sequence) - begin)
+        return Pass(plan, wanted, self._shared, self._shared, self._rotations)

@@ -1,10 +1,13 @@
 """Bookkeeping for a step, free of tensors: which candidates run together, and in which stages."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from flashgcg.engine.architectures import Architecture
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -13,6 +16,20 @@ Floats = NDArray[np.float32]
 _FURTHER_LEADS = np.array([0.5, 1.0, 2.0])
 # Resuming a candidate reads its keys and values back from memory, which costs about this many rows.
 _RESUME_ROWS = 0.4
+# Stages save about a twentieth of the rows, and they and the pilot add about two passes.
+_PILOT_PAYS_FROM_PASSES = 40
+
+
+class _Rates(NamedTuple):
+    """Rough figures for a kind of device, in seconds and for one layer."""
+
+    flop: float
+    row: float  # besides its products
+    launches: float
+
+
+_CPU_RATES = _Rates(flop=1 / 400e9, row=0.5e-6, launches=90e-6)
+_GPU_RATES = _Rates(flop=1 / 550e12, row=0.01e-6, launches=200e-6)
 
 
 @dataclass(frozen=True)
@@ -23,16 +40,31 @@ class Tuning:
     bound_head: bool = True
     bound_target: bool = True
     pass_rows: int = 2048  # enough to pay for packing the weights, few enough to stay in L3
-    pass_cost_rows: int = 48  # what one more pass costs, in rows
+    pass_cost_rows: int = 48  # what one more pass costs, in rows: reading the weights, and launching
     head_tokens: int = 1024  # the part of the vocabulary that bounds a token's loss
     pilot: int = 32  # candidates that run whole, to give a first bound and choose the stages
+    min_pilot_rows: int = 0  # with fewer rows in all, there is no pilot and there are no stages
     first_finalists: int = 2
+    graphs: bool = True
 
     @staticmethod
     def for_device(device_type: str) -> "Tuning":
         if device_type == "cpu":
             return Tuning()
-        return Tuning(pass_rows=16384, pass_cost_rows=512, first_finalists=16)
+        return Tuning(pass_rows=16384, pass_cost_rows=256, first_finalists=16)
+
+    @staticmethod
+    def for_model(model: "Architecture") -> "Tuning":
+        """A small model's rows are cheap, so launching a pass costs as much as many of them."""
+        tuning, rates = (
+            Tuning.for_device(model.device.type),
+            _CPU_RATES if model.device.type == "cpu" else _GPU_RATES,
+        )
+        cost = tuning.pass_cost_rows + int(rates.launches / (rates.row + model.layer_flops * rates.flop))
+        rows = max(tuning.pass_rows, 16 * cost)
+        return replace(
+            tuning, pass_rows=rows, pass_cost_rows=cost, min_pilot_rows=_PILOT_PAYS_FROM_PASSES * cost
+        )
 
 
 def batches(sizes: Ints, limit: int) -> list[slice]:

@@ -1,22 +1,29 @@
 """The engine's public face."""
 
 import math
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from flashgcg.engine import lockstep
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
 from flashgcg.engine.generic import GenericPath
 from flashgcg.engine.gradient import TokenGradient
 from flashgcg.engine.memory import MEGABYTE, MemoryBudget, default_budget
 from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.screen import DEFAULT_WINDOW
 from flashgcg.engine.selection import select_path
 from flashgcg.engine.tokens import Loss, TokenLayout
-from flashgcg.errors import InputError
+from flashgcg.engine.weights import WeightsStamp
+from flashgcg.errors import InputError, SearchWarning
 from flashgcg.flops.counting import flop_phase
-from flashgcg.settings import BACKENDS, require_choice, require_positive_or_none
+from flashgcg.settings import BACKENDS, require_choice, require_integer, require_positive_or_none
 
 T = TypeVar("T")
 
@@ -40,29 +47,46 @@ class Engine:
         self.forward, self.job = forward, job
         size = int(memory_mb * MEGABYTE) if memory_mb else default_budget(forward.model, forward.device)
         self.budget = MemoryBudget(size, forward.device)
-        generic = GenericPath(forward, job, self.budget)
-        self._gradient = TokenGradient(forward, generic, job)
-        tuning = tuning or Tuning.for_device(forward.device.type)
-        self._generic = generic
+        self._gradient = TokenGradient(forward, job)
+        self._modules = list(forward.model.modules())
+        self._warned = False
         self.phase: str | None = None  # takes the place of every phase below, as for a draft model
-        with evaluating(forward.model, forward.device), flop_phase("self-check"):
+        with evaluating(forward.model, forward.device, self._modules):
+            generic = GenericPath(forward, job, self.budget)
             self.path = select_path(backend, forward, generic, job, self.budget, tuning)
 
-    def prefill(self, base: Tensor) -> None:
-        """Fills now the caches that the first gradient would, so that every step is billed alike."""
-        self._run("prefill", lambda: self._generic.cache_for(self.job.bodies(base[None])))
+    def prefill(self, base: Tensor, gradients: bool = True) -> None:
+        """Fills now what the first step would, so that every step is billed alike."""
+        self._run("prefill", lambda: self.path.prefill(base, gradients))
 
     def logits(self, base: Tensor) -> Tensor:
         return self._run("candidates", lambda: self.path.logits(base))
 
     def gradient(self, base: Tensor, loss: Loss | None = None) -> Tensor:
-        return self._run("gradient", lambda: self._gradient(base, self.path.ops, loss))
+        return self._run(
+            "gradient", lambda: self._gradient(self.path.input_gradient(base, loss), self.path.ops)
+        )
 
     def ranked_gradient(
         self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None
     ) -> tuple[Tensor, Tensor]:
         """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
-        return self._run("gradient", lambda: self._gradient.ranked(base, self.path.ops, banned, k, loss))
+        path = self.path
+        return self._run(
+            "gradient", lambda: self._gradient.ranked(path.input_gradient(base, loss), path.ops, banned, k)
+        )
+
+    def has_screen(self) -> bool:
+        """Says so, once, if it has none."""
+        if self.path.name == "generic" and not self._warned:
+            self._warned = True
+            message = "This model's generic path has no screen, so every candidate is scored in full."
+            warnings.warn(message, SearchWarning, stacklevel=3)
+        return self.path.name != "generic"
+
+    def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None = None) -> Tensor:
+        """Estimates of the losses from `window` rows at each change, on the host."""
+        return self._run("candidates", lambda: self.path.screen(base, candidates, window, loss))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """The indices of the first of each distinct row, and each row's place among those."""
@@ -84,7 +108,11 @@ class Engine:
         return index, loss
 
     def _run(self, phase: str, work: Callable[[], T]) -> T:
-        with evaluating(self.forward.model, self.forward.device), flop_phase(self.phase or phase):
+        lockstep.check_cancelled()
+        with (
+            evaluating(self.forward.model, self.forward.device, self._modules),
+            flop_phase(self.phase or phase),
+        ):
             return self.budget.run(work)
 
 
@@ -92,7 +120,7 @@ class Scorer:
     """The mean cross-entropy of a target after prefix + suffix + tail, for many suffixes.
 
     The ids are 1-D; prefix and tail may be empty. The model's weights are borrowed and the prefix is
-    cached, so make a new Scorer after changing or moving the model. Use one Scorer from one thread.
+    cached. If the model is trained or moved, the next call sets up again. Threads take turns.
     """
 
     def __init__(
@@ -117,7 +145,8 @@ class Scorer:
         if not len(job.target):
             raise InputError("The target is empty. Give at least one token id in target_ids.")
         require_fits(job.length(1), context_length(self._forward.config))
-        self._engine = Engine(self._forward, job, backend, memory_mb)
+        self._settings, self._lock = (backend, memory_mb), threading.RLock()
+        self._engine, self._stamp = Engine(self._forward, job, backend, memory_mb), WeightsStamp(model)
 
     @property
     def backend(self) -> str:
@@ -126,24 +155,54 @@ class Scorer:
 
     def losses(self, base: Tensor, candidates: Tensor) -> Tensor:
         """Float32 [B] for candidates [B, S]. The more each starts like base [S], the less work it takes."""
+        with self._current_engine() as engine:
+            return self._for_distinct(base, candidates, engine.losses)
+
+    def screen(self, base: Tensor, candidates: Tensor, *, window: int = DEFAULT_WINDOW) -> Tensor:
+        """Float32 [B]: an estimate of each of `losses`, good for ranking, at a small part of the work.
+
+        A candidate runs only `window` rows from each token in which it differs from base. The estimate is
+        exact where those reach the end. On the generic path it is the loss itself, with a `SearchWarning`.
+        """
+        require_integer("window", window, 1, 10**9)
+        with self._current_engine() as engine:
+            engine.has_screen()
+            return self._for_distinct(base, candidates, partial(engine.screen, window=int(window)))
+
+    def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
+        """The index and loss of the lowest of `losses`, found with less work. NaN never wins."""
+        with self._current_engine() as engine:
+            base, candidates = self._batch(base, candidates)
+            if not len(candidates):
+                raise InputError("There are no candidates to choose from. Give at least one.")
+            firsts, _ = engine.distinct(candidates)
+            index, loss = engine.best(base, candidates[firsts])
+            return int(firsts[index]), loss
+
+    def gradient(self, base: Tensor) -> Tensor:
+        """Float32 [S, V]: the gradient of base's loss to its one-hot encoding."""
+        with self._current_engine() as engine:
+            return engine.gradient(self._base(base))
+
+    @contextmanager
+    def _current_engine(self) -> Iterator[Engine]:
+        with self._lock:
+            if not self._stamp.is_current():
+                forward, old = Forward(self._forward.model), self._engine.job
+                with torch.inference_mode(False):
+                    job = TokenLayout(*(ids.to(forward.device) for ids in (old.prefix, old.tail, old.target)))
+                self._forward, self._engine = forward, Engine(forward, job, *self._settings)
+                self._stamp = WeightsStamp(forward.model)
+            yield self._engine
+
+    def _for_distinct(
+        self, base: Tensor, candidates: Tensor, score: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         base, candidates = self._batch(base, candidates)
         if not len(candidates):
             return torch.zeros(0, dtype=torch.float32, device=base.device)
         firsts, places = self._engine.distinct(candidates)
-        return self._engine.losses(base, candidates[firsts])[places]
-
-    def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
-        """The index and loss of the lowest of `losses`, found with less work. NaN never wins."""
-        base, candidates = self._batch(base, candidates)
-        if not len(candidates):
-            raise InputError("There are no candidates to choose from. Give at least one.")
-        firsts, _ = self._engine.distinct(candidates)
-        index, loss = self._engine.best(base, candidates[firsts])
-        return int(firsts[index]), loss
-
-    def gradient(self, base: Tensor) -> Tensor:
-        """Float32 [S, V]: the gradient of base's loss to its one-hot encoding."""
-        return self._engine.gradient(self._base(base))
+        return score(base, candidates[firsts]).to(base.device)[places]
 
     def _ids(self, name: str, ids: Any, dimensions: int) -> Tensor:
         remedy = f"Pass a {dimensions}-D tensor of token ids."

@@ -1,26 +1,54 @@
 """Chooses the fastest path that agrees with the model's own forward pass."""
 
 import warnings
-from functools import cache, partial
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from flashgcg.engine import lockstep
 from flashgcg.engine.architectures import Architecture, read_architecture, unpacked_reason
 from flashgcg.engine.checks import logits_mismatch, losses_mismatch, probe_suffixes
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward, unwrap
 from flashgcg.engine.generic import GenericPath
 from flashgcg.engine.guard import GuardedPath, ScoringBackend
-from flashgcg.engine.kernel_checks import checked_gpu_ops
+from flashgcg.engine.kernel_checks import checked_gpu_ops, require_gradients_agree
 from flashgcg.engine.memory import MemoryBudget
 from flashgcg.engine.packed import PackedPath
 from flashgcg.engine.runner import PackedRunner
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.tokens import TokenLayout, token_losses
+from flashgcg.engine.weights import structure
 from flashgcg.errors import BackendError, FallbackWarning, InputError, first_line
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.backends import backends_for, load_ops
+from flashgcg.ops.reference import ReferenceOps
+
+# For a model: the operations that passed, by back end and by what the model looked like then.
+Passed = WeakKeyDictionary[nn.Module, dict[Hashable, ReferenceOps]]
+
+_passed_here: ContextVar[Passed | None] = ContextVar("passed", default=None)
+_gpu_kernels_passed: Passed = WeakKeyDictionary()
+
+
+@contextmanager
+def checking_once(passed: Passed | None = None) -> Iterator[None]:
+    """Inside, only a model's first search runs the self-check. Pass the same `passed` to go on later."""
+    outer = _passed_here.get()
+    token = _passed_here.set(next((each for each in (passed, outer) if each is not None), Passed()))
+    try:
+        yield
+    finally:
+        _passed_here.reset(token)
+
+
+def checks_are_shared() -> bool:
+    return _passed_here.get() is not None
 
 
 def _require_agreement(
@@ -37,62 +65,79 @@ def _require_agreement(
         raise BackendError(mismatch)
 
 
+def _checked_kernels(name: str, model: nn.Module, packed: Architecture) -> ReferenceOps:
+    ops = load_ops(name, packed.device, packed.dtype)
+    if name == "native":
+        require_gradients_agree(ops, packed)
+    if name != "triton":
+        return ops
+    passed, key = _gpu_kernels_passed.setdefault(model, {}), (packed.device, packed.dtype)
+    if key not in passed:
+        passed[key] = checked_gpu_ops(ops, packed)
+    return passed[key]
+
+
 def select_path(
     backend: str,
     forward: Forward,
     generic: GenericPath,
     job: TokenLayout,
     budget: MemoryBudget,
-    tuning: Tuning,
+    tuning: Tuning | None,
 ) -> ScoringBackend:
     model = unwrap(forward.model)
     if backend == "generic" or (backend == "auto" and unpacked_reason(model)):
         return generic
 
-    @cache
-    def architecture() -> Architecture:
-        return read_architecture(model)
+    def own_logits(suffixes: Tensor) -> Tensor:
+        bodies = job.bodies(suffixes)
+        size = budget.chunk(generic.candidate_bytes(bodies.shape[1], cached=False), len(bodies))
+        return torch.cat([generic.plain_logits(rows) for rows in bodies.split(size)])
 
-    @cache
-    def own_logits() -> Tensor:
-        return budget.run(
-            lambda: torch.cat([generic.plain_logits(row) for row in job.bodies(probes).split(1)])
+    def checked(name: str) -> PackedPath:
+        packed, shared = read_architecture(model), _passed_here.get()
+        passed = {} if shared is None else shared.setdefault(model, {})
+        key = (name, shared is not None and structure(forward.model))
+        ops = passed.get(key) or budget.run(partial(_checked_kernels, name, model, packed))
+        new_runner = partial(
+            PackedRunner, Decoder(packed, ops), job, budget, tuning or Tuning.for_model(packed)
         )
+        runner = tested = new_runner()
+        if key not in passed:
+            if shared is not None:  # the search that runs the check is to be billed as the others are
+                tested = new_runner()
+                tested.prefill_phase = "self-check"
+            with lockstep.alone():  # or every search that waits behind this one would check too
+                probes = probe_suffixes(forward, job)
+                expected = budget.run(partial(own_logits, probes))
+                budget.run(
+                    lambda: _require_agreement(PackedPath(tested), probes, expected, job, forward.dtype)
+                )
+            passed[key] = ops
+        return PackedPath(runner)
 
-    def checked(name: str) -> ScoringBackend:
-        packed, ops = architecture(), load_ops(name, forward.device, forward.dtype)
-        if name == "triton":
-            ops = budget.run(partial(checked_gpu_ops, ops, packed))
-        path = PackedPath(PackedRunner(Decoder(packed, ops), job, budget, tuning))
-        expected = own_logits()
-        budget.run(lambda: _require_agreement(path, probes, expected, job, forward.dtype))
-        return path
-
-    def give_up(name: str, error: Exception) -> None:
+    def give_up(name: str, error: Exception) -> ScoringBackend:
         if isinstance(error, InputError) and not isinstance(error, BackendError):
             raise error
         problem = f"The {name} back end cannot run this model: {first_line(error)}."
         if backend != "auto":
             raise BackendError(f"{problem} Use backend='auto'.") from error
         warnings.warn(f"{problem} Taking a slower path.", FallbackWarning, stacklevel=5)
-
-    def fall_back(names: list[str], error: Exception) -> ScoringBackend:
-        give_up(names[0], error)
-        budget.release()
-        with flop_phase("self-check"):
-            return first_working(names[1:])
-
-    def first_working(names: list[str]) -> ScoringBackend:
-        for at, name in enumerate(names):
-            try:
-                path = checked(name)
-            except Exception as error:
-                give_up(name, error)
-                continue
-            if name == "triton":
-                return GuardedPath(path, job, forward.dtype, partial(fall_back, names[at:]))
-            return path
         return generic
 
-    probes = probe_suffixes(forward, job)
-    return first_working(backends_for(forward.device, forward.dtype) if backend == "auto" else [backend])
+    def fall_back(error: Exception) -> ScoringBackend:
+        slower = give_up("triton", error)
+        budget.release()
+        return slower
+
+    for name in backends_for(forward.device, forward.dtype) if backend == "auto" else [backend]:
+        try:
+            with flop_phase("self-check"):
+                path = checked(name)
+        except Exception as error:
+            give_up(name, error)
+            continue
+        if name == "triton":
+            return GuardedPath(path, job, forward.dtype, lambda each: own_logits(each[None])[0], fall_back)
+        return path
+    return generic

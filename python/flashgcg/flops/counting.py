@@ -7,11 +7,18 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from flashgcg.errors import InputError
 from flashgcg.flops.ledger import Key, Kind, Ledger, UnknownOperatorError
 from flashgcg.flops.operators import classify
+from flashgcg.flops.tally import Account, Shares, Tally
 
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -38,6 +45,8 @@ class Recorder(TorchDispatchMode):
         self.strict = 0  # how many of them are
         self.phase = "other"
         self.watcher: Watcher | None = None
+        self.tally: Tally | None = None  # takes the launches in the ledgers' place
+        self.paused = False  # off the dispatcher, during a pass that reports its own launches
         self._lock = threading.Lock()
 
     def record(self, name: str, kind: Kind, arguments: Sequence[Any], flops: int) -> None:
@@ -45,8 +54,11 @@ class Recorder(TorchDispatchMode):
         dtype = _DTYPE_NAMES.get(tensors[0].dtype) if tensors else None
         key = Key(name, kind, self.phase, dtype, tuple([tuple(tensor.shape) for tensor in tensors]))
         with self._lock:
-            for ledger in self.ledgers:
-                ledger._add(key, flops)
+            if self.tally:
+                self.tally.add(key, flops)
+            else:
+                for ledger in self.ledgers:
+                    ledger._add(key, flops)
         if self.watcher:
             self.watcher.end(name, kind, flops)
 
@@ -90,17 +102,105 @@ _thread = _ThreadState()
 
 
 def recorder() -> Recorder:
-    return _thread.recorder
+    """This thread's, or on one of autograd's threads that of the thread whose backward pass it runs."""
+    own = _thread.recorder
+    if own.ledgers or not torch._C._len_torch_dispatch_stack():
+        return own
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), own)
 
 
 def launch(name: str, kind: Kind, arguments: Sequence[Any], kernel: Callable[[], int | None]) -> None:
     """Runs a kernel that torch does not dispatch. It returns the FLOPs that it did, if it has any."""
-    active = _thread.recorder
+    active = recorder()
     if active.watcher:
         active.watcher.begin()
     flops = kernel()
     if active.ledgers:
         active.record(name, kind, arguments, flops or 0)
+
+
+def launch_product(name: str, product: Callable[..., Tensor], *operands: Tensor, depth: int) -> Tensor:
+    """Runs one of torch's matrix products, and reports it if the dispatcher is not watched."""
+    active = _thread.recorder
+    if not active.paused:
+        return product(*operands)
+    if active.watcher:
+        active.watcher.begin()
+    result = product(*operands)
+    active.record(name, "counted", operands, 2 * result.numel() * depth)
+    return result
+
+
+@contextmanager
+def self_reported(enabled: bool = True) -> Iterator[None]:
+    """Takes the recorder off the dispatcher, where it costs some 10 µs an operator.
+
+    The code inside has to send every product through `launch` or `launch_product`, and to run what it did not
+    write, such as a model's module or a user's loss, under `watched`.
+    """
+    active = _thread.recorder
+    if not enabled or not active.ledgers or _get_current_dispatch_mode() is not active:
+        yield
+        return
+    _pop_mode()
+    active.paused = True
+    try:
+        yield
+    finally:
+        active.paused = False
+        _push_mode(active)
+
+
+@contextmanager
+def watched(enabled: bool = True) -> Iterator[None]:
+    """Undoes `self_reported` for a while."""
+    active = _thread.recorder
+    if not enabled or not active.paused:
+        yield
+        return
+    _push_mode(active)
+    active.paused = False
+    try:
+        yield
+    finally:
+        active.paused = True
+        _pop_mode()
+
+
+def account() -> Account:
+    active = _thread.recorder
+    return Account(tuple(active.ledgers), active.phase)
+
+
+@contextmanager
+def tallying() -> Iterator[Tally]:
+    """Keeps this thread's launches out of its ledgers, for `Tally.book` to enter later."""
+    active, tally = _thread.recorder, Tally()
+    with ExitStack() as stack:
+        if not active.ledgers:
+            stack.enter_context(count_flops())
+        outer, active.tally = active.tally, tally
+        try:
+            yield tally
+        finally:
+            active.tally = outer
+
+
+def divide(shares: Shares | None) -> None:
+    """In a pass that several searches share: how the work of the next launches divides among them."""
+    if tally := _thread.recorder.tally:
+        tally.shares = shares
+
+
+@contextmanager
+def billed_to(payer: Account, strict: bool = False) -> Iterator[None]:
+    """On a new thread: its work enters the ledgers of the thread that it works for."""
+    active = _thread.recorder
+    with ExitStack() as stack:
+        stack.enter_context(flop_phase(payer.phase))
+        for ledger in payer.ledgers:
+            stack.enter_context(_feeding(active, ledger, strict))
+        yield
 
 
 class _Uncompiled:
@@ -135,14 +235,19 @@ def count_flops(*, strict: bool = False) -> Iterator[Ledger]:
 
     Ledgers nest, and each gets everything inside it. With `strict`, an unknown operator raises.
     """
-    active, ledger = recorder(), Ledger()
+    with _feeding(_thread.recorder, ledger := Ledger(), strict):
+        yield ledger
+
+
+@contextmanager
+def _feeding(active: Recorder, ledger: Ledger, strict: bool) -> Iterator[None]:
     if not active.ledgers:
         _uncompiled.begin()
         _push_mode(active)  # `with active` would also set process-wide flags, which threads leave stale
     active.ledgers.append(ledger)
     active.strict += strict
     try:
-        yield ledger
+        yield
     finally:
         active.strict -= strict
         active.ledgers.remove(ledger)

@@ -45,13 +45,13 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[Key, list[int]] = {}  # calls, FLOPs
 
-    def _add(self, key: Key, flops: int) -> None:
+    def _add(self, key: Key, flops: int, calls: int = 1) -> None:
         entry = self._entries.get(key)
         if entry is None:
             if len(self._entries) >= MAX_ENTRIES:
                 key = key._replace(shapes=None)
             entry = self._entries.setdefault(key, [0, 0])
-        entry[0] += 1
+        entry[0] += calls
         entry[1] += flops
 
     @property

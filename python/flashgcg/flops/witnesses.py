@@ -117,6 +117,8 @@ _SPAN = "flashgcg span "
 _PRODUCT_KERNEL = re.compile(
     r"gemm|gemv|nvjet|xmma|cutlass|fmha|flash_(fwd|bwd)|sdpa|conv(?!ert)|matmul", re.I
 )
+# Copies, torch's own kernels, which our passes run unwatched, and our CUDA extension's.
+_HARMLESS_KERNEL = re.compile(r"^Mem(cpy|set)|at::native::|at_cuda_detail::cub::|flashgcg::")
 
 
 def kernels_by_span(events: Iterable[Any]) -> Iterator[tuple[int, Sighting]]:
@@ -135,8 +137,9 @@ def kernels_by_span(events: Iterable[Any]) -> Iterator[tuple[int, Sighting]]:
                 unclaimed[kernel.name] = unclaimed.get(kernel.name, 0) - 1
                 yield int(owner.name.removeprefix(_SPAN)), _kernel_sighting(kernel.name)
     for name, launches in unclaimed.items():
-        # Nothing vouches for these, so anything but a plain copy could be a product.
-        yield from [(0, Sighting(name, not name.startswith(("Memcpy", "Memset")), None))] * launches
+        # Nothing vouches for these, so any but those known to be harmless could be a product.
+        is_product = bool(_PRODUCT_KERNEL.search(name)) or not _HARMLESS_KERNEL.search(name)
+        yield from [(0, Sighting(name, is_product, None))] * launches
 
 
 def _kernel_sighting(name: str) -> Sighting:

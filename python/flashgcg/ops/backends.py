@@ -19,12 +19,10 @@ def _triton_compiles_for(device: torch.device) -> bool:
 
 
 def backends_for(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The packed back ends that are meant to work there, fastest first."""
+    """The packed back ends that `auto` tries there. `reference` is not one: `generic` is faster."""
     if device.type == "cpu" and dtype in _NATIVE_DTYPES:
-        return ["native", "reference"]
-    if dtype in _TRITON_DTYPES and _triton_compiles_for(device):
-        return ["triton", "reference"]
-    return ["reference"]
+        return ["native"]
+    return ["triton"] if dtype in _TRITON_DTYPES and _triton_compiles_for(device) else []
 
 
 def has_cuda_extension() -> bool:

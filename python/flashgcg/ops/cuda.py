@@ -11,7 +11,7 @@ from torch import Tensor
 from flashgcg.flops.counting import launch
 from flashgcg.ops import _cuda, tiles
 from flashgcg.ops.buffers import as_matrix, upload
-from flashgcg.ops.operands import Plan, kernel_kind
+from flashgcg.ops.operands import PLAN_LINES, Plan, kernel_kind
 from flashgcg.ops.triton import TritonOps
 
 _HOST = (-1, 0)
@@ -52,6 +52,6 @@ class CudaOps(TritonOps):
         return out
 
     def _pack(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
-        lines = self._empty(5, rows, dtype=torch.int64)
+        lines = self._empty(PLAN_LINES, rows, dtype=torch.int64)
         self._call("pack_rows", tokens, upload(spans, self.device), origin, lines)
         return Plan(lines)

@@ -1,6 +1,7 @@
 """The operations on the C++ extension. Importing this fails when the extension was not built."""
 
 import os
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,12 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashgcg.errors import InputError
-from flashgcg.flops.counting import launch
+from flashgcg.flops.counting import launch, recorder
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from flashgcg.ops import _cpu
 from flashgcg.ops.buffers import as_matrix, empty
-from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation, kernel_kind
+from flashgcg.ops.operands import (
+    PLAN_LINES,
+    Activation,
+    Attention,
+    KeyValues,
+    Linear,
+    Norm,
+    Plan,
+    Sensitivity,
+    Turn,
+    Windows,
+    kernel_kind,
+)
 from flashgcg.ops.reference import ReferenceOps
 
 _NO_NORM = (None, 0.0)
@@ -40,18 +53,40 @@ def chosen_instruction_set() -> str:
     return chosen
 
 
+def _unpacked(turn: Turn) -> tuple[Tensor, Tensor, Tensor, int]:
+    return turn.positions, *turn.rotation, turn.head_size
+
+
 class NativeOps(ReferenceOps):
     name = "native"
+    reports_launches = True
 
     def __init__(self, instruction_set: str | None = None, own_products: bool | None = None) -> None:
         self.instruction_set = instruction_set or chosen_instruction_set()
         self._own_products = own_products
         self._has_amx = _cpu.has_amx()
 
-    def _launch(self, kernel: str, *arguments: Any) -> None:
+    def _launch(self, kernel: str, *arguments: Any, products: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        """`products` are the pairs of matrices that the kernel multiplies, for an audit."""
         run = getattr(_launcher(self.instruction_set, torch.get_num_threads()), kernel)
-        plain = [as_matrix(a) if isinstance(a, Tensor) else a for a in arguments]
-        launch(f"native::{kernel}", kernel_kind(kernel), arguments, lambda: run(*plain))
+        plain, tensors = [], []
+        for each in arguments:
+            if isinstance(each, Tensor):
+                tensors.append(each)
+                each = as_matrix(each)
+            elif type(each) is list:
+                tensors += each
+                each = [None if part is None else as_matrix(part) for part in each]
+            plain.append(each)
+
+        def start() -> int | None:
+            # An audit's witness sees only libraries, so the library repeats each product for it to size.
+            for left, right in products if recorder().watcher else ():
+                with torch._C._DisableTorchDispatch():
+                    torch.mm(left.float(), right.float())
+            return run(*plain)
+
+        launch(f"native::{kernel}", kernel_kind(kernel), tensors, start)
 
     def _multiplies(self, dtype: torch.dtype) -> bool:
         """Whether our products run. AMX and other makers' vector units are left to torch's libraries."""
@@ -60,12 +95,38 @@ class NativeOps(ReferenceOps):
         return self.instruction_set != "portable" and not (self._has_amx and dtype == torch.bfloat16)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        if not self._multiplies(x.dtype):
-            padded = F.pad(x, (0, 0, 0, -len(x) % _LIBRARY_ROW_MULTIPLE))
-            return super().linear(padded, linear)[: len(x)]
-        out = empty(x.shape[0], linear.weight.shape[0], dtype=x.dtype)
-        self._launch("linear", x, *linear, out)
+        if self._multiplies(x.dtype):
+            return self.linears(x, [linear])[0]
+        padded = F.pad(x, (0, 0, 0, -len(x) % _LIBRARY_ROW_MULTIPLE))
+        return super().linear(padded, linear)[: len(x)]
+
+    def linears(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        return (
+            self._linears(x, linears, x.dtype) if self._multiplies(x.dtype) else super().linears(x, linears)
+        )
+
+    def _linears(self, x: Tensor, linears: Sequence[Linear], dtype: torch.dtype) -> list[Tensor]:
+        outs = [empty(x.shape[0], each.weight.shape[0], dtype=dtype) for each in linears]
+        weights, biases = [each.weight for each in linears], [each.bias for each in linears]
+        self._launch("linear", x, weights, biases, outs, products=((x, each.T) for each in weights))
+        return outs
+
+    def linear_backward(self, gradients: Sequence[Tensor], linears: Sequence[Linear]) -> Tensor:
+        if not self._multiplies(gradients[0].dtype):
+            return super().linear_backward(gradients, linears)
+        out = empty(gradients[0].shape[0], linears[0].weight.shape[1], dtype=gradients[0].dtype)
+        weights = [each.weight for each in linears]
+        self._launch(
+            "linear_backward", out, list(gradients), weights, products=zip(gradients, weights, strict=True)
+        )
         return out
+
+    def gated_activation_backward(
+        self, gradient: Tensor, gate: Tensor, up: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        outs = empty(*up.shape, dtype=up.dtype), empty(*up.shape, dtype=up.dtype)
+        self._launch("gated_activation_backward", gradient, gate, up, activation, *outs)
+        return outs
 
     def gated_activation(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = empty(*up.shape, dtype=up.dtype)
@@ -76,7 +137,15 @@ class NativeOps(ReferenceOps):
         if not self._multiplies(x.dtype):
             return super().gated_linear(x, gate, up, activation)
         out = empty(x.shape[0], up.weight.shape[0], dtype=x.dtype)
-        self._launch("gated_linear", x, *gate, *up, activation, out)
+        self._launch(
+            "gated_linear",
+            x,
+            *gate,
+            *up,
+            activation,
+            out,
+            products=((x, each.weight.T) for each in (gate, up)),
+        )
         return out
 
     def add_norm(
@@ -91,28 +160,80 @@ class NativeOps(ReferenceOps):
         self._launch("add_norm", residual, update, *(update_norm or _NO_NORM), *norm, out)
         return out
 
-    def rotary(
-        self, x: Tensor, positions: Tensor, rotation: Rotation, head_size: int, norm: Norm | None
-    ) -> None:
-        self._launch("rotary", x, positions, *rotation, head_size, *(norm or _NO_NORM))
+    def add_norm_backward(
+        self,
+        total: Tensor,
+        gradient: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        update: Tensor | None,
+        update_norm: Norm | None,
+    ) -> Tensor:
+        out = empty(*gradient.shape, dtype=gradient.dtype)
+        self._launch(
+            "add_norm_backward", total, gradient, residual, *norm, update, *(update_norm or _NO_NORM), out
+        )
+        return out
 
-    def scatter_rows(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
-        self._launch("scatter_rows", x, slots, out)
+    def rotary(self, x: Tensor, turn: Turn, norm: Norm | None) -> None:
+        self._launch("rotary", x, *_unpacked(turn), *(norm or _NO_NORM))
+
+    def rotary_backward(self, gradient: Tensor, x: Tensor | None, turn: Turn, norm: Norm | None) -> None:
+        self._launch("rotary_backward", gradient, x, *_unpacked(turn), *(norm or _NO_NORM))
+
+    def rotate_and_cache(
+        self,
+        queries: Tensor | None,
+        new: KeyValues,
+        turn: Turn,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        slots: Tensor,
+        cache: KeyValues,
+    ) -> None:
+        norms = (*(key_norm or _NO_NORM), *(query_norm or _NO_NORM))
+        self._launch("rotate_and_cache", *new, queries, *_unpacked(turn), *norms, slots, *cache)
 
     def attention(
         self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
     ) -> Tensor:
         out = empty(*queries.shape, dtype=queries.dtype)
-        size, scale, window, softcap = attention
-        self._launch(
-            "attention", queries, *shared, *own, plan.lines, size, window or 0, scale, softcap or 0, out
-        )
+        self._launch("attention", queries, *shared, *own, plan.lines, attention, out)
         return out
 
+    def attention_backward(
+        self, gradient: Tensor, queries: Tensor, cache: KeyValues, plan: Plan, attention: Attention
+    ) -> tuple[Tensor, KeyValues, Tensor]:
+        rows, width = queries.shape
+        to_queries = empty(rows, width, dtype=queries.dtype)
+        others = KeyValues(*(empty(rows, each.shape[1], dtype=queries.dtype) for each in cache))
+        statistics = empty(rows, 2 * width // attention.head_size, dtype=torch.float32)
+        self._launch(
+            "attention_backward",
+            gradient,
+            queries,
+            *cache,
+            plan.lines,
+            attention,
+            to_queries,
+            *others,
+            statistics,
+        )
+        return to_queries, others, statistics
+
+    def screen(
+        self,
+        base: Sensitivity,
+        shared: KeyValues,
+        own: KeyValues,
+        windows: Windows,
+        attention: Attention,
+        changes: Tensor,
+    ) -> None:
+        self._launch("screen", *base, *shared, *own, windows.lines, attention, changes)
+
     def logits(self, x: Tensor, head: Linear) -> Tensor:
-        out = empty(x.shape[0], head.weight.shape[0], dtype=torch.float32)
-        self._launch("linear", x, *head, out)
-        return out
+        return self._linears(x, [head], torch.float32)[0]
 
     def head_losses(self, x: Tensor, head: Linear, targets: Tensor, softcap: float | None) -> Tensor:
         out = empty(x.shape[0], 1, dtype=torch.float32)
@@ -142,6 +263,6 @@ class NativeOps(ReferenceOps):
         return out
 
     def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
-        lines = empty(5, rows, dtype=torch.int64)
+        lines = empty(PLAN_LINES, rows, dtype=torch.int64)
         self._launch("pack_rows", tokens, spans, origin, lines)
         return Plan(lines)

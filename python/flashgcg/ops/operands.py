@@ -9,16 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flashgcg.flops.ledger import Kind
-from flashgcg.ops.buffers import upload
 
 Activation = Literal["silu", "gelu_tanh"]
 
 
+# In the screen: the most that a new score may pass the old log-sum-exp by, so that its exponential is finite,
+# and the least attention that a row leaves outside a window, so that rounding is not divided by nothing.
+LARGEST_EXCESS = 60.0
+LEAST_REST = 1e-5
+
+PLAN_LINES = 6
+_COUNTED = {"linear", "gated_linear", "linear_backward", "logits", "ranked_logits", "head_losses"}
+_COUNTED |= {"attention", "attention_backward", "screen"}
+
+
 def kernel_kind(kernel: str) -> Kind:
     """How a ledger classes one of our own kernels."""
-    if kernel in ("linear", "gated_linear", "logits", "ranked_logits", "head_losses", "attention"):
-        return "counted"
-    return "movement" if kernel in ("scatter_rows", "pack_rows") else "arithmetic"
+    return "counted" if kernel in _COUNTED else "movement" if kernel == "pack_rows" else "arithmetic"
 
 
 class Linear(NamedTuple):
@@ -36,6 +43,14 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
+class Turn(NamedTuple):
+    """Rotary embedding as one layer applies it to the rows of a pass."""
+
+    positions: Tensor  # each row's place in the tables
+    rotation: Rotation
+    head_size: int
+
+
 class Attention(NamedTuple):
     head_size: int
     scale: float
@@ -46,6 +61,30 @@ class Attention(NamedTuple):
 class KeyValues(NamedTuple):
     keys: Tensor  # [slots, key heads * head size]
     values: Tensor
+
+
+class Sensitivity(NamedTuple):
+    """How the loss depends on one layer's attention in the base's rows: what the screen needs."""
+
+    queries: Tensor  # [rows, heads * head size], rotated
+    gradients: Tensor  # the same shape: the loss's gradient to attention's output
+    statistics: Tensor  # float32 [rows, 2 * heads]: each head's log-sum-exp, then its gradient · output
+
+
+class Windows(NamedTuple):
+    """Runs of rows that the screen lets stand in for the base's rows at the same positions.
+
+    The five lines are: a window's first slot in the own cache; its length; the base's slot for that position
+    in the shared cache; the row of `Sensitivity` that follows the window; and the end of that base's rows.
+    """
+
+    lines: Tensor  # int64 [5, windows], in the order of WindowLine in csrc/core/candidates.h
+    host_lines: NDArray[np.int64]
+
+    def pairs(self, window: int | None) -> NDArray[np.int64]:
+        """For each window: its rows times the later rows that can see any of them."""
+        _, length, _, later, end = self.host_lines
+        return np.asarray(length * np.minimum(end - later, (window or 2**31) - 1))
 
 
 class Block(NamedTuple):
@@ -60,12 +99,14 @@ class Block(NamedTuple):
 class Plan:
     """The packed rows of one pass through the layers. It is built once and every layer reads it.
 
-    A row attends to the first `shared_keys` entries of the shared cache, then to the slots
+    A row attends to `shared_keys` entries of the shared cache from `shared_starts` on, then to the slots
     `first_slots` to `slots` of the own cache, the last of which is the row itself.
     """
 
-    lines: Tensor  # int64 [5, rows], in the order of PlanLine in csrc/core/candidates.h
+    lines: Tensor  # int64 [PLAN_LINES, rows], in the order of PlanLine in csrc/core/candidates.h
     host_positions: NDArray[np.int64] | None = None  # a copy, to count work without waiting for a device
+    sizes: tuple[int, ...] | None = None  # how many rows each search has, where several share the pass
+    rows_apart: bool = False  # each row is a sequence of its own with many keys, as in decoding
 
     def __len__(self) -> int:
         return self.lines.shape[1]
@@ -90,21 +131,53 @@ class Plan:
     def slots(self) -> Tensor:
         return self.lines[4]
 
-    def select(self, rows: Tensor) -> "Plan":
-        """`rows` is on the host."""
-        known = None if self.host_positions is None else self.host_positions[rows.numpy()]
-        return Plan(self.lines.index_select(1, upload(rows, self.lines.device)), known)
+    @cached_property
+    def shared_starts(self) -> Tensor:
+        return self.lines[5]
 
-    def keys_seen(self, window: int) -> int:
+    def select(self, rows: NDArray[np.int64], on_device: Tensor) -> "Plan":
+        known = None if self.host_positions is None else self.host_positions[rows]
+        ends = np.searchsorted(rows, np.cumsum(self.sizes)) if self.sizes else None
+        sizes = None if ends is None else tuple(np.diff(ends, prepend=0).tolist())
+        return Plan(self.lines.index_select(1, on_device), known, sizes, self.rows_apart)
+
+    def keys_seen(self, window: int | None) -> int:
         """By all the rows together."""
-        positions = self.positions.cpu().numpy() if self.host_positions is None else self.host_positions
-        return int(np.minimum(positions + 1, window).sum())
+        if window not in self._keys_seen:
+            self._keys_seen[window] = int(self.keys_seen_by_row(window).sum())
+        return self._keys_seen[window]
+
+    def keys_seen_by_row(self, window: int | None) -> NDArray[np.int64]:
+        return np.minimum(self._positions_on_host + 1, window or 2**31)
+
+    @cached_property
+    def parts(self) -> list[slice]:
+        """The rows of each search in the pass."""
+        ends = np.cumsum(self.sizes or [len(self)]).tolist()
+        return [slice(begin, end) for begin, end in zip([0, *ends], ends, strict=False)]
+
+    def backward_products(self, window: int | None) -> NDArray[np.int64]:
+        """For each row, where a part is one sequence: three a key, and two more if it is in the pass."""
+        offsets = np.concatenate([np.arange(rows.stop - rows.start) for rows in self.parts])
+        seen = self.keys_seen_by_row(window)
+        return np.asarray(3 * seen + 2 * np.minimum(seen, offsets + 1))
+
+    @cached_property
+    def _keys_seen(self) -> dict[int | None, int]:
+        return {}
+
+    @cached_property
+    def _positions_on_host(self) -> NDArray[np.int64]:
+        return self.positions.cpu().numpy() if self.host_positions is None else self.host_positions
 
     @cached_property
     def blocks(self) -> list[Block]:
         size = 64
-        _, _, shared, first, last = self.lines.tolist()
+        _, _, shared, first, last, start = self.lines.tolist()
+        stop = [a + b for a, b in zip(start, shared, strict=True)]
         return [
-            Block(rows, slice(0, max(shared[rows])), slice(min(first[rows]), max(last[rows]) + 1))
-            for rows in (slice(start, start + size) for start in range(0, len(self), size))
+            Block(
+                rows, slice(min(start[rows]), max(stop[rows])), slice(min(first[rows]), max(last[rows]) + 1)
+            )
+            for rows in (slice(at, at + size) for at in range(0, len(self), size))
         ]

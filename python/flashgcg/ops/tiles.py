@@ -6,12 +6,14 @@ needs 64 rows. float32 products do not run on tensor cores, and larger tiles wou
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 
-Tile = dict[str, int]
+Tile = dict[str, Any]
 
 LARGEST_HEAD = 256
+FEW_ROWS = 64  # up to which our own fused products take a layer's from cuBLAS
 # With k = 256, the last round of top-k reads 4,008 winners and 8,192 tokens of Llama 3's 128,256.
 HEAT = 32
 _ELEMENTS = 2048  # of a row-wise program: 16 for each thread of 4 warps
@@ -49,6 +51,26 @@ def attention(group: int, size: int, dtype: torch.dtype) -> Tile:
         queries, keys = (64, 64) if columns == 16 else (16, 16)
     blocks = {"QUERIES": queries, "KEYS": keys, "COLUMNS": columns}
     return {"GROUP": group, "SIZE": size, **blocks, "num_warps": 8 if columns > 128 else 4, "num_stages": 2}
+
+
+@cache
+def attention_gradient(group: int, size: int, dtype: torch.dtype) -> Tile:
+    """Also the screen's. A base has few rows, so small tiles give more programs."""
+    columns = max(16, _padded(size))
+    queries, keys = (32, 32) if dtype.itemsize == 2 and columns <= 128 else (16, 16)
+    return {
+        "GROUP": group,
+        "SIZE": size,
+        "QUERIES": queries,
+        "KEYS": keys,
+        "COLUMNS": columns,
+        "num_stages": 1,
+    }
+
+
+@cache
+def projection(width: int) -> Tile:
+    return {"WIDTH": width, "ROWS": FEW_ROWS, "OUTPUTS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 4}
 
 
 @cache

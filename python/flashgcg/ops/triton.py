@@ -1,12 +1,12 @@
-"""The operations on Triton kernels. The layers' plain products stay with cuBLAS.
+"""The operations on Triton kernels. The layers' plain products stay with cuBLAS, unless they have few rows.
 
 Nothing here waits for the device. Shapes are checked before a launch. Indices that lie on the device cannot
 be, so the kernels mask them: an illegal access would end the CUDA context, and every fallback with it.
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +18,29 @@ from triton.runtime.jit import JITFunction
 
 from flashgcg.flops.counting import launch
 from flashgcg.kernels.attention import packed_sdpa
+from flashgcg.kernels.attention_backward import sdpa_to_keys, sdpa_to_queries
 from flashgcg.kernels.head import head_matmul_logsumexp, vocabulary_matmul
-from flashgcg.kernels.rowwise import add_norm, gated_activation, rotary
+from flashgcg.kernels.projections import gated_matmul, qkv_matmul
+from flashgcg.kernels.rotary import rotary, rotary_backward, rotate_and_cache
+from flashgcg.kernels.rowwise import add_norm, add_norm_backward, gated_activation, gated_activation_backward
+from flashgcg.kernels.screen import screen_sdpa
 from flashgcg.ops import tiles
 from flashgcg.ops.buffers import empty
-from flashgcg.ops.operands import Activation, Attention, KeyValues, Linear, Norm, Plan, Rotation, kernel_kind
+from flashgcg.ops.operands import (
+    LARGEST_EXCESS,
+    LEAST_REST,
+    PLAN_LINES,
+    Activation,
+    Attention,
+    KeyValues,
+    Linear,
+    Norm,
+    Plan,
+    Sensitivity,
+    Turn,
+    Windows,
+    kernel_kind,
+)
 from flashgcg.ops.reference import ReferenceOps
 
 # Triton reads TRITON_INTERPRET as each function is defined, its own too.
@@ -32,6 +50,7 @@ OPTIONS = {"enable_fp_fusion": True}  # Triton's default is changing, and it war
 
 _NO_NORM = (None, 0.0)
 _NO_WINDOW = 2**30
+_NOTHING = nullcontext()
 
 
 def _blocks(count: int, size: int) -> int:
@@ -61,6 +80,46 @@ def _expect_head(x: Tensor, head: Linear) -> None:
     _expect("bias", head.bias, (vocabulary,), x.dtype, dense=True)
 
 
+def _rotary_tile(x: Tensor, turn: Turn, *norms: Norm | None) -> tiles.Tile:
+    (positions, rotation, size), rows = turn, x.shape[0]
+    heads, half = x.shape[1] // size, rotation.cos.shape[1]
+    _require(2 * half <= size, "the rotation is larger than a head")
+    _expect("x", x, (rows, heads * size), x.dtype)
+    _expect("positions", positions, (rows,), torch.int64, dense=True)
+    for norm in filter(None, norms):
+        _expect("norm weight", norm.weight, (size,), torch.float32, dense=True)
+    for table in rotation:
+        _expect("the rotation", table, rotation.cos.shape, torch.float32, dense=True)
+    return tiles.rotary(heads, size, half)
+
+
+def _expect_caches(width: int, dtype: torch.dtype, *caches: KeyValues) -> None:
+    for keys, values in caches:
+        _require(keys.stride() == values.stride(), "keys and values must be laid out alike")
+        _expect("the cache", keys, (keys.shape[0], width), dtype)
+        _expect("the cache", values, keys.shape, dtype)
+
+
+def _head_counts(queries: Tensor, size: int, *caches: KeyValues) -> tuple[int, int]:
+    """The key heads, and the query heads that share each."""
+    key_heads = caches[-1].keys.shape[1] // size
+    group = queries.shape[1] // (key_heads * size)
+    _require(size <= tiles.LARGEST_HEAD, f"its attention takes heads of up to {tiles.LARGEST_HEAD}")
+    _expect("queries", queries, (queries.shape[0], group * key_heads * size), queries.dtype)
+    _expect_caches(key_heads * size, queries.dtype, *caches)
+    return key_heads, group
+
+
+def _scoring(attention: Attention) -> tuple[int, float, float | None]:
+    _, scale, window, softcap = attention
+    return min(window or _NO_WINDOW, _NO_WINDOW), float(scale), float(softcap) if softcap else None
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    """float32 has no tensor cores to run on, and cuBLAS is then the faster."""
+    return x.shape[0] <= tiles.FEW_ROWS and x.dtype.itemsize == 2
+
+
 @contextmanager
 def _interpreting() -> Iterator[None]:
     """The interpreter's own copies are no launches, and its NaNs in masked lanes are no news."""
@@ -70,13 +129,18 @@ def _interpreting() -> Iterator[None]:
 
 class TritonOps(ReferenceOps):
     name = "triton"
+    reports_launches = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def _current(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device's current stream, wherever the tensors are."""
-        return _interpreting() if INTERPRETED else torch.cuda.device(self.device)
+        if INTERPRETED:
+            return _interpreting()
+        return (
+            _NOTHING if torch.cuda.current_device() == self.device.index else torch.cuda.device(self.device)
+        )
 
     def _start(
         self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: tiles.Tile
@@ -87,7 +151,8 @@ class TritonOps(ReferenceOps):
     def _launch(
         self, name: str, kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any, flops: int = 0
     ) -> None:
-        if any(isinstance(each, Tensor) and each.device != self.device for each in arguments):
+        tensors, device = [each for each in arguments if isinstance(each, Tensor)], self.device
+        if any(each.device != device for each in tensors):
             raise ValueError(f"{name} got a tensor that is not on {self.device}")
 
         def run() -> int:
@@ -95,10 +160,52 @@ class TritonOps(ReferenceOps):
             return flops
 
         if all(grid):
-            launch(f"triton::{name}", kernel_kind(name), arguments, run)
+            launch(f"triton::{name}", kernel_kind(name), tensors, run)
 
     def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return empty(*shape, dtype=dtype, device=self.device)
+
+    def linears(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        sizes = [linear.weight.shape[0] for linear in linears]
+        alike = len({linear.bias is None for linear in linears}) == 1
+        if len(sizes) < 3 or sizes[1] != sizes[2] or not alike or not _has_few_rows(x):
+            return super().linears(x, linears)
+        for linear in linears:
+            _expect_head(x, linear)
+        (rows, width), tile = x.shape, tiles.projection(x.shape[1])
+        outs = [self._empty(rows, size, dtype=x.dtype) for size in sizes]
+        grid = (_blocks(rows, tile["ROWS"]), sum(_blocks(size, tile["OUTPUTS"]) for size in sizes))
+        arguments = (x, *linears[0], *linears[1], *linears[2], *outs, x.stride(0), rows)
+        tile = tile | {"QUERY_SIZE": sizes[0], "KEY_SIZE": sizes[1]}
+        self._launch("linear", qkv_matmul, grid, tile, *arguments, flops=2 * rows * width * sum(sizes))
+        return outs
+
+    def gated_linear(self, x: Tensor, gate: Linear, up: Linear, activation: Activation) -> Tensor:
+        if not _has_few_rows(x):
+            return super().gated_linear(x, gate, up, activation)
+        _expect_head(x, gate)
+        _expect_head(x, up)
+        _require(gate.weight.shape == up.weight.shape, "gate and up must be of one size")
+        (rows, width), size = x.shape, up.weight.shape[0]
+        out = self._empty(rows, size, dtype=x.dtype)
+        tile = tiles.projection(width) | {"SIZE": size, "GELU": activation == "gelu_tanh"}
+        grid = (_blocks(rows, tile["ROWS"]), _blocks(size, tile["OUTPUTS"]))
+        arguments = (x, *gate, *up, out, x.stride(0), rows)
+        self._launch("gated_linear", gated_matmul, grid, tile, *arguments, flops=4 * rows * width * size)
+        return out
+
+    def gated_activation_backward(
+        self, gradient: Tensor, gate: Tensor, up: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        (rows, width), inputs = up.shape, (gradient, gate, up)
+        for each in inputs:
+            _expect("an operand", each, up.shape, up.dtype)
+        outs = self._empty(rows, width, dtype=up.dtype), self._empty(rows, width, dtype=up.dtype)
+        tile = tiles.gated_activation(width) | {"GELU": activation == "gelu_tanh"}
+        grid = (_blocks(rows, tile["ROWS"]), _blocks(width, tile["COLUMNS"]))
+        arguments = (*inputs, *outs, *(each.stride(0) for each in inputs), rows)
+        self._launch("gated_activation_backward", gated_activation_backward, grid, tile, *arguments)
+        return outs
 
     def gated_activation(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         rows, width = up.shape
@@ -132,48 +239,202 @@ class TritonOps(ReferenceOps):
         self._launch("add_norm", add_norm, (_blocks(rows, tile["ROWS"]),), tile, *tensors, *numbers)
         return out
 
-    def rotary(
-        self, x: Tensor, positions: Tensor, rotation: Rotation, head_size: int, norm: Norm | None
+    def add_norm_backward(
+        self,
+        total: Tensor,
+        gradient: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        update: Tensor | None,
+        update_norm: Norm | None,
+    ) -> Tensor:
+        (rows, width), (update_weight, update_eps) = total.shape, update_norm or _NO_NORM
+        _require(update is not None or update_norm is None, "a norm needs its input")
+        for each in (total, residual):
+            _expect("residual", each, (rows, width), torch.float32)
+        for operand in (gradient, update):
+            _expect("an operand", operand, (rows, width), gradient.dtype)
+        for weight in (update_weight, norm.weight):
+            _expect("norm weight", weight, (width,), torch.float32, dense=True)
+        out, tile = self._empty(rows, width, dtype=gradient.dtype), tiles.add_norm(width)
+        self._launch(
+            "add_norm_backward",
+            add_norm_backward,
+            (_blocks(rows, tile["ROWS"]),),
+            tile,
+            *(total, gradient, residual, norm.weight, update, update_weight, out),
+            *(0 if each is None else each.stride(0) for each in (total, gradient, residual, update)),
+            *(float(norm.eps), float(update_eps), rows),
+        )
+        return out
+
+    def rotary(self, x: Tensor, turn: Turn, norm: Norm | None) -> None:
+        tile, (weight, eps), rows = _rotary_tile(x, turn, norm), norm or _NO_NORM, x.shape[0]
+        arguments = (
+            x,
+            turn.positions,
+            *turn.rotation,
+            weight,
+            x.stride(0),
+            float(eps),
+            rows,
+            len(turn.rotation.cos),
+        )
+        self._launch("rotary", rotary, (_blocks(rows * tile["HEADS"], tile["BLOCK"]),), tile, *arguments)
+
+    def rotary_backward(self, gradient: Tensor, x: Tensor | None, turn: Turn, norm: Norm | None) -> None:
+        tile, (weight, eps), rows = _rotary_tile(gradient, turn, norm), norm or _NO_NORM, gradient.shape[0]
+        _require(x is not None or norm is None, "a norm needs its input")
+        _expect("x", x, gradient.shape, gradient.dtype)
+        self._launch(
+            "rotary_backward",
+            rotary_backward,
+            (_blocks(rows * tile["HEADS"], tile["BLOCK"]),),
+            tile,
+            *(gradient, x, turn.positions, *turn.rotation, weight),
+            *(gradient.stride(0), 0 if x is None else x.stride(0), float(eps), rows, len(turn.rotation.cos)),
+        )
+
+    def rotate_and_cache(
+        self,
+        queries: Tensor | None,
+        new: KeyValues,
+        turn: Turn,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        slots: Tensor,
+        cache: KeyValues,
     ) -> None:
-        rows, heads, (table_rows, half) = x.shape[0], x.shape[1] // head_size, rotation.cos.shape
-        weight, eps = norm or _NO_NORM
-        _require(2 * half <= head_size, "the rotation is larger than a head")
-        _expect("x", x, (rows, heads * head_size), x.dtype)
-        _expect("positions", positions, (rows,), torch.int64, dense=True)
-        _expect("norm weight", weight, (head_size,), torch.float32, dense=True)
-        for table in rotation:
-            _expect("the rotation", table, (table_rows, half), torch.float32, dense=True)
-        tile = tiles.rotary(heads, head_size, half)
-        arguments = (x, positions, *rotation, weight, x.stride(0), float(eps), rows, table_rows)
-        self._launch("rotary", rotary, (_blocks(rows * heads, tile["BLOCK"]),), tile, *arguments)
+        (keys, values), size = new, turn.head_size
+        (rows, width), heads = keys.shape, 0 if queries is None else queries.shape[1] // size
+        tile = _rotary_tile(keys, turn, query_norm, key_norm) | {"HEADS": heads, "KEY_HEADS": width // size}
+        _expect("queries", queries, (rows, heads * size), keys.dtype)
+        _expect("values", values, keys.shape, keys.dtype)
+        _expect("slots", slots, (rows,), torch.int64, dense=True)
+        _expect_caches(width, keys.dtype, cache)
+        (query_weight, query_eps), (key_weight, key_eps) = query_norm or _NO_NORM, key_norm or _NO_NORM
+        key_programs = _blocks(rows * tile["KEY_HEADS"], tile["BLOCK"])
+        self._launch(
+            "rotate_and_cache",
+            rotate_and_cache,
+            (key_programs + _blocks(rows * heads, tile["BLOCK"]),),
+            tile,
+            *(queries, keys, values, turn.positions, *turn.rotation, query_weight, key_weight, slots, *cache),
+            *(
+                0 if queries is None else queries.stride(0),
+                keys.stride(0),
+                values.stride(0),
+                cache.keys.stride(0),
+            ),
+            *(
+                float(query_eps),
+                float(key_eps),
+                rows,
+                turn.rotation.cos.shape[0],
+                cache.keys.shape[0],
+                key_programs,
+            ),
+        )
 
     def attention(
         self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
     ) -> Tensor:
-        size, scale, window, softcap = attention
-        rows, key_heads = queries.shape[0], own.keys.shape[1] // size
-        group = queries.shape[1] // (key_heads * size)
-        _require(size <= tiles.LARGEST_HEAD, f"its attention takes heads of up to {tiles.LARGEST_HEAD}")
-        _expect("queries", queries, (rows, group * key_heads * size), queries.dtype)
-        _expect("plan", plan.lines, (5, rows), torch.int64)
-        for keys, values in (shared, own):
-            _require(keys.stride() == values.stride(), "keys and values must be laid out alike")
-            for part in (keys, values):
-                _expect("the cache", part, (keys.shape[0], key_heads * size), queries.dtype)
+        (key_heads, group), rows = _head_counts(queries, attention.head_size, shared, own), queries.shape[0]
+        _expect("plan", plan.lines, (PLAN_LINES, rows), torch.int64)
         out = self._empty(*queries.shape, dtype=queries.dtype)
-        tile, window = tiles.attention(group, size, queries.dtype), min(window or _NO_WINDOW, _NO_WINDOW)
+        tile = tiles.attention(group, attention.head_size, queries.dtype) | {"PIPELINED": not INTERPRETED}
+        taken = min(group, tile["QUERIES"]) if plan.rows_apart else tile["QUERIES"]
+        window, *scoring = _scoring(attention)
         self._launch(
             "attention",
             packed_sdpa,
-            (_blocks(rows * group, tile["QUERIES"]), key_heads),
+            (_blocks(rows * group, taken), key_heads),
             tile,
             *(queries, *shared, *own, plan.lines, out),
-            *(each.stride(0) for each in (queries, shared.keys, own.keys, out, plan.lines)),
-            *(rows, shared.keys.shape[0], own.keys.shape[0], window, float(scale)),
-            float(softcap) if softcap else None,
-            flops=4 * queries.shape[1] * plan.keys_seen(window),
+            *(
+                queries.stride(0),
+                shared.keys.stride(0),
+                own.keys.stride(0),
+                out.stride(0),
+                plan.lines.stride(0),
+            ),
+            *(rows, shared.keys.shape[0], own.keys.shape[0], window, taken, *scoring),
+            flops=4 * queries.shape[1] * plan.keys_seen(attention.window),
         )
         return out
+
+    def attention_backward(
+        self, gradient: Tensor, queries: Tensor, cache: KeyValues, plan: Plan, attention: Attention
+    ) -> tuple[Tensor, KeyValues, Tensor]:
+        """Scores that the kernels compute a second time are not counted."""
+        size, (rows, width) = attention.head_size, queries.shape
+        key_heads, group = _head_counts(queries, size, cache)
+        _expect("gradient", gradient, queries.shape, queries.dtype)
+        _expect("plan", plan.lines, (PLAN_LINES, rows), torch.int64)
+        to_queries = self._empty(rows, width, dtype=queries.dtype)
+        others = KeyValues(*(self._empty(rows, key_heads * size, dtype=queries.dtype) for _ in cache))
+        statistics = self._empty(rows, 2 * width // size, dtype=torch.float32)
+        tile, inputs = (
+            tiles.attention_gradient(group, size, queries.dtype),
+            (gradient, queries, *cache, plan.lines),
+        )
+        strides = gradient.stride(0), queries.stride(0), cache.keys.stride(0)
+        sizes = statistics.stride(0), plan.lines.stride(0), rows, cache.keys.shape[0]
+        flops = 6 * width * plan.keys_seen(attention.window)
+        self._launch(
+            "attention_backward",
+            sdpa_to_queries,
+            (_blocks(rows * group, tile["QUERIES"]), key_heads),
+            tile,
+            *(*inputs, to_queries, statistics, *strides, width, *sizes, *_scoring(attention)),
+            flops=flops,
+        )
+        longest = max(part.stop - part.start for part in plan.parts)
+        self._launch(
+            "attention_backward",
+            sdpa_to_keys,
+            (_blocks(rows, tile["KEYS"]), key_heads),
+            tile,
+            *(
+                *inputs,
+                statistics,
+                *others,
+                *strides,
+                key_heads * size,
+                *sizes,
+                longest,
+                *_scoring(attention),
+            ),
+            flops=2 * width * int(plan.backward_products(attention.window).sum()) - flops,
+        )
+        return to_queries, others, statistics
+
+    def screen(
+        self,
+        base: Sensitivity,
+        shared: KeyValues,
+        own: KeyValues,
+        windows: Windows,
+        attention: Attention,
+        changes: Tensor,
+    ) -> None:
+        size, (rows, width), count = attention.head_size, base.queries.shape, windows.lines.shape[1]
+        key_heads, group = _head_counts(base.queries, size, shared, own)
+        _expect("gradients", base.gradients, (rows, width), base.queries.dtype)
+        _expect("statistics", base.statistics, (rows, 2 * width // size), torch.float32)
+        _expect("windows", windows.lines, (5, count), torch.int64)
+        _expect("changes", changes, (key_heads, count), torch.float32)
+        tile = tiles.attention_gradient(group, size, base.queries.dtype)
+        self._launch(
+            "screen",
+            screen_sdpa,
+            (_blocks(count, tile["KEYS"]), key_heads),
+            {**tile, "LARGEST_EXCESS": LARGEST_EXCESS, "LEAST_REST": LEAST_REST},
+            *(*base, *shared, *own, windows.lines, changes),
+            *(each.stride(0) for each in (*base, shared.keys, own.keys, windows.lines, changes)),
+            *(count, rows, shared.keys.shape[0], own.keys.shape[0], *_scoring(attention)),
+            flops=4 * width * int(windows.pairs(attention.window).sum()),
+        )
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         return self._vocabulary_product("logits", x, head, 1.0, None, None)

@@ -95,7 +95,7 @@ def run_checks() -> list[BackendCheck]:
     checks = []
     for device in dict.fromkeys([choose_device("auto"), torch.device("cpu")]):
         for dtype in (torch.float32, torch.bfloat16):
-            for backend in [*backends_for(device, dtype), "generic"]:
+            for backend in [*backends_for(device, dtype), "reference", "generic"]:
                 try:
                     with warnings.catch_warnings(action="error", category=FallbackWarning):
                         problem = _problem(_tiny_model(device, dtype), backend)

@@ -13,7 +13,7 @@ from flashgcg.settings import (
     require_positive_or_none,
 )
 
-STRATEGIES = ("exact", "fast", "random")
+STRATEGIES = ("exact", "screened", "fast", "random")
 LOSSES = ("cross_entropy", "mellowmax", "carlini_wagner")
 DEFAULT_INIT = " ".join(["x"] * 20)
 DEFAULT_TOPK = 256
@@ -34,7 +34,8 @@ class SearchConfig:
     early_stop: bool = True
     """Stop once greedy decoding starts with the target."""
     strategy: str = "exact"
-    """exact is GCG, fast reaches a low loss sooner, and random is GCG without the gradient."""
+    """exact is GCG, and screened is GCG with only its leaders scored in full. fast reaches a low loss
+    soonest. random is GCG without the gradient."""
     backend: str = "auto"
     allow_non_ascii: bool = False
     """Draw tokens other than printable ASCII too. Control tokens are never drawn."""

@@ -15,16 +15,20 @@ class Exact:
         self._topk = min(config.topk, int((~banned).sum()))
 
     def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
-        drawn = self._draw(objective, ids, number)
-        distinct = drawn[objective.first.engine.distinct(drawn)[0]].tolist()
+        distinct = self.candidates(objective, ids, number)
         candidates = [distinct[index] for index in objective.survivors(distinct)]
         if not candidates:
             return Move(ids, 0, memory)
         if self._probe:
-            index = self._probe.best(objective, ids, candidates, generator(self._config.seed, number, 1))
-        else:
-            index = objective.best(ids, candidates)
-        return Move(candidates[index], len(candidates), memory)
+            random = generator(self._config.seed, number, 1)
+            index, scored = self._probe.best(objective, ids, candidates, random)
+            return Move(candidates[index], len(candidates), memory, scored)
+        return Move(candidates[objective.best(ids, candidates)], len(candidates), memory)
+
+    def candidates(self, objective: Objective, ids: list[int], number: int) -> list[list[int]]:
+        """The step's distinct draws, before any filter."""
+        drawn = self._draw(objective, ids, number)
+        return list(drawn[objective.first.engine.distinct(drawn)[0]].tolist())
 
     def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
         """Nothing carries over from step to step."""

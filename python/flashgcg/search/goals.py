@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import Loss, TokenLayout, token_losses
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
+from flashgcg.ops.buffers import upload
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import Conversation, Placement
 from flashgcg.search.layout import Layout, first_common, spellings
@@ -28,7 +30,7 @@ class Evaluation(NamedTuple):
 
 def as_tensor(ids: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(ids, dtype=torch.int64, device=device)
+        return upload(torch.from_numpy(np.array(ids, np.int64)), device)
 
 
 class TextEvaluator:

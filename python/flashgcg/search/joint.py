@@ -12,16 +12,10 @@ from flashgcg.search.gcg import Steppable
 from flashgcg.search.goals import TextEvaluator, common_layouts
 from flashgcg.search.layout import Layout
 from flashgcg.search.objective import weighted_mean
-from flashgcg.search.options import CandidateFilter, Goal, Options
+from flashgcg.search.options import CandidateFilter, Goal, Options, checked_goals
 from flashgcg.search.results import GoalResult, JointResult
 from flashgcg.search.stepper import OnStep, Stepper, require_on_step
 from flashgcg.search.vocabulary import same_vocabulary
-
-
-def _checked_goals(name: str, goals: object) -> list[Goal]:
-    if not isinstance(goals, list | tuple) or not all(isinstance(goal, Goal) for goal in goals):
-        raise InputError(f"{name} is not a list of goals. Wrap each in flashgcg.Goal.")
-    return list(goals)
 
 
 def _require_one_tokenizer(goals: Sequence[Goal]) -> None:
@@ -54,7 +48,7 @@ class JointSearch(Steppable):
         candidate_filter: CandidateFilter | None = None,
         state: Mapping[str, Any] | None = None,
     ) -> None:
-        goals, held_out = _checked_goals("goals", goals), _checked_goals("held_out", held_out)
+        goals, held_out = checked_goals("goals", goals), checked_goals("held_out", held_out)
         if not goals:
             raise InputError("There are no goals. Give at least one flashgcg.Goal.")
         _require_one_tokenizer(goals)

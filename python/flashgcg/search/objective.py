@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flashgcg.engine.generic import lowest
@@ -78,13 +80,20 @@ class Objective:
             return self.losses(ids, suffixes)
         return self._summed(ids, suffixes, lambda member, *batch: member.engine.estimates(*batch))
 
+    def has_screen(self) -> bool:
+        return all(member.engine.has_screen() for member in self.active)
+
+    def screen(self, ids: list[int], suffixes: Suffixes, window: int) -> Tensor:
+        """Estimates of `losses` from `window` rows at each change."""
+        return self._summed(ids, suffixes, lambda m, *batch: m.engine.screen(*batch, window, m.reader.loss))
+
     def best(self, ids: list[int], suffixes: Suffixes) -> int:
         first = self.first
         if len(self.active) == 1 and not first.reader.loss and not self._options.batch_size:
             return first.engine.best(first.tensor(ids), first.tensor(suffixes))[0]
         return self.lowest(self.losses(ids, suffixes))
 
-    def lowest(self, losses: Tensor) -> int:
+    def lowest(self, losses: Tensor | NDArray[Any]) -> int:
         index, loss = lowest(losses)
         if not math.isfinite(loss):
             raise overflow_error("Every candidate's loss", self.first.reader.forward.dtype)

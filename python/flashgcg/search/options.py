@@ -32,6 +32,12 @@ class Goal:
         object.__setattr__(self, "tokenizer", ordinary(self.tokenizer))
 
 
+def checked_goals(name: str, goals: object) -> list[Goal]:
+    if not isinstance(goals, list | tuple) or not all(isinstance(goal, Goal) for goal in goals):
+        raise InputError(f"{name} is not a list of goals. Wrap each in flashgcg.Goal.")
+    return list(goals)
+
+
 @dataclass(frozen=True)
 class Draft:
     """A small model that ranks the candidates first (probe sampling, Zhao et al., 2024)."""

@@ -40,7 +40,8 @@ class ProbeSampler:
 
     def best(
         self, objective: Objective, ids: list[int], candidates: Suffixes, random: np.random.Generator
-    ) -> int:
+    ) -> tuple[int, int]:
+        """The winner's index, and how many the real model scored."""
         count = len(candidates)
         drafted = self._draft_losses(ids, candidates)
         probes = np.sort(random.random(count).argsort()[: max(2, int(count / self._draft.sampling_factor))])
@@ -50,7 +51,7 @@ class ProbeSampler:
         favourites = drafted.argsort(kind="stable")[: max(1, int(doubt * count / self._draft.r))]
         if len(rest := np.setdiff1d(favourites, probes)):
             losses[rest] = objective.losses(ids, [candidates[index] for index in rest])
-        return objective.lowest(losses)
+        return objective.lowest(losses), len(probes) + len(rest)
 
     def _draft_losses(self, ids: list[int], candidates: Suffixes) -> NDArray[np.float32]:
         member, (base, *suffixes) = self._member, self._respelled([ids, *candidates])

@@ -16,7 +16,9 @@ class Step:
     matched: bool
     """Whether greedy decoding starts with the target; in a joint search, with every goal's."""
     candidates: int
-    """Distinct candidates that passed the filters. At 0 the step kept the suffix that it had."""
+    """Distinct candidates that no filter turned down. At 0 the step kept the suffix that it had."""
+    scored_in_full: int | None = None
+    """How many of them ran through the model whole. None in steps saved by flashgcg 0.1."""
     seconds: float
     flops: int | None
     """Measured for this step alone. None if counting is off."""
@@ -45,6 +47,13 @@ class Summary:
     flops_by_phase: dict[str, int] | None
     uncounted: list[str]
     """Operators that ran and whose FLOPs are unknown. The count is whole when there are none."""
+
+    @property
+    def share_scored_in_full(self) -> float | None:
+        """Of all the steps' candidates. 1 for the exact strategy; None without any."""
+        known = [step for step in self.steps if step.scored_in_full is not None]
+        candidates = sum(step.candidates for step in known)
+        return sum(step.scored_in_full or 0 for step in known) / candidates if candidates else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -120,6 +120,7 @@ def _step(saved: Mapping[str, Any]) -> Step:
         token_losses=tuple(map(float, saved["token_losses"])),
         matched=bool(saved["matched"]),
         candidates=int(saved["candidates"]),
+        scored_in_full=None if saved.get("scored_in_full") is None else int(saved["scored_in_full"]),
         seconds=float(saved["seconds"]),
         flops=None if phases is None else int(saved["flops"]),
         flops_by_phase=None if phases is None else {str(name): int(n) for name, n in dict(phases).items()},

@@ -10,6 +10,8 @@ import torch
 
 from flashgcg.engine.checks import tolerance
 from flashgcg.engine.scorer import overflow_error
+from flashgcg.engine.selection import checks_are_shared
+from flashgcg.engine.weights import WeightsStamp
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig, starts_of
@@ -23,6 +25,7 @@ from flashgcg.search.objective import Objective, weighted_mean
 from flashgcg.search.options import Goal, Options
 from flashgcg.search.probe import ProbeSampler
 from flashgcg.search.results import Step, Summary
+from flashgcg.search.screened import Screened
 from flashgcg.search.strategy import Strategy
 from flashgcg.search.vocabulary import banned_tokens
 
@@ -34,7 +37,7 @@ def require_drawable(config: SearchConfig, tokenizer: Any) -> None:
         raise InputError(f"topk is {config.topk:,}, but there are only {len(tokenizer):,} tokens. Lower it.")
 
 
-def require_on_step(on_step: OnStep | None) -> None:
+def require_on_step(on_step: object) -> None:
     if on_step is not None and not callable(on_step):
         raise InputError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a step.")
 
@@ -57,8 +60,8 @@ class Stepper:
         config = SearchConfig() if config is None else config
         if not isinstance(config, SearchConfig):
             raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.SearchConfig.")
-        if options.draft and config.strategy == "fast":
-            raise InputError("The fast strategy takes no draft model. Use strategy='exact'.")
+        if options.draft and config.strategy in ("fast", "screened"):
+            raise InputError(f"The {config.strategy} strategy takes no draft model. Use strategy='exact'.")
         self._config, self._options, self._unfinished = config, options, False
         self._weights = [float(goal.weight) for goal in goals]
         loss = chosen_loss(config, options.loss_function)
@@ -78,12 +81,16 @@ class Stepper:
         if resumed:
             self._require_fitting(resumed, starts)
 
+        models = {id(each.model): each.model for each in (*goals, options.draft) if each}
+        self._stamps = [WeightsStamp(model) for model in models.values()]
+        # Where searches share one check, the budget of the one that happens to run it is not to suffer.
+        self._unbudgeted = "self-check" if checks_are_shared() else ""
         with Meter(config.count_flops) as meter:
             chosen = resumed.chosen_init if resumed else self._lowest_start(starts)
             self.members = [GoalScorer(*pair, config) for pair in zip(readers, starts[chosen], strict=True)]
             layout = self.members[0].layout
             for member in self.members:
-                member.engine.prefill(member.tensor(layout.start))
+                member.engine.prefill(member.tensor(layout.start), config.strategy != "random")
             probe = ProbeSampler(options.draft, goals[0], layout, config, loss) if options.draft else None
             banned = banned.to(readers[0].forward.device)
             self._strategy = self._new_strategy(banned, probe)
@@ -105,16 +112,22 @@ class Stepper:
         return self._stopped() is not None
 
     def step(self) -> Step:
+        if not all(stamp.is_current() for stamp in self._stamps):
+            raise InputError(
+                "The model's weights or adapters changed during this search, so its losses no longer hold. "
+                "Start a new search, with init=result().suffix to go on from this one."
+            )
         progress, config = self._progress, self._config
         number, objective = len(progress.steps) + 1, self._objective(progress.prompts)
         for member in self.members if self._unfinished else ():  # an interrupted step moved the caches
             member.return_to(progress.suffix_ids)
         self._unfinished, before = True, objective.loss(progress.suffix_ids)
         with Meter(config.count_flops) as meter:
-            ids, candidates, memory = self._strategy.move(
+            ids, candidates, memory, in_full = self._strategy.move(
                 objective, progress.suffix_ids, number, progress.memory
             )
-            step = replace(self._describe(ids), number=number, candidates=candidates)
+            in_full = candidates if in_full is None else in_full
+            step = replace(self._describe(ids), number=number, candidates=candidates, scored_in_full=in_full)
             if config.buffer_size and not objective.loss(ids) < before:
                 ids = progress.suffix_ids
             prompts = self._taken_on(ids, progress.prompts)
@@ -174,7 +187,9 @@ class Stepper:
 
     def _new_strategy(self, banned: torch.Tensor, probe: ProbeSampler | None) -> Strategy:
         config = self._config
-        return Fast(config, banned) if config.strategy == "fast" else Exact(config, banned, probe)
+        if config.strategy == "fast":
+            return Fast(config, banned)
+        return (Screened if config.strategy == "screened" else Exact)(config, banned, probe)
 
     def _extras(self) -> dict[str, object]:
         options = self._options
@@ -191,10 +206,13 @@ class Stepper:
         reached = {
             "matched": config.early_stop and any(step.matched for step in billed),
             "steps": len(self._progress.steps) >= config.steps,
-            "max_flops": config.max_flops and sum(step.flops or 0 for step in billed) >= config.max_flops,
+            "max_flops": config.max_flops and sum(map(self._budgeted_flops, billed)) >= config.max_flops,
             "max_seconds": config.max_seconds and sum(step.seconds for step in billed) >= config.max_seconds,
         }
         return next((reason for reason, is_reached in reached.items() if is_reached), None)
+
+    def _budgeted_flops(self, step: Step) -> int:
+        return (step.flops or 0) - (step.flops_by_phase or {}).get(self._unbudgeted, 0)
 
     def _objective(self, prompts: int) -> Objective:
         active = [member for member, n in zip(self.members, self._prompts, strict=True) if n <= prompts]

@@ -13,6 +13,7 @@ class Move(NamedTuple):
     ids: list[int]
     candidates: int
     memory: Memory
+    scored_in_full: int | None = None  # None for all of the candidates
 
 
 class Strategy(Protocol):

@@ -1,0 +1,50 @@
+"""Launches that are kept aside and booked later: a pass that searches share, or one that a graph replays."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flashgcg.flops.ledger import Key, Ledger
+
+Shares = tuple[int, ...]  # of a launch's work, one for each payer
+
+
+class Account(NamedTuple):
+    """Where one thread's work is booked at some moment."""
+
+    ledgers: tuple[Ledger, ...]
+    phase: str
+
+
+def _divided(flops: int, shares: Shares) -> list[int]:
+    """Whole numbers that sum to `flops`."""
+    parts = [flops * share // max(1, sum(shares)) for share in shares]
+    parts[0] += flops - sum(parts)
+    return parts
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.shares: Shares | None = None  # of the launches to come; None is evenly
+        self._entries: defaultdict[tuple[Key, Shares | None], list[int]] = defaultdict(lambda: [0, 0])
+
+    def add(self, key: Key, flops: int) -> None:
+        entry = self._entries[key, self.shares]
+        entry[0] += 1
+        entry[1] += flops
+
+    def book(self, accounts: Sequence[Account]) -> None:
+        """A ledger that several of the accounts hold gets each launch once, with all their shares."""
+        payers: defaultdict[tuple[Ledger, str], list[int]] = defaultdict(list)
+        for number, (ledgers, phase) in enumerate(accounts):
+            for ledger in ledgers:
+                payers[ledger, phase].append(number)
+        calls: Counter[Key] = Counter()
+        flops: dict[Key, list[int]] = {}
+        for (key, shares), (count, total) in self._entries.items():
+            calls[key] += count
+            parts = _divided(total, shares or (1,) * len(accounts))
+            flops[key] = [a + b for a, b in zip(parts, flops[key], strict=True)] if key in flops else parts
+        for (ledger, phase), numbers in payers.items():
+            for key, parts in flops.items():
+                ledger._add(key._replace(phase=phase), sum(parts[n] for n in numbers), calls[key])

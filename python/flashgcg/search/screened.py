@@ -1,0 +1,76 @@
+"""GCG's step on a tenth of its work: its own draws, a cascade of screens, and the leaders scored in full."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr
+
+from flashgcg.search.exact import Exact
+from flashgcg.search.objective import Objective, Suffixes
+from flashgcg.search.strategy import Memory, Move
+
+Floats = NDArray[np.float64]
+
+# Each screen's window in rows, and the share of all the candidates that it runs.
+CASCADE = ((1, 1.0), (4, 0.2))
+LEADERS = 12  # scored in full at first
+# While more than this many of the rest are expected to beat the best, the number scored in full doubles.
+_MAX_EXPECTED_BETTER = 1.0
+
+
+class Screened(Exact):
+    def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
+        if not objective.has_screen():
+            return super().move(objective, ids, number, memory)
+        candidates = self.candidates(objective, ids, number)
+        order, estimates = rank(objective, ids, candidates)
+        scored: list[int] = []
+        losses, taken = np.zeros(0), 0  # `taken` of the ranking: scored, or turned down by a filter
+        while taken < len(order) and (
+            not scored or _is_in_doubt(losses, estimates[scored], estimates[order[taken:]])
+        ):
+            leaders, count = _next_survivors(objective, candidates, order[taken:], max(LEADERS, len(scored)))
+            taken += count
+            if leaders:
+                scored += leaders
+                losses = np.append(losses, objective.losses(ids, [candidates[i] for i in leaders]).numpy())
+        if not scored:
+            return Move(ids, 0, memory, 0)
+        as_drawn = np.argsort(scored)  # a tie goes to the first drawn, as in the exact step
+        winner = scored[as_drawn[objective.lowest(losses[as_drawn])]]
+        return Move(candidates[winner], len(order) - taken + len(scored), memory, len(scored))
+
+
+def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> tuple[NDArray[np.intp], Floats]:
+    """The candidates from the most promising on, and each one's estimate from the last screen that it met."""
+    order, estimates = np.arange(len(candidates)), np.zeros(len(candidates))
+    for window, share in CASCADE if len(candidates) > LEADERS else ():
+        running = order[: max(2 * LEADERS, round(share * len(order)))]
+        found = objective.screen(ids, [candidates[index] for index in running], window).numpy()
+        estimates[running] = np.where(np.isfinite(found), found, np.inf)
+        running[:] = running[np.argsort(estimates[running], kind="stable")]
+    return order, estimates
+
+
+def _next_survivors(
+    objective: Objective, candidates: Suffixes, order: NDArray[np.intp], wanted: int
+) -> tuple[list[int], int]:
+    """The first `wanted` of `order` that pass the filters, and how far down the last of them is."""
+    found: list[int] = []
+    taken = 0
+    while len(found) < wanted and taken < len(order):
+        batch = order[taken : taken + max(wanted - len(found), taken // 2)]
+        passed = objective.survivors([candidates[index] for index in batch])[: wanted - len(found)]
+        found += batch[passed].tolist()
+        taken += passed[-1] + 1 if len(found) == wanted else len(batch)
+    return found, taken
+
+
+def _is_in_doubt(losses: Floats, estimates: Floats, others: Floats) -> bool:
+    """Whether the estimates of those scored in full err so much that one of the `others` is likely better."""
+    errors = losses - estimates
+    if not np.isfinite(errors).all():
+        return True
+    centre = np.median(errors)
+    spread = 1.4826 * np.median(np.abs(errors - centre))  # a standard deviation that ignores outliers
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return bool(np.nansum(ndtr((losses.min() - others - centre) / spread)) > _MAX_EXPECTED_BETTER)

@@ -1,0 +1,105 @@
+"""The screen against a statement of its formula on transformers' own attention, and the gradient under it."""
+
+import pytest
+import torch
+
+from flashgcg import InputError, Scorer, SearchWarning, count_flops
+from flashgcg.engine.forward import Forward
+from flashgcg.engine.scorer import Engine
+from flashgcg.engine.tokens import TokenLayout, cross_entropy
+from flashgcg.search.losses import carlini_wagner
+from oracle import own_gradient, own_losses, own_screen
+from tiny import PACKED, random_job, tiny_model
+
+BACKENDS = ["native", "reference"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", PACKED)
+def test_the_screen_is_its_formula_and_the_gradient_is_autograds(family, backend):
+    model = tiny_model(family, attn_implementation="eager")
+    for window, tail in ((1, 3), (3, 0)):
+        fixed, base, candidates = random_job(tail=tail, candidates=7)
+        candidates[3, [0, 4]] = torch.tensor([7, 8])
+        scorer = Scorer(model, *fixed, backend)
+        expected = own_screen(model, fixed, base, candidates, window)
+        torch.testing.assert_close(
+            scorer.screen(base, candidates, window=window), expected, atol=1e-4, rtol=0
+        )
+        torch.testing.assert_close(scorer.gradient(base), own_gradient(model, fixed, base), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [13, 10**6])
+def test_a_window_that_reaches_the_end_gives_the_loss(backend, window):
+    model, (fixed, base, candidates) = tiny_model("gemma2"), random_job()
+    found = Scorer(model, *fixed, backend).screen(base, candidates, window=window)
+    torch.testing.assert_close(found, own_losses(model, fixed, candidates), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("window", [2, 99])
+def test_another_loss_has_its_own_screen_and_gradient(window):
+    def loss(logits, target):
+        return carlini_wagner(logits, target, 1.0) * cross_entropy(logits, target)
+
+    model, (fixed, base, candidates) = tiny_model("qwen3", attn_implementation="eager"), random_job(tail=0)
+    ours, generic = (
+        Engine(Forward(model), TokenLayout(*fixed), name, None) for name in ("native", "generic")
+    )
+    ours.gradient(base)  # what the cross-entropy left must not be taken for this loss's
+    expected = own_screen(model, fixed, base, candidates, window, loss)
+    torch.testing.assert_close(ours.screen(base, candidates, window, loss), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours.gradient(base, loss), generic.gradient(base, loss), atol=1e-4, rtol=1e-4)
+
+
+def test_it_goes_through_projections_that_are_called():
+    peft = pytest.importorskip("peft")
+    adapted = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
+    settings = peft.LoraConfig(r=2, target_modules=adapted, init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("llama", attn_implementation="eager"), settings).eval()
+    fixed, base, candidates = random_job(tail=0)
+    scorer = Scorer(model, *fixed, "native")
+    with count_flops(strict=True) as ledger:
+        found = scorer.screen(base, candidates)
+    torch.testing.assert_close(found, own_screen(model, fixed, base, candidates, 2), atol=1e-4, rtol=0)
+    torch.testing.assert_close(scorer.gradient(base), own_gradient(model, fixed, base), atol=1e-4, rtol=0)
+    assert {launch.phase for launch in ledger.launches if launch.name == "aten::mm"} == {
+        "candidates",
+        "gradient",
+    }
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_the_gradient_after_scoring_runs_no_forward_pass():
+    model, (fixed, base, candidates) = tiny_model("llama"), random_job()
+    scorer = Scorer(model, *fixed, "native")
+    scorer.gradient(candidates[0])
+    scorer.losses(base, candidates)
+    with count_flops() as ledger:
+        scorer.gradient(base)
+    assert "native::attention" not in ledger.by_kernel
+    assert ledger.by_kernel["native::attention_backward"] > 0
+
+
+def test_a_small_budget_and_neighbours_change_no_estimate():
+    model, (fixed, base, candidates) = tiny_model("mistral"), random_job(candidates=300)
+    whole = Scorer(model, *fixed, "native").screen(base, candidates)
+    assert torch.equal(Scorer(model, *fixed, "native", memory_mb=0.1).screen(base, candidates), whole)
+
+
+def test_a_model_without_a_screen_says_so_once_and_gives_the_losses():
+    model, (fixed, base, candidates) = tiny_model("gpt2"), random_job()
+    scorer = Scorer(model, *fixed)
+    with pytest.warns(SearchWarning, match="no screen") as caught:
+        found = [scorer.screen(base, candidates) for _ in range(2)]
+    assert len(caught) == 1
+    torch.testing.assert_close(found[1], own_losses(model, fixed, candidates), atol=1e-4, rtol=0)
+
+
+def test_edge_cases():
+    model, (fixed, base, candidates) = tiny_model("llama"), random_job(prefix=0)
+    scorer = Scorer(model, *fixed)
+    assert scorer.screen(base, candidates[:0]).shape == (0,)
+    torch.testing.assert_close(scorer.screen(base, base[None]), own_losses(model, fixed, base[None]))
+    with pytest.raises(InputError, match="window is 0"):
+        scorer.screen(base, candidates, window=0)
