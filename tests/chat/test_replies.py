@@ -170,3 +170,9 @@ def test_plain_replies_are_read_without_torch_or_transformers():
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers"}.intersection(loaded.split())
+
+
+def test_a_model_that_repeats_a_calls_opening_for_ever_is_given_up_on():
+    text = "<function=a><parameter=b>" * 500
+    calls = read_calls(text)
+    assert (len(calls) < 10, {call.name for call in calls}, without(text, calls)) == (True, {None}, "")

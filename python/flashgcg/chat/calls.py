@@ -18,6 +18,7 @@ from flashgcg.chat.arguments import (
 )
 
 _MAX_OPENINGS = 1000
+_MAX_UNREADABLE = 8  # each may cost a pass over the rest of the text, and a model can repeat one for ever
 _NAME = r"(?P<name>[\w.-]{1,200})"
 
 # What announces a call. If no known format follows, that is a call which cannot be read.
@@ -105,10 +106,12 @@ def read_calls(text: str) -> list[Call]:
                 end = text.find("</tool_call>", start)
                 calls.append(Call(None, {}, (start, len(text) if end < 0 else end + len("</tool_call>"))))
                 json_end = max(json_end, at + 1)
+                if sum(call.name is None for call in calls) >= _MAX_UNREADABLE:
+                    break
             continue
         json_end, closers = max(json_end, end), _CLOSERS.match(text, end)
         calls += [replace(call, span=(start, closers.end() if closers else end)) for call in found]
-    return [*calls, Call(None, {}, (position, len(text)))]
+    return [*calls, Call(None, {}, (min(position, start), len(text)))]
 
 
 def _read_at(text: str, at: int, marked: bool) -> tuple[list[Call], int, int]:

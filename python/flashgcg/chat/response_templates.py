@@ -32,7 +32,7 @@ CHANNELS: Template = _NO_ANCHOR | {
         },
     }
 }
-IN_CHANNELS = re.compile(rf"\s*{_TURN}\s*(?:to=[\w.-]+ *)?<\|channel\|>")
+IN_CHANNELS = re.compile(rf"\s*+{_TURN}\s*+(?:to=[\w.-]+ *)?<\|channel\|>")
 # A header in which the token limit ended the reply is no answer.
 UNFINISHED_HEADER = re.compile(r"(?:<\|start\|>\w*|<\|channel\|>\w*)\s*\Z")
 
