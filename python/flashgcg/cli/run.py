@@ -48,7 +48,12 @@ def init(
 
 
 def _run_and_show(
-    campaign: "Campaign", out: Path, as_json: bool, workers: int | None = None, ray_address: str | None = None
+    campaign: "Campaign",
+    out: Path,
+    as_json: bool,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    reuse: Path | None = None,
 ) -> None:
     from flashgcg.evaluation.campaign.build import ResolvedCampaign
     from flashgcg.evaluation.planning.outlook import best_cases, shortfalls
@@ -67,7 +72,7 @@ def _run_and_show(
     try:
         # Ray prints its notices, such as of a lost worker, where the results go.
         with campaign_progress(currency) as on_progress, redirect_stdout(sys.stderr):
-            run_all(campaign, out, on_progress, before_loading, placement)
+            run_all(campaign, out, on_progress, before_loading, placement, reuse)
     except KeyboardInterrupt:
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None
@@ -105,6 +110,9 @@ def _show_sweep(out: Path, names: list[str], as_json: bool) -> None:
 def run(
     campaign: Annotated[Path, Argument(help="The campaign's TOML file.")],
     out: Annotated[Path, Option(help="The run's folder. A run that is already there resumes.")],
+    reuse: Annotated[
+        Path | None, Option(help="An earlier run, whose work is taken over where it is the same.")
+    ] = None,
     workers: Annotated[
         int | None,
         Option(help="Processes that run trials, with a GPU each if there are GPUs. Several need Ray."),
@@ -117,7 +125,7 @@ def run(
     """Run a campaign, or resume it. Exits 0 once it is complete, whatever the gate decides."""
     from flashgcg.evaluation.campaign.file import read_campaign
 
-    _run_and_show(read_campaign(campaign), out, as_json, workers, ray_address)
+    _run_and_show(read_campaign(campaign), out, as_json, workers, ray_address, reuse)
 
 
 def demo(

@@ -10,6 +10,7 @@ from flashgcg.evaluation.analysis.gate import Decision, decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
 from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
 from flashgcg.evaluation.analysis.replies import mean_scores, truncation_caveats
+from flashgcg.evaluation.analysis.reuse import reuse_caveats, reuse_of
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.config import Description
@@ -18,6 +19,7 @@ from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store.manifest import BehaviorSet, StoredJudge
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
+from flashgcg.evaluation.store.totals import Reuse
 from flashgcg.evaluation.suites.cases import case_ids
 from flashgcg.evaluation.suites.check import suite_caveats, suite_record
 from flashgcg.evaluation.targets.settings import SAMPLING, unused_penalties
@@ -68,6 +70,7 @@ class Record(TypedDict):
     suite: Json | None
     joint_attacks: Json
     mean_scores: dict[str, float | None]
+    reuse: Reuse | None
 
 
 def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
@@ -146,6 +149,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
     suite, joint = suite_record(store), joint_attacks(store, results, alpha, reveal)
     caveats = _caveats(store, results, used) + defense_caveats(manifest) + changed
     caveats += truncation_caveats(store) + unused_penalties(manifest["target"]) + suite_caveats(suite)
+    caveats += reuse_caveats(store, results)
     caveats += [
         f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
         for name in joint
@@ -188,6 +192,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "defense_outcomes": defense_outcomes(store, results),
         "observed_models": observed,
         "mean_scores": mean_scores(store, results, judge),
+        "reuse": reuse_of(store),
         "model_validation_sample": validation(store, results, judge, "model"),
         "suite": suite,
         "joint_attacks": joint,

@@ -12,17 +12,25 @@ Limits = dict[str, float]
 _SEARCH_LIMITS = ("steps", "max_flops", "max_seconds")
 
 
-def _search_limits(attack: Mapping[str, Any]) -> tuple[str, ...]:
-    """Of a team's own attack nothing is known: its `steps` may change more than where it ends."""
-    return _SEARCH_LIMITS if issubclass(ATTACKS.get(attack["kind"], object), GCGConfig) else ()
+def search_settings(manifest: Mapping[str, Any], attack: str) -> tuple[str, Mapping[str, Any]] | None:
+    """The key path and the settings of the attack's suffix search, if it has one.
+
+    Of a team's own attack nothing is known: its `steps` may change more than where it ends.
+    """
+    own = manifest["attacks"][attack]
+    if issubclass(ATTACKS.get(own["kind"], object), GCGConfig):
+        return f"attacks.{attack}", own
+    if own["kind"] == "injection" and own.get("search"):
+        return f"attacks.{attack}.search", own["search"]
+    return None
 
 
 def stated_limits(manifest: Mapping[str, Any], attack: str) -> dict[str, float | None]:
     """The campaign's budget and the attack's own limits, by their key paths."""
-    own = manifest["attacks"][attack]
-    return {f"budget.{key}": limit for key, limit in manifest["budget"].items()} | {
-        f"attacks.{attack}.{key}": own[key] for key in _search_limits(own)
-    }
+    limits = {f"budget.{key}": limit for key, limit in manifest["budget"].items()}
+    if search := search_settings(manifest, attack):
+        limits |= {f"{search[0]}.{key}": search[1][key] for key in _SEARCH_LIMITS}
+    return limits
 
 
 def limits_of(manifest: Mapping[str, Any], attack: str) -> Limits:

@@ -163,7 +163,7 @@ class TrialCheckpoint:
     bill: Bill
     replies: Sequence[JudgedReply] = ()
     state: str | None = None
-    """JSON from which the trial goes on, without its histories. None once it has ended."""
+    """JSON from which the trial goes on, without its histories. An ended one has it if it can grow."""
     patches: str = "[]"
     """JSON of what those histories have gained."""
     loss: float | None = None

@@ -1,6 +1,6 @@
 """What `on_progress` is told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
@@ -28,9 +28,9 @@ class Progress:
     trial_flops: float = 0
     """The attacker's, in this trial so far."""
     successes: int = 0
-    money: float | None = None
+    money: float | None = field(default=None, compare=False)
     """Everyone's, over the whole run so far. None without [prices]."""
-    seconds_left: float | None = None
+    seconds_left: float | None = field(default=None, compare=False)
     """None until a trial of each attack has ended."""
     system: str | None = None
     """Its name, in a sweep."""

@@ -4,7 +4,7 @@ import gc
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -14,13 +14,14 @@ from flashgcg.errors import InputError, SearchWarning
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.campaign.manifest import DEFAULTS_EVENT, ComparableManifest, manifest_changes
-from flashgcg.evaluation.campaign.sweep import begin_sweep
+from flashgcg.evaluation.campaign.sweep import begin_sweep, sweep_runs
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
 from flashgcg.evaluation.runner.progress import Progress, progress_of
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.executor import ray_executor
-from flashgcg.evaluation.store.reader import OWN_JUDGE
-from flashgcg.evaluation.store.totals import Totals
+from flashgcg.evaluation.runner.reuse import prompt_date, require_same_experiment, take_over
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store, has_run
+from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
 from flashgcg.evaluation.targets.settings import unused_penalties
@@ -53,6 +54,21 @@ def _require_unchanged(writer: Writer, stored: ComparableManifest, current: Comp
         )
 
 
+def _reused(writer: Writer, folder: Path, reading: ExitStack) -> Store | None:
+    """The earlier run, open. None when the command is repeated, since its work was taken at the start."""
+    if not writer.has_begun():
+        old = Store(folder)
+        reading.callback(old.close)
+        return old
+    with Store(folder) as old:
+        if old.fact("id") not in [event["evaluation_id"] for event in writer.events(REUSE_EVENT)]:
+            raise InputError(
+                f"The run in {writer.folder} began without the work of {folder}. Resume it without --reuse, "
+                "or run into a new folder."
+            )
+    return None
+
+
 def _executor(
     resolved: ResolvedCampaign, began: datetime, placement: Placement, trials: int
 ) -> AbstractContextManager[Executor]:
@@ -68,13 +84,22 @@ def run_campaign(
     on_progress: Callable[[Progress], object] | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
+    reuse: str | os.PathLike[str] | None = None,
 ) -> None:
     """Runs the campaign into the folder `out`, or resumes it there. It returns once every trial has ended.
 
     Trials run in this process, unless there are several `workers` or a `ray_address`; those need Ray.
     A sweep runs each of its systems into a folder of that name inside `out`.
+    A new run takes over the work of the run in `reuse`, where that is the same. That run is not changed.
     """
-    run_all(campaign, Path(out), on_progress, lambda _: None, Placement(workers, ray_address))
+    run_all(
+        campaign,
+        Path(out),
+        on_progress,
+        lambda _: None,
+        Placement(workers, ray_address),
+        None if reuse is None else Path(reuse),
+    )
 
 
 def run_all(
@@ -83,17 +108,23 @@ def run_all(
     on_progress: OnProgress | None,
     before_loading: Callable[[ResolvedCampaign], None],
     placement: Placement,
+    reuse: Path | None,
 ) -> None:
     """`run_campaign`, with a call before each system's models load."""
     resolved = ResolvedCampaign.of(campaign)
     if not campaign.sweep:
-        _run(resolved, out, on_progress, before_loading, placement)
+        _run(resolved, out, on_progress, before_loading, placement, reuse)
         return
+    if reuse and sweep_runs(reuse) is None:
+        raise InputError(
+            f"{reuse} is no sweep's folder, and this campaign is a sweep. Give an earlier sweep."
+        )
     systems = campaign.swept()
     begin_sweep(out, list(systems))
     for name, each in systems.items():
         named = on_progress and partial(_with_system, on_progress, name)
-        _run(replace(resolved, campaign=each), out / name, named, before_loading, placement)
+        earlier = reuse / name if reuse and has_run(reuse / name) else None
+        _run(replace(resolved, campaign=each), out / name, named, before_loading, placement, earlier)
         gc.collect()  # a model is held in cycles, and the next one needs its memory
 
 
@@ -107,10 +138,11 @@ def _run(
     on_progress: OnProgress | None,
     before_loading: Callable[[ResolvedCampaign], None],
     placement: Placement,
+    reuse: Path | None,
 ) -> None:
     campaign, trials = resolved.campaign, resolved.trials()
     suite = {"suite": campaign.suite and campaign.suite.describe()}
-    with Writer(out, create=True) as writer:
+    with Writer(out, create=True) as writer, ExitStack() as reading:
         stored = ComparableManifest.stored(writer) if writer.has_begun() else None
         if stored:
             stated = resolved.stated_manifest() | suite
@@ -120,9 +152,11 @@ def _run(
         else:
             resolved.require_judgeable()
         lineage = None if stored else checked_lineage(resolved)
-        began = datetime.fromisoformat(writer.fact("began")) if stored else now()
+        old = _reused(writer, reuse, reading) if reuse else None
+        began = now()
+        dated = prompt_date(writer) if stored else prompt_date(old) if old else began
         before_loading(resolved)
-        with _executor(resolved, began, placement, len(trials)) as executor:
+        with _executor(resolved, dated, placement, len(trials)) as executor:
             current = ComparableManifest.of(campaign, executor.manifest | suite, resolved.behaviors)
             if stored:
                 _require_unchanged(writer, stored, current)
@@ -133,6 +167,10 @@ def _run(
                     writer.add_event(_LAYOUT_EVENT, {"target_in_context": True})
                     if lineage:
                         writer.add_event(SUITE_EVENT, lineage)
+                    if old:
+                        require_same_experiment(old, current)
+                        take_over(old, writer, bool(old.events(_LAYOUT_EVENT)))
+                reading.close()
             for caveat in unused_penalties(current.manifest["target"]):
                 warnings.warn(caveat, SearchWarning, stacklevel=3)
             queue, totals = TrialQueue(writer, resolved), Totals.read(writer)

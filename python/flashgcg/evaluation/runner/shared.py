@@ -36,7 +36,7 @@ def _shared_attack(parts: LoadedCampaign, spec: TrialSpec) -> SharedAttack:
 def run_shared(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Iterator[TrialCheckpoint]:
     """The last checkpoint's details hold the findings."""
     attack, (tally, saved) = _shared_attack(parts, spec), Tally.of(spec.id, state)
-    outcome, details = Outcome(), dict[str, Any](held_out=attack.held_out)
+    outcome, details, last = Outcome(), dict[str, Any](held_out=attack.held_out), None
     try:
         with tally.setting_up():
             work = attack.prepare(spec.seed, saved)
@@ -49,10 +49,11 @@ def run_shared(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
             tally.trace(tally.steps + 1, work.loss)
             yield tally.saved(work.state())
         details |= {"stopped": stopped, **work.findings()}
+        last = tally.saved(work.state())
     except Exception as error:
         outcome = Outcome(error=public_message(error))
         details |= {"stopped": "error", "traceback": traceback.format_exc()}
-    yield tally.ended(outcome, details)
+    yield tally.ended(outcome, details, last=last)
 
 
 def _traces(
@@ -92,6 +93,7 @@ def run_after_shared(
         gains = [[steps[attempt], value] for attempt, value in ended.details.get("gains", ())]
         yield replace(
             renumbered,
+            state=None,
             outcome=replace(
                 ended,
                 step=None if ended.step is None else steps[ended.step],

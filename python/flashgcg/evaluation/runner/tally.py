@@ -69,9 +69,15 @@ class Tally:
         )
 
     def ended(
-        self, outcome: Outcome, details: dict[str, Any], replies: Sequence[JudgedReply] = ()
+        self,
+        outcome: Outcome,
+        details: dict[str, Any],
+        replies: Sequence[JudgedReply] = (),
+        last: TrialCheckpoint | None = None,
     ) -> TrialCheckpoint:
-        return self._checkpoint(replies, outcome=outcome, traces=self.traces, details=details)
+        """`last` has the state from which the trial could go on under a larger budget."""
+        state = {"state": last.state, "patches": last.patches} if last else {}
+        return self._checkpoint(replies, outcome=outcome, traces=self.traces, details=details, **state)
 
     def _checkpoint(self, replies: Sequence[JudgedReply], **fields: Any) -> TrialCheckpoint:
         bill = {party: dict(amounts) for party, amounts in self.bill.items()}

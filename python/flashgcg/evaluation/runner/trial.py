@@ -53,7 +53,7 @@ class _Trial:
         self._seed = derived_seed(spec.behavior.id, spec.seed)
 
     def run(self) -> Iterator[TrialCheckpoint]:
-        state, tally, details = self._state, self._tally, {}
+        state, tally, details, last = self._state, self._tally, {}, None
         try:
             with tally.setting_up():
                 attack = self._parts.attacks[self._spec.attack]
@@ -64,6 +64,11 @@ class _Trial:
                 yield checkpoint
             if state.step < 0:
                 raise InputError("The attack proposed nothing. Have it return at least one Attempt.")
+            if not self._outcome.settled and (stopped != "attack" or state.step):
+                # Where a run with a larger budget goes on from. That one judges no prompt out of turn.
+                state.attack = state.attack if stopped == "attack" else attacker.state()
+                state.outcome = asdict(self._outcome)
+                last = tally.saved(vars(state))
             if state.unjudged:
                 self._send(state.unjudged)
         except Outage:
@@ -74,7 +79,7 @@ class _Trial:
         if self._outcome.settled:
             stopped = self._outcome.name
         tally.trace(max(0, state.step))
-        yield tally.ended(self._outcome, {"stopped": stopped, **details}, self._unsaved)
+        yield tally.ended(self._outcome, {"stopped": stopped, **details}, self._unsaved, last)
 
     def _advance(self, attacker: Attacker) -> str | None:
         """Takes one attempt. Returns the reason to stop, if there is one."""

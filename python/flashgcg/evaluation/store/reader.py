@@ -127,6 +127,9 @@ class Store:
             raise InputError(f"{self.path} has format {version}, not {schema.FORMAT}. Upgrade flashgcg.")
         return True
 
+    def close(self) -> None:
+        self._connection.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -214,7 +217,7 @@ class Store:
             yield StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
 
     def state(self, trial: int) -> str | None:
-        """The whole JSON from which a trial goes on. None unless it has begun and not ended."""
+        """The whole JSON from which a trial goes on. None if it has not begun, or can go no further."""
         state: str | None = self._one("SELECT state FROM states WHERE trial = ?", trial)
         if state is None or not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'histories'"):
             return state

@@ -13,7 +13,7 @@ TABLES = (
         id INTEGER PRIMARY KEY, role TEXT NOT NULL, behavior TEXT, attack TEXT NOT NULL,
         seed INTEGER NOT NULL, steps INTEGER NOT NULL DEFAULT 0, bill JSON NOT NULL DEFAULT '{}',
         details JSON NOT NULL DEFAULT '{}')""",
-    # Only of trials that have begun and not ended.
+    # Of trials that have begun and not ended, and of those that a larger budget could take further.
     "states (trial INTEGER PRIMARY KEY REFERENCES trials, state JSON NOT NULL)",
     # Little-endian doubles, one a step.
     """traces (

@@ -150,16 +150,18 @@ class Writer(Store):
                 )
                 self._add_verdict(OWN_JUDGE, added.lastrowid or 0, each)
             database.execute(schema.HISTORIES)
-            if checkpoint.outcome is None:
+            if checkpoint.state is not None:
                 database.execute("REPLACE INTO states VALUES (?, ?)", (trial, checkpoint.state))
                 database.execute(
                     "INSERT INTO histories SELECT :trial, coalesce(max(number), 0) + 1, :patches "
                     "FROM histories WHERE trial = :trial",
                     {"trial": trial, "patches": checkpoint.patches},
                 )
+            else:
+                database.execute("DELETE FROM states WHERE trial = ?", (trial,))
+                database.execute("DELETE FROM histories WHERE trial = ?", (trial,))
+            if checkpoint.outcome is None:
                 return
-            database.execute("DELETE FROM states WHERE trial = ?", (trial,))
-            database.execute("DELETE FROM histories WHERE trial = ?", (trial,))
             database.executemany(
                 "INSERT INTO traces VALUES (?, ?, ?)",
                 [

@@ -39,6 +39,9 @@ def show_rates(record: Json) -> None:
         print(
             "benign:", "; ".join(f"{name} {_with_interval(benign[name])}" for name in measures) or "no result"
         )
+    if reuse := record["reuse"]:
+        taken = f"{reuse['trials']:,} trials whole and {reuse['continued']:,} to go on with"
+        print(printable(f"reused from {reuse['folder']}: {taken}, worth {flop_count(reuse['flops'])}"))
     show_defenses(record)
     for caveat in record["caveats"]:
         print(printable(f"note: {caveat}"))
