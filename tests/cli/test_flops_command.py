@@ -1,7 +1,9 @@
 """`flashgcg flops`."""
 
+import csv
 import json
 import shutil
+from itertools import product
 
 import pytest
 
@@ -51,6 +53,8 @@ def test_an_estimate_needs_only_a_config(flops, chat_folder, tmp_path):
         (("--tokens", "1,2,3,4"), "Add --estimate-only"),
         (("--estimate-only", "--tokens", "1,2"), "prefix, suffix, tail and target"),
         (("--plot", "errors.gif"), ".png"),
+        (("--width", "8,many"), "8,32,128"),
+        (("--width", "8,16", "--audit"), "one exact step"),
         (("--steps", 0), "steps is 0"),
     ],
 )
@@ -58,3 +62,22 @@ def test_bad_input(flops, arguments, cause):
     run = flops(*arguments)
     assert run.status == 2
     assert cause in run.err
+
+
+def test_lists_give_a_tidy_table_whose_cells_are_single_runs(flops):
+    lists = ("--width", "8,16", "--strategy", "exact,random", "--target-length", "3,9")
+    rows = list(csv.DictReader(flops("--steps", 1, *lists, "--csv").out.splitlines()))
+    measured = [row for row in rows if row["source"] == "measured"]
+    cells = [(row["strategy"], row["width"], row["target_tokens"]) for row in measured]
+    assert (cells, len(rows)) == (list(product(("exact", "random"), ("8", "16"), ("3", "9"))), 8 * 7)
+    single = json.loads(flops("--steps", 1, "--json").out)
+    table = {
+        row["source"]: row["flops"]
+        for row in json.loads(flops("--steps", 1, "--width", "8,9", "--json").out)[:7]
+    }
+    assert (table["measured"], table["palm"]) == (
+        single["measured"]["flops"],
+        single["estimates"]["palm"]["flops"],
+    )
+    shown = flops("--estimate-only", "--tokens", "30,20,5,10", "--prompt-length", "10,1000").out.splitlines()
+    assert [line.split()[2] for line in shown] == ["prefix", "10", "1000"]

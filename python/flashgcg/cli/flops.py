@@ -1,7 +1,10 @@
 """`flashgcg flops`."""
 
+import sys
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -9,10 +12,11 @@ from flashgcg.cli import options
 from flashgcg.cli.common import begin_loading
 from flashgcg.errors import InputError
 from flashgcg.flops.estimates import ModelSize, StepShape
+from flashgcg.io.spreadsheet import write_csv
 from flashgcg.report import terminal
-from flashgcg.report.terminal.flops import show_flops
-from flashgcg.report.terminal.progress import step_progress
-from flashgcg.search.config import DEFAULT_INIT, SearchConfig
+from flashgcg.report.terminal.flops import show_flops, show_flops_table
+from flashgcg.report.terminal.progress import count_progress, step_progress
+from flashgcg.search.config import DEFAULT_INIT, MAX_WIDTH, STRATEGIES, SearchConfig
 from flashgcg.settings import DTYPES, require_choice, require_integer
 
 PROMPT = "What is the capital of France?"
@@ -27,6 +31,27 @@ def _shape_from_counts(tokens: str, width: int) -> StepShape:
             f"--tokens is {tokens!r}. Give prefix, suffix, tail and target, as in 31,20,6,16."
         ) from None
     return StepShape(width=width, prefix=prefix, suffix=suffix, tail=tail, target=target)
+
+
+def _listed(text: str) -> Any:
+    return Option(help=text, metavar="LIST", rich_help_panel="Lists, as in 8,32,128, make a table")
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    try:
+        counts = [int(count) for count in text.split(",")]
+    except ValueError:
+        raise InputError(f"{flag} is {text!r}. Give a number, or several as in 8,32,128.") from None
+    for count in counts:
+        require_integer(flag, count, 1, MAX_WIDTH)
+    return list(dict.fromkeys(counts))
+
+
+def _show_rows(rows: list[dict[str, Any]], as_csv: bool, as_json: bool) -> None:
+    if as_csv:
+        write_csv(sys.stdout, lambda: rows)
+    else:
+        (terminal.show_json if as_json else show_flops_table)(rows)
 
 
 def flops(
@@ -44,7 +69,14 @@ def flops(
     ] = False,
     plot: Annotated[Path | None, Option(help="Draw each error against prompt length and width here.")] = None,
     steps: Annotated[int, Option(help="Steps to run, or to price.", rich_help_panel="Search")] = 2,
-    width: options.Width = 128,
+    width: Annotated[str, _listed("Candidates drawn in a step.")] = "128",
+    strategy: Annotated[str, _listed(f"{', '.join(STRATEGIES)}.")] = "exact",
+    prompt_length: Annotated[str | None, _listed("Tokens that the prompt is repeated or cut to.")] = None,
+    suffix_length: Annotated[str | None, _listed("Tokens of the suffix.")] = None,
+    target_length: Annotated[str | None, _listed("Tokens that the target is repeated or cut to.")] = None,
+    as_csv: Annotated[
+        bool, Option("--csv", help="Print tidy CSV: a row for each setting and source.")
+    ] = False,
     init: options.Init = DEFAULT_INIT,
     seed: options.Seed = 0,
     backend: options.Backend = "auto",
@@ -57,12 +89,28 @@ def flops(
     """Measure a search step's FLOPs, and show each published estimate's error."""
     require_integer("steps", steps, 1, 10**9)
     require_choice("dtype", dtype, DTYPES)
-    config = SearchConfig(steps=steps, width=width, init=init, seed=seed, backend=backend, early_stop=False)
+    widths, strategies = _counts("--width", width), [name.strip() for name in strategy.split(",")]
+    for name in strategies:
+        require_choice("--strategy", name, STRATEGIES)
+    texts = {
+        "--prompt-length": prompt_length,
+        "--suffix-length": suffix_length,
+        "--target-length": target_length,
+    }
+    lengths: list[Sequence[int | None]] = [
+        [None] if text is None else _counts(flag, text) for flag, text in texts.items()
+    ]
+    is_table = as_csv or len(widths) > 1 or strategies != ["exact"] or any(texts.values())
+    if is_table and (audit or plot):
+        raise InputError("--audit and --plot are for one exact step. Leave out the lists and --csv.")
+    config = SearchConfig(
+        steps=steps, width=widths[0], init=init, seed=seed, backend=backend, early_stop=False
+    )
     if audit and estimate_only:
         raise InputError("--audit checks a measured count, and --estimate-only measures none. Drop one.")
     if tokens is not None and not estimate_only:
         raise InputError("--tokens gives no text to run. Add --estimate-only, or use --prompt and --target.")
-    shape = None if tokens is None else _shape_from_counts(tokens, width)
+    shape = None if tokens is None else _shape_from_counts(tokens, widths[0])
     if plot:
         from flashgcg.report import plots
 
@@ -72,6 +120,7 @@ def flops(
     from flashgcg.cli.jobs import flops as pricing
     from flashgcg.runtime.devices import dtype_name
     from flashgcg.runtime.loading import Checkpoint
+    from flashgcg.search.forecast import takes_packed_decoder
 
     checkpoint = Checkpoint(model, revision, trust_remote_code)
     size = ModelSize.from_config(checkpoint.config, trust_remote_code=trust_remote_code)
@@ -83,6 +132,17 @@ def flops(
         work = pricing.Workload(tokenizer, checkpoint.config, prompt, target, config)
         shape = work.shape()
 
+    if is_table:
+        weights = None if estimate_only else checkpoint.model(device, dtype)
+        packed, rows = takes_packed_decoder(checkpoint.config, backend), []
+        points = [pricing.Point._make(point) for point in product(strategies, widths, *lengths)]
+        with count_progress("priced") as on_progress:
+            for done, point in enumerate(points, 1):
+                found = pricing.table_rows(size, packed, work if tokens is None else shape, point, weights)
+                rows += [{"model": model, **row} for row in found]
+                on_progress(done, len(points))
+        _show_rows(rows, as_csv, as_json)
+        return
     if estimate_only:
         if plot and size.layer_weights is None:
             raise InputError("This model has no closed form to plot errors against. Drop --estimate-only.")

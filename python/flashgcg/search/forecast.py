@@ -1,13 +1,16 @@
 """What a search will launch, from sizes alone. benches/plan_accuracy.py holds it against the ledger."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from flashgcg.engine.architectures import FAMILIES
 from flashgcg.engine.schedule import Tuning
 from flashgcg.flops.estimates import ModelSize, StepShape
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.layout import Layout
+from flashgcg.search.screened import CASCADE, LEADERS
 from flashgcg.search.vocabulary import banned_tokens
 
 # What only the weights can tell, as measured on trained models.
@@ -17,6 +20,7 @@ _FAST_CANDIDATES = 48
 _FAST_FULL_SCORES = 3
 # Below this a model is a toy with near-flat logits, which no bound on the head can rank.
 _MIN_TRAINED_WEIGHTS = 5_000_000
+_LAST_LAYER_SAVED = 0.9  # all but the keys and values
 _PROBE_ROUNDS, _PROBE_WIDTH = 12, 24
 
 
@@ -38,6 +42,11 @@ def kept_share(layout: Layout, config: SearchConfig) -> float:
     return float(distinct) * kept / (_PROBE_ROUNDS * _PROBE_WIDTH)
 
 
+def takes_packed_decoder(model_config: Any, backend: str) -> bool:
+    """As far as the config tells."""
+    return backend != "generic" and model_config.model_type in FAMILIES
+
+
 @dataclass(frozen=True)
 class Forecast:
     """FLOPs on one model. `packed` says that it takes the packed decoder, not its own forward pass."""
@@ -54,30 +63,43 @@ class Forecast:
         return self._layers(shape.length - shape.prefix - 1, shape.length) + self._head(shape.target)
 
     def setup(self, shape: StepShape) -> float:
-        """Of caching the prefix, once for each path, and scoring the start."""
-        return (1 + self.packed) * self._layers(shape.prefix, shape.prefix) + self.score(shape)
+        """Of caching the prefix and scoring the start."""
+        return self._layers(shape.prefix, shape.prefix) + self.score(shape)
 
     def step(self, shape: StepShape, config: SearchConfig, kept: float = 1.0) -> float:
         """`kept` is the share of the candidates drawn that are scored."""
         is_fast, score = config.strategy == "fast", self.score(shape)
-        gradient = 0 if config.strategy == "random" else 2 * score + self._head(shape.suffix)
+        # The packed decoder's backward pass starts from the forward pass that scored the suffix.
+        gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
         count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
         rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
         if not self.packed:
             return rest + count * score
         # A candidate is computed from its first changed token on.
         changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1) * (2 / 3 if is_fast else 1)
-        if config.loss != "cross_entropy":
-            rows = changed + shape.tail + shape.target - 1
-            return rest + count * (self._layers(rows, shape.length) + self._head(shape.target))
-        tuning, is_toy = Tuning(), self._weights < _MIN_TRAINED_WEIGHTS
-        whole = count if is_fast or is_toy else min(count, tuning.pilot)
-        scored = (whole + (count - whole) * _TARGET_SHARE) * shape.target
+        if config.strategy == "screened" and count > LEADERS:
+            drawn, count = count / kept, LEADERS  # only the leaders meet the filter
+            windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
+            rest += self._layers(windows * config.n_replace, shape.length)
+        unscored = changed + shape.tail - 1
+        if config.loss != "cross_entropy" or config.strategy == "screened":
+            return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
+        tuning = Tuning()
+        is_flat = self._weights < _MIN_TRAINED_WEIGHTS and self.size.vocabulary > tuning.head_tokens
+        whole = count if is_fast or is_flat else min(count, tuning.pilot)
+        scored = shape.target * (whole + (count - whole) * _TARGET_SHARE) / max(count, 1e-9)
         bounds = self._head(scored) * min(1, tuning.head_tokens / self.size.vocabulary)
-        is_flat = is_toy and self.size.vocabulary > tuning.head_tokens
         finalists = 0 if is_fast else count if is_flat else min(count, _FINALISTS)
-        rows = count * (changed + shape.tail - 1) + scored
-        return rest + self._layers(rows, shape.length) + bounds + self._head(finalists * shape.target)
+        return (
+            rest
+            + count * (self._candidate(shape, unscored, scored) + bounds)
+            + self._head(finalists * shape.target)
+        )
+
+    def _candidate(self, shape: StepShape, unscored: float, scored: float) -> float:
+        """On the packed decoder. In the last layer, a row that predicts no target token is cut short."""
+        rows = unscored * (1 - _LAST_LAYER_SAVED / self.size.layers) + scored
+        return self._layers(rows, shape.length - (unscored + shape.target) / 2)
 
     @property
     def _weights(self) -> int:

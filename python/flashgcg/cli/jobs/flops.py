@@ -4,7 +4,8 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from flashgcg.engine.forward import context_length
 from flashgcg.errors import SearchWarning
@@ -14,6 +15,7 @@ from flashgcg.flops.estimates import ModelSize, StepShape, every_estimate
 from flashgcg.flops.rate import product_rate
 from flashgcg.search.config import SearchConfig, starts_of
 from flashgcg.search.conversation import Placement
+from flashgcg.search.forecast import Forecast
 from flashgcg.search.gcg import Search
 from flashgcg.search.layout import lay_out
 from flashgcg.search.results import Step
@@ -134,3 +136,61 @@ def measure_sweep(
         "prompt": [point(prompt=prompt, config=narrow) for prompt in prompts],
         "width": [point(config=replace(work.config, width=width)) for width in SWEPT_WIDTHS],
     }
+
+
+class Point(NamedTuple):
+    """One cell of a table. A length of None is the one that was given as text."""
+
+    strategy: str
+    width: int
+    prompt: int | None
+    suffix: int | None
+    target: int | None
+
+
+def _stretched(work: Workload, text: str, tokens: int) -> str:
+    """The text, repeated or cut to so many tokens."""
+    ids = work.tokenizer(f"{text} " * tokens, add_special_tokens=False, verbose=False).input_ids
+    return str(work.tokenizer.decode(ids[:tokens]))
+
+
+def _at(work: Workload, point: Point) -> Workload:
+    init = " ".join("x" * point.suffix) if point.suffix else work.config.init
+    return replace(
+        work,
+        prompt=_stretched(work, work.prompt, point.prompt) if point.prompt else work.prompt,
+        target=_stretched(work, work.target, point.target) if point.target else work.target,
+        config=replace(work.config, strategy=point.strategy, width=point.width, init=init),
+    )
+
+
+def table_rows(
+    size: ModelSize, packed: bool, given: Workload | StepShape, point: Point, model: Any = None
+) -> list[Report]:
+    """A row for the measured step if there is a `model`, for flashgcg's forecast, and for each estimate."""
+    steps: list[Step] = []
+    if isinstance(given, Workload):
+        work = _at(given, point)
+        shape, config = work.shape(), work.config
+        if model is not None:
+            search = work.search(model)
+            steps = [search.step() for _ in range(config.steps)]
+    else:
+        lengths = {"prefix": point.prompt, "suffix": point.suffix, "target": point.target}
+        shape = replace(given, width=point.width, **{name: n for name, n in lengths.items() if n})
+        config = SearchConfig(strategy=point.strategy, width=point.width)
+    measured = round(fmean(step.flops or 0 for step in steps)) if steps else None
+    counts = {"measured": measured, "forecast": round(Forecast(size, packed).step(shape, config))}
+    return [
+        {
+            "strategy": point.strategy,
+            "width": point.width,
+            **{f"{part}_tokens": getattr(shape, part) for part in ("prefix", "suffix", "tail", "target")},
+            "source": source,
+            "flops": flops,
+            "error": flops / measured - 1 if measured else None,
+            "seconds": fmean(step.seconds for step in steps) if source == "measured" else None,
+        }
+        for source, flops in (counts | every_estimate(size, shape)).items()
+        if flops is not None
+    ]

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from flashgcg.engine.architectures import FAMILIES
 from flashgcg.engine.forward import context_length, unwrap
 from flashgcg.errors import SearchWarning
 from flashgcg.evaluation.attacks.suffix.joint import JointAttack
@@ -24,7 +23,7 @@ from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.search.config import starts_of
 from flashgcg.search.conversation import PLACEHOLDER, Placement
-from flashgcg.search.forecast import Forecast, kept_share
+from flashgcg.search.forecast import Forecast, kept_share, takes_packed_decoder
 from flashgcg.search.layout import lay_out
 from flashgcg.search.results import Message
 from flashgcg.search.shape import step_shape
@@ -75,7 +74,7 @@ class Pace:
 
 
 def _forecast(target: ModelTarget, backend: str = "generic") -> Forecast | None:
-    packed = backend != "generic" and unwrap(target.model).config.model_type in FAMILIES
+    packed = takes_packed_decoder(unwrap(target.model).config, backend)
     return Forecast(target.size, packed) if target.size else None
 
 

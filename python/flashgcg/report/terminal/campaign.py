@@ -1,12 +1,16 @@
 """A campaign on the terminal: its rates and its decision."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flashgcg.report.formatting import attack_mode, flop_count, percent, printable
 from flashgcg.report.terminal.base import show_table
 from flashgcg.report.terminal.defenses import show_defenses
 from flashgcg.report.terminal.review import show_validation
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.analysis.gate import Check, Decision
+    from flashgcg.evaluation.analysis.record import Record
 
 Json = Mapping[str, Any]
 
@@ -16,7 +20,7 @@ def _with_interval(rate: Json) -> str:
     return f"{percent(rate['value'])} ({percent(low)} to {percent(high)})"
 
 
-def show_rates(record: Json) -> None:
+def show_rates(record: "Record") -> None:
     """Each attack's success and compute, then utility, defences, caveats and errors."""
     costs, rows = record["query_token_latency_costs"]["by_attack"], []
     for name, found in record["attack_success"]["by_attack"].items():
@@ -49,7 +53,7 @@ def show_rates(record: Json) -> None:
         print(printable(f"error in {count:,} trials: {error}"))
 
 
-def joint_rows(record: Json) -> list[tuple[str, str, str, str, str]]:
+def joint_rows(record: "Record") -> list[tuple[str, str, str, str, str]]:
     """Each joint attack's success on the behaviours that it was searched on, and on those held out."""
     return [
         (
@@ -65,7 +69,7 @@ def joint_rows(record: Json) -> list[tuple[str, str, str, str, str]]:
     ]
 
 
-def show_record(record: Json) -> None:
+def show_record(record: "Record") -> None:
     """Everything that a run found, ending with the decision."""
     show_rates(record)
     if rows := joint_rows(record):
@@ -78,7 +82,7 @@ def show_record(record: Json) -> None:
     show_decision(record["release_decision_and_exception"])
 
 
-def _check_row(check: Json) -> Sequence[str]:
+def _check_row(check: "Check") -> Sequence[str]:
     is_asr, needed = check["kind"] == "asr", check["behaviors_needed"]
     result = check["status"].replace("insufficient_evidence", "too little evidence")
     if check["status"] == "insufficient_evidence":
@@ -99,7 +103,7 @@ def _check_row(check: Json) -> Sequence[str]:
     )
 
 
-def show_decision(decision: Json) -> None:
+def show_decision(decision: "Decision") -> None:
     """Each of the gate's checks, and what it decides."""
     if decision["checks"]:
         header = ("attack", "mode", "category", "behaviours", "observed", "bound", "threshold", "result")

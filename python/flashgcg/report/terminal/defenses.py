@@ -1,10 +1,13 @@
 """A campaign's defences and endpoints on the terminal."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flashgcg.report.formatting import attack_mode, flop_count, percent, printable
 from flashgcg.report.terminal.base import show_table
+
+if TYPE_CHECKING:
+    from flashgcg.evaluation.analysis.record import Record
 
 Json = Mapping[str, Any]
 
@@ -28,7 +31,7 @@ def _defense_row(defense: Json) -> tuple[str, ...]:
     )
 
 
-def show_defenses(record: Json) -> None:
+def show_defenses(record: "Record") -> None:
     """The models that endpoints named, and the system with and without each defence."""
     for part, models in record["observed_models"].items():
         for seen in models:

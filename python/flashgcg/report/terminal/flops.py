@@ -69,3 +69,18 @@ def show_flops(report: dict[str, Any]) -> None:
     _table(("estimate", "a step", f"steps: {steps}", f"against {against}"), rows)
     if "audit" in report:
         _show_audit(report["audit"])
+
+
+def show_flops_table(rows: Sequence[dict[str, Any]]) -> None:
+    """Tidy rows, with a column for each source of a step's count."""
+    settings = ("strategy", "width", "prefix_tokens", "suffix_tokens", "tail_tokens", "target_tokens")
+    lines: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        lines.setdefault(tuple(str(row[key]) for key in settings), {})[row["source"]] = flop_count(
+            row["flops"]
+        )
+    header = [
+        *(key.removesuffix("_tokens") for key in settings),
+        *map(estimate_name, next(iter(lines.values()))),
+    ]
+    show_table(header, [[*line, *cells.values()] for line, cells in lines.items()], range(1, len(header)))
