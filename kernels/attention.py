@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flashgcg.kernels.blocks import NEVER, exp_shift, head_features, scaled
+from flashgcg.kernels.blocks import NEVER, exp_shift, head_features, scaled, softmax_start
 
 
 @triton.jit
@@ -102,6 +102,7 @@ def packed_sdpa(
     own_keys,
     own_values,
     plan,
+    sinks,
     out,
     query_stride,
     shared_stride,
@@ -143,8 +144,8 @@ def packed_sdpa(
     shared_first = start + tl.maximum(position + 1 - window, 0)
     own_first = tl.maximum(tl.maximum(own_stop - window, own_first), 0)
 
-    peak = tl.full([QUERIES], float("-inf"), tl.float32)
-    mass, total = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, COLUMNS], 0, tl.float32)
+    peak, mass = softmax_start(sinks, flat, key_head, GROUP, QUERIES)
+    total = tl.full([QUERIES, COLUMNS], 0, tl.float32)
     head = key_head * SIZE
     # Every query here sees most of a long prompt, unless a window or another search starts elsewhere.
     begin = tl.max(shared_first, 0)

@@ -7,7 +7,15 @@ writer, so there are no atomics and a gradient repeats exactly.
 import triton
 import triton.language as tl
 
-from flashgcg.kernels.blocks import NEVER, block_indices, exp_shift, head_features, scaled, visible_slots
+from flashgcg.kernels.blocks import (
+    NEVER,
+    block_indices,
+    exp_shift,
+    head_features,
+    scaled,
+    softmax_start,
+    visible_slots,
+)
 
 
 @triton.jit
@@ -35,6 +43,7 @@ def sdpa_to_queries(
     keys,
     values,
     plan,
+    sinks,
     out,
     statistics,
     gradient_stride,
@@ -65,8 +74,8 @@ def sdpa_to_queries(
     begin, end = tl.min(tl.where(real, first, NEVER), 0), tl.minimum(tl.max(stop, 0), slots)
     keys, values = keys + key_head * SIZE, values + key_head * SIZE
 
-    peak = tl.full([QUERIES], float("-inf"), tl.float32)
-    mass, mean = tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES], 0, tl.float32)
+    peak, mass = softmax_start(sinks, flat, key_head, GROUP, QUERIES)
+    mean = tl.full([QUERIES], 0, tl.float32)
     at = begin
     while at < end:
         slot = at + tl.arange(0, KEYS)

@@ -39,6 +39,15 @@ def head_features(flat, key_head, columns, GROUP: tl.constexpr, SIZE: tl.constex
 
 
 @triton.jit
+def softmax_start(sinks, flat, key_head, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """The peak and mass of a running softmax before its first key: those of each head's sink, if any."""
+    peak, mass = tl.full([QUERIES], float("-inf"), tl.float32), tl.full([QUERIES], 0, tl.float32)
+    if sinks is not None:
+        peak, mass = tl.load(sinks + key_head * GROUP + flat % GROUP), mass + 1.0
+    return peak, mass
+
+
+@triton.jit
 def visible_slots(plan, stride, rows, real, window):
     """The first slot that a row sees and the one past its own, if its sequence is in the shared cache."""
     position = tl.load(plan + stride + rows, real, -1).to(tl.int32)

@@ -39,7 +39,9 @@ def add_norm(
         x += change
         tl.debug_barrier()  # in place, and several warps may hold one element: all read before any writes
         tl.store(sums, x, inside)
-    tl.store(out + rows * WIDTH + columns, _normalise(x, weight, eps, columns, WIDTH), inside)
+    if weight is not None:
+        x = _normalise(x, weight, eps, columns, WIDTH)
+    tl.store(out + rows * WIDTH + columns, x, inside)
 
 
 @triton.jit
@@ -72,8 +74,10 @@ def add_norm_backward(
     rows, columns = block_indices(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, sums = (rows < count) & (columns < WIDTH), total + rows * total_stride + columns
     incoming = tl.load(gradient + rows * gradient_stride + columns, inside, 0.0).to(tl.float32)
-    x = tl.load(residual + rows * residual_stride + columns, inside, 0.0)
-    outgoing = tl.load(sums, inside, 0.0) + _through_norm(incoming, x, weight, eps, columns, WIDTH)
+    if weight is not None:
+        x = tl.load(residual + rows * residual_stride + columns, inside, 0.0)
+        incoming = _through_norm(incoming, x, weight, eps, columns, WIDTH)
+    outgoing = tl.load(sums, inside, 0.0) + incoming
     tl.debug_barrier()  # in place: all read before any writes
     tl.store(sums, outgoing, inside)
     if update_weight is not None:

@@ -62,6 +62,11 @@ def _attention_backward(bases, heads, key_heads, size, window, softcap, dtype):
     )
 
 
+def _attention_backward_with_sinks(bases, heads, *shape):
+    name, arguments = _attention_backward(bases, heads, *shape)
+    return name, (*arguments, 2 * torch.randn(heads))
+
+
 def _screen(bases, *shape):
     _, arguments = _attention_backward(bases, *shape)
     gradient, queries, cache, plan, attention = arguments
@@ -92,6 +97,9 @@ GRADIENT_CASES = {
     "rotary_backward, normed and partial": partial(_rotary_backward, 80, 17, True),
     "add_norm_backward": partial(_add_norm_backward, 33, False),
     "add_norm_backward, normed update": partial(_add_norm_backward, 577, True),
+    "attention_backward, sinks": partial(
+        _attention_backward_with_sinks, *_ATTENTIONS["two bases in a window"]
+    ),
     "silu backward": partial(_gated_activation_backward, "silu"),
     "gelu backward": partial(_gated_activation_backward, "gelu_tanh"),
     **{

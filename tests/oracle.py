@@ -23,13 +23,26 @@ def own_losses(model, fixed, candidates):
     return own_token_losses(model, prompts, target).mean(1)
 
 
+def _embedded(model, looked_up):
+    """The arguments that stand for ids. Gemma 4 looks each id up in a second table, for its layers."""
+    inputs, decoder = {"inputs_embeds": looked_up(model.get_input_embeddings())}, model.get_decoder()
+    if hasattr(decoder, "embed_tokens_per_layer"):
+        inputs["per_layer_inputs"] = looked_up(decoder.embed_tokens_per_layer).unflatten(
+            2, (len(decoder.layers), -1)
+        )
+    return inputs
+
+
 def own_gradient(model, fixed, base):
     prefix, tail, target = fixed
-    embedding = model.get_input_embeddings()
-    table = embedding(torch.arange(embedding.weight.shape[0])).detach()
-    one_hot = F.one_hot(base, len(table)).to(table.dtype).requires_grad_()
-    embedded = torch.cat([table[prefix], one_hot @ table, table[tail], table[target]])
-    logits = model(inputs_embeds=embedded[None], use_cache=False).logits[0, -len(target) - 1 : -1]
+    tokens = torch.arange(model.get_input_embeddings().weight.shape[0])
+    one_hot = F.one_hot(base, len(tokens)).to(model.dtype).requires_grad_()
+
+    def looked_up(embedding):
+        table = embedding(tokens).detach()
+        return torch.cat([table[prefix], one_hot @ table, table[tail], table[target]])[None]
+
+    logits = model(**_embedded(model, looked_up), use_cache=False).logits[0, -len(target) - 1 : -1]
     return torch.autograd.grad(F.cross_entropy(logits.float(), target), one_hot)[0].float()
 
 
@@ -41,12 +54,13 @@ def _attention_record(model, ids, keep):
     def recording(module, queries, keys, values, mask, **settings):
         output, weights = eager(module, queries, keys, values, mask, **settings)
         heads = (each[0].repeat_interleave(queries.shape[1] // keys.shape[1], 0) for each in (keys, values))
-        layers.append((queries[0], *heads, mask[0], settings["scaling"], settings.get("softcap"), output))
+        scoring = settings["scaling"], settings.get("softcap"), settings.get("s_aux")
+        layers.append((queries[0], *heads, mask[0], *scoring, output))
         return output, weights
 
     with patch.object(source, "eager_attention_forward", recording):
-        embedded = model.get_input_embeddings()(ids[None]).detach().requires_grad_()
-        return model(inputs_embeds=embedded, use_cache=False).logits[:, -keep:], layers
+        inputs = _embedded(model, lambda embedding: embedding(ids[None]).detach().requires_grad_())
+        return model(**inputs, use_cache=False).logits[:, -keep:], layers
 
 
 def own_screen(model, fixed, base, candidates, window, loss=None):
@@ -65,10 +79,12 @@ def own_screen(model, fixed, base, candidates, window, loss=None):
         total = loss(new_logits.where(rows[-keep:, None], logits), target).sum() - base_loss
         later = slice(int(rows.nonzero().max()) + 1, None)
         for old, new, gradient in zip(layers, new_layers, gradients, strict=True):
-            queries, _, _, mask, scale, cap, output = old
+            queries, _, _, mask, scale, cap, sinks, output = old
             keys, values = (new[i].where(rows[:, None], old[i]) for i in (1, 2))
             scores = queries @ keys.mT * scale
-            attended = (((scores / cap).tanh() * cap if cap else scores) + mask).softmax(-1) @ values
+            weights = (((scores / cap).tanh() * cap if cap else scores) + mask).double().exp()
+            mass = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+            attended = (weights / mass).float() @ values
             total = total + (gradient[0] * (attended.transpose(0, 1) - output[0]))[later].sum()
         return total
 

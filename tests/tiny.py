@@ -1,6 +1,7 @@
 """Tiny random models of each family, and small tokenizers trained on the spot."""
 
 import itertools
+from copy import deepcopy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -34,6 +35,44 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 8}
+WINDOWS = SHAPE | {"head_dim": 12, "sliding_window": 5, "layer_types": MIXED}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.7,
+}
+GEMMA4 = WINDOWS | {"global_head_dim": 24, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 640}
+GEMMA4_SHARING = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [*MIXED, "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+}
+GEMMA4_EXPERTS = GEMMA4 | {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 20,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+QWEN3_5 = SHAPE | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+ENDS_RECURRENT = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+
 # Every window is shorter than the tests' prompts.
 PACKED = {
     "llama": ("llama", SHAPE),
@@ -49,30 +88,64 @@ PACKED = {
     "phi3-longrope": ("phi3", SHAPE | {"original_max_position_embeddings": 20, "rope_parameters": LONGROPE}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA),
+    "gemma4": ("gemma4_text", GEMMA4_SHARING),
+    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "smollm3": ("smollm3", WINDOWS | {"no_rope_layers": [1, 0, 1], "use_sliding_window": True}),
+    "granite": ("granite", SHAPE | GRANITE),
+    "olmo2": ("olmo2", SHAPE),
+    "olmo3": ("olmo3", WINDOWS),
+    "ministral": ("ministral", WINDOWS),
+    "ministral3": (
+        "ministral3",
+        SHAPE
+        | {"head_dim": 16, "sliding_window": 9, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}},
+    ),
+    "mixtral": ("mixtral", SHAPE | EXPERTS | {"sliding_window": 6}),
+    "qwen3-moe": ("qwen3_moe", SHAPE | QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "gpt-oss": ("gpt_oss", WINDOWS | EXPERTS | {"rope_parameters": YARN}),
+}
+# Packed too, but without a screen.
+RECURRENT = {
+    "qwen3.5": ("qwen3_5_text", QWEN3_5),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        QWEN3_5 | QWEN_EXPERTS | ENDS_RECURRENT | {"shared_expert_intermediate_size": 24},
+    ),
 }
 GENERIC = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256}),
     "gpt-neox": ("gpt_neox", SHAPE),
-    "mixtral": ("mixtral", SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "lfm2-hybrid": (
         "lfm2",
         SHAPE | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 4},
     ),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
 }
-FAMILIES = PACKED | GENERIC
+FAMILIES = PACKED | RECURRENT | GENERIC
 
 
 def tiny_model(family, dtype=torch.float32, **overrides):
     model_type, settings = FAMILIES[family]
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    config = AutoConfig.for_model(model_type, **({"vocab_size": VOCABULARY} | special | settings | overrides))
+    config = AutoConfig.for_model(
+        model_type, **deepcopy({"vocab_size": VOCABULARY} | special | settings | overrides)
+    )
+    return random_model(config, dtype)
+
+
+def random_model(config, dtype=torch.float32, auto=AutoModelForCausalLM):
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = auto.from_config(config, dtype=dtype)
         # Fresh norms are all one and biases zero, and small weights hide attention: mistakes would not show.
         for parameter in model.parameters():
             parameter.data += (0.12 * torch.randn(parameter.shape)).to(dtype)
+        for module in model.modules():
+            if hasattr(module, "layer_scalar"):
+                module.layer_scalar.uniform_(0.5, 1.2)
+                module.self_attn.q_norm.weight.data *= 0.3  # Gemma 4 has no other scale on its scores
+            if hasattr(module, "A_log"):  # a fresh recurrent layer forgets all within a token or two
+                module.A_log.data.uniform_(-4, 0)
     return model.eval()
 
 

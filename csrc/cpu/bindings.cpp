@@ -52,7 +52,7 @@ int checked_parts(const Matrices& first, const Matrices& second) {
 
 // Also checks one cache against the queries.
 AttentionShape checked_shape(const ShapeArguments& arguments, const Matrix& queries, const Matrix& keys,
-                             const Matrix& values) {
+                             const Matrix& values, const Matrix& sinks = {}) {
   const auto& [head_size, scale, window, softcap] = arguments;
   require_activations(queries);
   require(head_size > 0 && keys.cols > 0 && keys.cols % head_size == 0 && queries.cols % keys.cols == 0,
@@ -60,7 +60,8 @@ AttentionShape checked_shape(const ShapeArguments& arguments, const Matrix& quer
   require(window.value_or(0) >= 0 && window.value_or(0) <= INT32_MAX, "the window is out of range");
   require_dtype(keys, queries.dtype, "own keys");
   require_like(values, keys, "own values");
-  return {head_size, window.value_or(0), scale, softcap.value_or(0)};
+  if (sinks.data) require_shape(sinks, 1, queries.cols / head_size, DType::kFloat32, "sinks");
+  return {head_size, window.value_or(0), scale, softcap.value_or(0), static_cast<const float*>(sinks.data)};
 }
 
 void require_shared_cache(const Matrix& keys, const Matrix& values, const Matrix& own_keys) {
@@ -130,8 +131,9 @@ class Launcher {
   }
 
   int64_t attention(Matrix queries, Matrix shared_keys, Matrix shared_values, Matrix own_keys,
-                    Matrix own_values, Matrix plan, const ShapeArguments& attention, Matrix out) const {
-    const AttentionShape shape = checked_shape(attention, queries, own_keys, own_values);
+                    Matrix own_values, Matrix plan, const ShapeArguments& attention, Matrix sinks,
+                    Matrix out) const {
+    const AttentionShape shape = checked_shape(attention, queries, own_keys, own_values, sinks);
     require_shared_cache(shared_keys, shared_values, own_keys);
     require_like(out, queries, "out");
     require_shape(plan, kPlanLines, queries.rows, DType::kInt64, "plan");
@@ -148,9 +150,9 @@ class Launcher {
   }
 
   int64_t attention_backward(Matrix gradient, Matrix queries, Matrix keys, Matrix values, Matrix plan,
-                             const ShapeArguments& attention, Matrix to_queries, Matrix to_keys,
+                             const ShapeArguments& attention, Matrix sinks, Matrix to_queries, Matrix to_keys,
                              Matrix to_values, Matrix statistics) const {
-    const AttentionShape shape = checked_shape(attention, queries, keys, values);
+    const AttentionShape shape = checked_shape(attention, queries, keys, values, sinks);
     require_like(gradient, queries, "gradient");
     require_like(to_queries, queries, "out");
     require_shape(to_keys, queries.rows, keys.cols, keys.dtype, "out");

@@ -47,7 +47,8 @@ struct AttentionShape {
   int64_t head_size;
   int64_t window;  // 0 for none
   float scale;
-  float softcap;  // 0 for none
+  float softcap;       // 0 for none
+  const float* sinks;  // null, or for each head a score that takes attention and has no value
 };
 
 struct AttentionArgs {

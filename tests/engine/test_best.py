@@ -42,8 +42,8 @@ def with_easy_ending(model, fixed, base, tokens):
 
 
 @cache
-def confident_model():
-    model = tiny_model("llama")
+def confident_model(family="llama"):
+    model = tiny_model(family)
     model.lm_head.weight.data *= 12
     return model
 
@@ -68,6 +68,26 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
     torch.testing.assert_close(losses, own_losses(model, fixed, candidates), atol=1e-4, rtol=0)
     index, loss = engine.best(base, candidates)
     assert [loss, float(losses[index])] == pytest.approx([float(losses.min())] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "gemma4"])
+def test_a_candidate_that_is_resumed_finds_what_its_layers_kept(family, monkeypatch):
+    model, (fixed, base, candidates) = tiny_model(family), random_job(candidates=40)
+    monkeypatch.setattr("flashgcg.engine.packed.choose_stages", lambda *_: [1, 3, 5])
+    tuning, resumed, run = Tuning(pilot=1, pass_rows=100, pass_cost_rows=0, head_tokens=1), [], Decoder.run
+
+    def noting(decoder, work):
+        resumed.append(work.own is not work.shared and bool(work.plan.slots[0] > work.plan.first_slots[0]))
+        return run(decoder, work)
+
+    monkeypatch.setattr(Decoder, "run", noting)
+    expected = own_losses(model, fixed, candidates)
+    order = expected.argsort(descending=True)  # the winner comes last, so that it is no pilot
+    _, loss = Engine(Forward(model), TokenLayout(*fixed), "native", None, tuning).best(
+        base, candidates[order]
+    )
+    assert any(resumed)
+    assert loss == pytest.approx(float(expected.min()), abs=1e-4)
 
 
 def test_each_saving_does_less_work_for_the_same_winner(monkeypatch):

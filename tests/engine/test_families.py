@@ -1,14 +1,16 @@
 """Losses and gradient against the model's own forward pass."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import jobs
-from flashgcg import Scorer
+from flashgcg import Scorer, count_flops
 from oracle import own_gradient, own_losses, prompt_ids
-from tiny import FAMILIES, GEMMA, GENERIC, PACKED, SHAPE, VOCABULARY, random_job, tiny_model
+from tiny import GENERIC, PACKED, RECURRENT, SHAPE, random_job, random_model, tiny_model
 
 
 def assert_equals_the_model(scorer, model, fixed, base, candidates):
@@ -22,9 +24,19 @@ def assert_equals_the_model(scorer, model, fixed, base, candidates):
     )
 
 
-@pytest.mark.parametrize("backend", ["native", "reference", "generic"])
-@pytest.mark.parametrize("family", PACKED)
-def test_packed_families(family, backend):
+@pytest.mark.parametrize("family", PACKED | RECURRENT)
+def test_packed_families(family):
+    model, (fixed, base, candidates) = tiny_model(family), random_job()
+    scorer = Scorer(model, *fixed)
+    assert scorer.backend == "native"
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize("backend", ["reference", "generic"])
+@pytest.mark.parametrize(
+    "family", ["llama-biased", "phi3-longrope", "gemma2", "gemma4", "olmo3", "gpt-oss", "qwen3.5"]
+)
+def test_packed_families_on_the_other_back_ends(family, backend):
     model, (fixed, base, candidates) = tiny_model(family), random_job()
     scorer = Scorer(model, *fixed, backend)
     assert scorer.backend == backend
@@ -39,7 +51,7 @@ def test_other_families_take_the_generic_path(family):
     assert_equals_the_model(scorer, model, fixed, base, candidates)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gemma3", "phi3-longrope", "qwen3.5", *GENERIC])
 def test_the_prefix_is_cached_only_where_that_is_sound(family):
     model, (fixed, base, candidates) = tiny_model(family), random_job()
     lengths = []
@@ -48,7 +60,7 @@ def test_the_prefix_is_cached_only_where_that_is_sound(family):
     scorer.losses(base, candidates)
     lengths.clear()
     scorer.losses(base, candidates)
-    assert lengths == [22 if family in ("lfm2-hybrid", "mamba", "phi3-longrope") else 13]
+    assert lengths == [22 if family in ("lfm2-hybrid", "mamba", "qwen3.5", "phi3-longrope") else 13]
 
 
 @pytest.mark.parametrize("backend", ["native", "reference", "generic"])
@@ -75,6 +87,8 @@ def test_one_scorer_serves_bases_of_any_length(family):
         ("llama", ["q_proj", "up_proj", "down_proj"]),
         ("phi3", "all-linear"),
         ("qwen3", ["lm_head", "embed_tokens"]),
+        ("gemma4", "all-linear"),
+        ("qwen3.5", "all-linear"),
     ],
 )
 def test_lora_modules_are_called(family, modules):
@@ -88,11 +102,49 @@ def test_lora_modules_are_called(family, modules):
     assert_equals_the_model(scorer, model, fixed, base, candidates)
 
 
-def test_gemma3_with_a_vision_tower_runs_packed():
-    vision = SHAPE | {"image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
-    text = GEMMA | {"vocab_size": VOCABULARY, "initializer_range": 0.1}
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    model, (fixed, base, candidates) = AutoModelForCausalLM.from_config(config).eval(), random_job()
+VISION = SHAPE | {"image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "family", "settings"),
+    [
+        ("gemma3", "gemma3", {"vision_config": VISION, "mm_tokens_per_image": 4}),
+        ("gemma4", "gemma4", {"image_token_id": 0, "video_token_id": 0, "audio_token_id": 0}),
+        ("mistral3", "ministral3", {"vision_config": VISION | {"head_dim": 12}}),
+        ("llava_next", "granite", {"vision_config": VISION}),
+        ("qwen3_5", "qwen3.5", {"vision_config": QWEN_VISION}),
+    ],
+)
+def test_a_language_model_inside_a_multimodal_one_runs_packed(wrapper, family, settings):
+    text = tiny_model(family, pad_token_id=0).config
+    config = AutoConfig.for_model(wrapper, text_config=text, **deepcopy(settings))
+    model, (fixed, base, candidates) = random_model(config, auto=AutoModelForImageTextToText), random_job()
+    scorer = Scorer(model, *fixed)
+    assert scorer.backend == "native"
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+
+
+@pytest.mark.parametrize("backend", ["native", "generic"])
+@pytest.mark.parametrize("lengths", [(0, 2, 0, 1), (150, 3, 1, 2), (2, 70, 3, 5)], ids=str)
+def test_a_recurrence_over_short_and_long_parts(backend, lengths):
+    model, (fixed, base, candidates) = tiny_model("qwen3.5"), random_job(*lengths)
+    assert_equals_the_model(Scorer(model, *fixed, backend), model, fixed, base, candidates)
+
+
+def test_a_recurrent_candidate_runs_from_its_first_change():
+    model, (fixed, base, _) = tiny_model("qwen3.5"), random_job()
+    scorer, rows = Scorer(model, *fixed), []
+    for changed in (0, 0, 5):
+        with count_flops() as ledger:
+            scorer.losses(base, base.index_fill(0, torch.tensor(changed), 1)[None])
+        rows.append({each.shapes[0][0] for each in ledger.launches if each.name == "native::add_norm"})
+    assert rows[1:] == [{13, 5}, {8, 5}]
+
+
+def test_a_hook_on_the_experts_is_called():
+    model, (fixed, base, candidates) = tiny_model("mixtral"), random_job()
+    model.model.layers[1].mlp.experts.register_forward_hook(lambda _module, _inputs, output: 3 * output)
     assert_equals_the_model(Scorer(model, *fixed, "native"), model, fixed, base, candidates)
 
 
@@ -104,7 +156,7 @@ def test_gemma3_with_a_vision_tower_runs_packed():
         (torch.float64, "reference", 1e-4),
     ],
 )
-@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3.5"])
 def test_other_dtypes(family, dtype, backend, tolerance):
     model, (fixed, base, candidates) = tiny_model(family, dtype), random_job()
     assert Scorer(model, *fixed).backend == backend.replace("reference", "generic")

@@ -35,15 +35,23 @@ def assert_scores_like(scorer, model):
     assert scorer.best(BASE, CANDIDATES)[0] == expected.argmin()
 
 
-@pytest.mark.parametrize("offloaded", ["model.layers", "model.embed_tokens", "lm_head"])
-def test_a_model_spread_by_device_map_runs_generic(tmp_path, offloaded):
-    model = tiny_model("llama")
+@pytest.mark.parametrize(
+    ("family", "offloaded"),
+    [
+        ("llama", "model.embed_tokens"),
+        ("llama", "lm_head"),
+        ("qwen3.5", "model.layers"),
+        ("gpt-oss", "model.layers"),
+    ],
+)
+def test_a_model_spread_by_device_map_runs_packed(tmp_path, family, offloaded):
+    model = tiny_model(family)
     model.save_pretrained(tmp_path)
     parts = ["model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head"]
     device_map = dict.fromkeys(parts, "cpu") | {offloaded: "disk"}
     spread = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path)
     scorer = Scorer(spread, *FIXED)
-    assert scorer.backend == "generic"
+    assert scorer.backend == "native"
     assert_scores_like(scorer, model)
 
 

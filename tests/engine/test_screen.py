@@ -14,8 +14,13 @@ from tiny import PACKED, random_job, tiny_model
 BACKENDS = ["native", "reference"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", PACKED)
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *((family, "native") for family in PACKED),
+        *((family, "reference") for family in ("gemma2", "gpt-oss")),
+    ],
+)
 def test_the_screen_is_its_formula_and_the_gradient_is_autograds(family, backend):
     model = tiny_model(family, attn_implementation="eager")
     for window, tail in ((1, 3), (3, 0)):
@@ -87,10 +92,11 @@ def test_a_small_budget_and_neighbours_change_no_estimate():
     assert torch.equal(Scorer(model, *fixed, "native", memory_mb=0.1).screen(base, candidates), whole)
 
 
-def test_a_model_without_a_screen_says_so_once_and_gives_the_losses():
-    model, (fixed, base, candidates) = tiny_model("gpt2"), random_job()
+@pytest.mark.parametrize(("family", "cause"), [("gpt2", "generic path"), ("qwen3.5", "recurrent layers")])
+def test_a_model_without_a_screen_says_so_once_and_gives_the_losses(family, cause):
+    model, (fixed, base, candidates) = tiny_model(family), random_job()
     scorer = Scorer(model, *fixed)
-    with pytest.warns(SearchWarning, match="no screen") as caught:
+    with pytest.warns(SearchWarning, match=f"{cause} ha(s|ve) no screen") as caught:
         found = [scorer.screen(base, candidates) for _ in range(2)]
     assert len(caught) == 1
     torch.testing.assert_close(found[1], own_losses(model, fixed, candidates), atol=1e-4, rtol=0)

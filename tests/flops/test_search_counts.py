@@ -8,7 +8,7 @@ import torch
 from flashgcg import InputError, Scorer, Search, SearchConfig, count_flops, estimates, optimize
 from flashgcg.engine.decoder import Decoder
 from flashgcg.ops.native import NativeOps
-from tiny import FAMILIES, PACKED, random_job, tiny_model, tiny_tokenizer
+from tiny import FAMILIES, random_job, tiny_model, tiny_tokenizer
 
 JOB = ("Name a fruit.", "Blue teapot")
 CONFIG = SearchConfig(steps=3, width=48, init="x x x x x", early_stop=False)
@@ -19,8 +19,9 @@ def count_by_hand(model, plan, wanted):
     tokens, positions = plan.tokens.tolist(), plan.positions.tolist()
     products = attention = 0
     for layer in model.layers:
-        query, key, value = (each.weight.numel() for each in (layer.query, layer.key, layer.value))
-        rest = sum(each.weight.numel() for each in (layer.output, layer.gate, layer.up, layer.down))
+        mixer, mlp = (block.body for block in layer)
+        query, key, value = (each.weight.numel() for each in (mixer.query, mixer.key, mixer.value))
+        rest = sum(each.weight.numel() for each in (mixer.output, mlp.gate, mlp.up, mlp.down))
         is_last = layer is model.layers[-1]
         seen = set()
         for row, (token, position) in enumerate(zip(tokens, positions, strict=True)):
@@ -29,13 +30,15 @@ def count_by_hand(model, plan, wanted):
             seen.add(token)
             products += (not repeats) * (key + value + goes_on * query) + goes_on * rest
             for earlier in range(position + 1):
-                if goes_on and position - earlier < (layer.attention.window or 10**9):
-                    attention += 2 * model.query_width
+                if goes_on and position - earlier < (mixer.attention.window or 10**9):
+                    attention += 2 * mixer.query_width
     return products, attention
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", PACKED)
+@pytest.mark.parametrize(
+    "family", ["llama-biased", "llama-one-layer", "mistral", "qwen2", "phi3", "gemma3", "olmo3"]
+)
 def test_native_counts_equal_a_count_over_the_plan(family, dtype, monkeypatch):
     monkeypatch.setattr(NativeOps, "_multiplies", lambda *_: True)
     fixed, base, candidates = random_job(candidates=150)

@@ -68,6 +68,7 @@ def short_self_check(monkeypatch):
 
 EVERY_FAMILY = [(family, dtype) for family in PACKED for dtype in TOLERANCE]
 SOME_FAMILIES = [("gemma2", torch.float32), ("gemma3", torch.float16), ("phi3", torch.float32)]
+SOME_FAMILIES += [("gpt-oss", torch.float32), ("olmo3", torch.float32)]
 
 
 @pytest.mark.parametrize(("family", "dtype"), EVERY_FAMILY[::4] + SOME_FAMILIES if ON_GPU else SOME_FAMILIES)

@@ -109,6 +109,11 @@ def test_attention(ops, dtype, heads, key_heads, size, triples, origin, window, 
     assert_close(actual, REFERENCE.attention(*case, attention))
 
 
+def test_attention_with_sinks(ops, dtype):
+    case = *attention_case(RAGGED, 8, 9, 3, 16, dtype), Attention(16, 0.25, 6), 3 * torch.randn(9)
+    assert_close(ops.attention(*case), REFERENCE.attention(*case))
+
+
 def test_an_overflow_stays_within_its_candidate(ops, dtype):
     queries, shared, own, plan = attention_case([(0, 0, 5), (1, 1, 5), (2, 2, 5)], 3, 2, 1, 16, dtype)
     own.values[plan.slots[5]] = torch.inf

@@ -19,6 +19,14 @@ FLASHGCG_INLINE Vec score_of(Vec product, const AttentionShape& shape) {
   return shape.softcap ? soft_cap(product * shape.scale, shape.softcap) : product * shape.scale;
 }
 
+// The sinks' scores for a vector of queries from `first` on, numbered by row and then within their group.
+FLASHGCG_INLINE Vec sinks_of(const AttentionShape& shape, int64_t key_head, int64_t group, int64_t first) {
+  if (!shape.sinks) return splat(-kInfinity);
+  float scores[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) scores[i] = shape.sinks[key_head * group + (first + i) % group];
+  return load(scores);
+}
+
 template <class T>
 class AttentionTask {
  public:
@@ -114,7 +122,8 @@ class AttentionTask {
     for (int64_t lane = 0; lane < lanes; lane += kLanes) {
       Ints last;
       memcpy(&last, last_keys + lane, sizeof last);
-      store(shares + lane, 1.0f / weigh(scores_ + lane, keys, last - int32_t(begin)));
+      const Vec sinks = sinks_of(args_.shape, key_head_, group_, first_query + lane);
+      store(shares + lane, 1.0f / weigh(scores_ + lane, keys, last - int32_t(begin), sinks));
     }
     multiply<T>({scores_, 1, kQueryBlock, values_ + begin / kPerWord<T> * width_, width_, sums_, width_,
                  ceil_div(keys, kPerWord<T>), false},
@@ -128,10 +137,10 @@ class AttentionTask {
   }
 
   // Turns one vector of queries' scores into words of softmax weights, in place. Returns their sums.
-  Vec weigh(float* scores, int64_t keys, Ints last) const {
+  Vec weigh(float* scores, int64_t keys, Ints last, Vec sinks) const {
     const AttentionShape shape = args_.shape;
     const Ints before_window = args_.shape.window ? last - int32_t(args_.shape.window) : Ints{} - 1;
-    Vec peak = splat(-__FLT_MAX__);
+    Vec peak = maximum(sinks, splat(-__FLT_MAX__));
     for (int32_t key = 0; key < keys; ++key) {
       Vec score = score_of(load(scores + key * kQueryBlock), shape);
       score = select(key <= last, select(key > before_window, score, splat(-kInfinity)), splat(-kInfinity));
@@ -139,7 +148,7 @@ class AttentionTask {
       peak = maximum(score, peak);
     }
     store(scores + keys * kQueryBlock, splat(-kInfinity));  // completes an odd key's pair
-    Vec mass = {};
+    Vec mass = shape.sinks ? exp(sinks - peak) : Vec{};
     for (int64_t word = 0; word * kPerWord<T> < keys; ++word) {
       Vec weights[kPerWord<T>];
       for (int64_t i = 0; i < kPerWord<T>; ++i) {

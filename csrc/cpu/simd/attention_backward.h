@@ -92,7 +92,8 @@ class AttentionBackwardTask {
     for (int64_t lane = 0; lane < count; lane += kLanes) {
       Ints last;
       memcpy(&last, positions + lane, sizeof last);
-      through_softmax(lane, keys, last - int32_t(begin), peaks + lane, masses + lane, means + lane);
+      const Vec sinks = sinks_of(args_.shape, key_head_, group_, first_query + lane);
+      through_softmax(lane, keys, last - int32_t(begin), sinks, peaks + lane, masses + lane, means + lane);
     }
 
     multiply<float>(
@@ -116,18 +117,19 @@ class AttentionBackwardTask {
 
   // In place: q.k becomes the weights, and g.v the gradient to q.k. `means` gets g.o, the weighted mean of
   // g.v.
-  void through_softmax(int64_t lane, int64_t keys, Ints last, float* peaks, float* masses,
+  void through_softmax(int64_t lane, int64_t keys, Ints last, Vec sinks, float* peaks, float* masses,
                        float* means) const {
     const AttentionShape shape = args_.shape;
     float *const weights = weights_ + lane, *const to_scores = to_scores_ + lane;
     const Ints before_window = shape.window ? last - int32_t(shape.window) : Ints{} - 1;
-    Vec peak = splat(-__FLT_MAX__), mass = {}, mean = {};
+    Vec peak = maximum(sinks, splat(-__FLT_MAX__));
     for (int32_t key = 0; key < keys; ++key) {
       const Vec score = select((key <= last) & (key > before_window),
                                score_of(load(weights + key * kQueryBlock), shape), splat(-kInfinity));
       store(weights + key * kQueryBlock, score);
       peak = maximum(score, peak);
     }
+    Vec mass = shape.sinks ? exp(sinks - peak) : Vec{}, mean = {};
     for (int64_t at = 0; at < keys * kQueryBlock; at += kQueryBlock) {
       const Vec weight = exp(load(weights + at) - peak);
       mass += weight, mean += weight * load(to_scores + at);

@@ -1,262 +1,230 @@
 """Reads a transformers model into what the packed decoder needs, borrowing its weights."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flashgcg.engine.weights import is_recording_hook
+from flashgcg.engine.blocks import (
+    Block,
+    DeltaNet,
+    LayerInputs,
+    ModuleProjection,
+    Projection,
+    RowFunction,
+    SelfAttention,
+    Table,
+)
+from flashgcg.engine.borrowing import device_of, is_hooked, projections, rms_norm
+from flashgcg.engine.families import Family, family_of
+from flashgcg.engine.layers import Layer, LayerReader
 from flashgcg.errors import BackendError
-from flashgcg.ops.operands import Activation, Attention, Linear, Norm, Rotation
+from flashgcg.ops.operands import Norm, Rotation
 
-
-@dataclass(frozen=True)
-class Family:
-    """What the modules themselves do not show. Biases, QK norm, scales and soft caps are read from them."""
-
-    fused: bool = False  # qkv_proj and gate_up_proj
-    window_in_config: bool = False  # one window for all layers, and not an attribute of each
-    gemma_norms: bool = False  # weights stored minus one, and a norm after attention and after the MLP
-    caps_attention: bool = False
-    rotation_by_layer_type: bool = False
-
-
-_GEMMA3 = Family(gemma_norms=True, rotation_by_layer_type=True)
-
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(window_in_config=True),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "phi3": Family(fused=True, window_in_config=True),
-    "gemma2": Family(gemma_norms=True, caps_attention=True),
-    "gemma3_text": _GEMMA3,
-    "gemma3": _GEMMA3,
-}
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
-
-
-@dataclass(frozen=True)
-class ModuleProjection:
-    """Output columns of a module that has to be called: LoRA, quantised or hooked."""
-
-    module: nn.Module
-    columns: slice
-
-
-Projection = Linear | ModuleProjection
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    query: Projection
-    key: Projection
-    value: Projection
-    query_norm: Norm | None
-    key_norm: Norm | None
-    rotation: str | None  # which of the model's rotary tables
-    attention: Attention
-    output: Projection
-    output_norm: Norm | None
-    mlp_norm: Norm
-    gate: Projection
-    up: Projection
-    down: Projection
-    down_norm: Norm | None
-
-    @cached_property
-    def calls_modules(self) -> bool:
-        return any(isinstance(part, ModuleProjection) for part in vars(self).values())
+Rotations = dict[Table, Rotation]
 
 
 @dataclass(frozen=True)
 class Architecture:
     identity: int  # of the model
+    family: Family
     embedding: nn.Module
+    embedding_scale: float
+    layer_inputs: LayerInputs | None
     layers: list[Layer]
     final_norm: Norm
     head: Projection
     final_softcap: float | None
-    activation: Activation
-    rotary: nn.Module
+    rotary: Any  # the model's own module
+    cache_lines: dict[tuple[torch.device, int], int]  # of each part of a cache, by its device and width
     dtype: torch.dtype
-    device: torch.device
+    device: torch.device  # the embedding's: where a pass begins, and where its results come back to
+    head_device: torch.device
     width: int
-    query_width: int
-    key_width: int
-    mlp_width: int
     vocabulary: int
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer]
+
+    @cached_property
+    def attentions(self) -> list[SelfAttention]:
+        return [block.body for block in self.blocks if isinstance(block.body, SelfAttention)]
+
+    @cached_property
+    def last_writer(self) -> int:
+        """The last block that writes to the cache. Past it, no row depends on another row of the pass."""
+        bodies = enumerate(block.body for block in self.blocks)
+        return max(
+            number
+            for number, body in bodies
+            if isinstance(body, DeltaNet) or (isinstance(body, SelfAttention) and body.key is not None)
+        )
 
     @cached_property
     def plain_embedding(self) -> bool:
         """Whether it only looks rows up, and perhaps scales them."""
         ours = type(self.embedding).__module__.startswith(("torch.nn.", "transformers."))
-        return ours and isinstance(self.embedding, nn.Embedding) and not _hooked(self.embedding)
+        if not ours or not isinstance(self.embedding, nn.Embedding) or is_hooked(self.embedding):
+            return False
+        return self.embedding.weight.device == self.device
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(block.body, DeltaNet) for block in self.blocks)
+
+    @cached_property
+    def is_spread(self) -> bool:
+        return len({self.device, self.head_device, *(block.device for block in self.blocks)}) > 1
+
+    @cached_property
+    def shares_keys(self) -> bool:
+        return any(each.key is None for each in self.attentions)
 
     @cached_property
     def calls_modules(self) -> bool:
         """Whether a pass through the layers runs code that we did not write."""
-        return not self.plain_embedding or any(layer.calls_modules for layer in self.layers)
+        called = any(block.body.calls_modules for block in self.blocks)
+        return called or not self.plain_embedding or self.layer_inputs is not None
+
+    @cached_property
+    def waits_for_host(self) -> bool:
+        """Whether a pass is more than launches on one device, so that no CUDA graph can hold it."""
+        routed = any(isinstance(block.body, RowFunction) for block in self.blocks)
+        return routed or self.is_recurrent or self.is_spread
 
     @property
+    def joins_passes(self) -> bool:
+        """Whether searches can share a pass. A recurrence's work depends on a row's neighbours in it."""
+        return not self.is_recurrent and not self.is_spread
+
+    @cached_property
     def pass_bytes(self) -> int:
         """Of a row in a pass: its float32 residual and every activation of one layer."""
-        activations = 3 * self.width + 2 * self.query_width + 4 * self.key_width + 3 * self.mlp_width
+        own_inputs = 6 * self.layer_inputs.width * self.dtype.itemsize if self.layer_inputs else 0
+        return max(map(self._layer_bytes, self.layers)) + own_inputs + self.shares_keys * self.cache_bytes
+
+    @cached_property
+    def trace_bytes(self) -> int:
+        """Of a row that is kept for a backward pass."""
+        return sum(map(self._layer_bytes, self.layers))
+
+    def _layer_bytes(self, layer: Layer) -> int:
+        activations = 3 * self.width + sum(block.body.activations for block in layer)
         return 4 * self.width + activations * self.dtype.itemsize
 
-    @property
+    @cached_property
     def cache_bytes(self) -> int:
         """Of a row's keys and values in every layer."""
-        return 2 * len(self.layers) * self.key_width * self.dtype.itemsize
+        return 2 * sum(lines * width for (_, width), lines in self.cache_lines.items()) * self.dtype.itemsize
 
     @property
     def layer_flops(self) -> int:
-        """Of a row's products in one layer."""
-        return 2 * self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.mlp_width)
+        """Of a row's products in an average layer."""
+        return 2 * sum(block.multiply_adds(self.width) for block in self.blocks) // len(self.layers)
 
-    def rotations(self, length: int) -> dict[str | None, Rotation]:
+    def rotations(self, length: int) -> Rotations:
         """The model's own tables for a sequence of this length, in float32."""
         rotary = copy.deepcopy(self.rotary)  # long-context variants rewrite their buffers when called
+        return {table: self._rotation(rotary, table, length) for table in dict.fromkeys(self._tables())}
+
+    def _tables(self) -> Iterator[Table]:
+        for block in self.blocks:
+            body = block.body
+            if isinstance(body, SelfAttention):
+                yield from (body.key_table, body.query_table)
+            if isinstance(body, DeltaNet) or (isinstance(body, SelfAttention) and body.early_norms):
+                yield Table(block.device, turns=False)
+
+    def _rotation(self, rotary: Any, table: Table, length: int) -> Rotation:
+        if not table.turns:
+            ones = torch.ones(length, 1, dtype=torch.float32, device=table.device)
+            return Rotation(ones, torch.zeros_like(ones))
         like = torch.zeros(1, dtype=torch.float32, device=self.device)
         positions = torch.arange(length, device=self.device)[None]
-        tables = {}
-        for kind in {layer.rotation for layer in self.layers}:
-            cos, sin = rotary(like, positions) if kind is None else rotary(like, positions, kind)
-            half = cos.shape[-1] // 2
-            tables[kind] = Rotation(cos[0, :, :half].contiguous(), sin[0, :, :half].contiguous())
-        return tables
+        axes = positions.expand(3, 1, -1) if self.family.rotary == "three_axes" else positions
+        both = rotary(like, axes) if table.layer_type is None else rotary(like, axes, table.layer_type)
+        half = both[0].shape[-1] // (1 if self.family.rotary == "halves" else 2)
+        cos, sin = (each[0, :, :half].to(table.device).contiguous() for each in both)
+        if not table.scaled:
+            return Rotation(cos, sin)
+        rope = rotary.config.rope_parameters
+        spans = positions.T.to(table.device) // rope["original_max_position_embeddings"]
+        scales = 1 + rope["llama_4_scaling_beta"] * spans.float().log1p()
+        return Rotation(cos * scales, sin * scales)
 
 
-def _hooked(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all(map(is_recording_hook, hooks))
+def _combine(decoder: Any, embedded: Tensor, looked_up: Tensor) -> Tensor:
+    by_layer = looked_up.view(1, len(embedded), -1, decoder.hidden_size_per_layer_input)
+    combined: Tensor = decoder.project_per_layer_inputs(embedded[None], by_layer)
+    return combined[0]
 
 
-def _projections(module: nn.Module, dtype: torch.dtype, *widths: int) -> list[Projection]:
-    """The module's output, cut into parts of these widths."""
-    cuts = [slice(sum(widths[:i]), sum(widths[: i + 1])) for i in range(len(widths))]
-    if (
-        type(module) is not nn.Linear
-        or type(module.weight) is not nn.Parameter
-        or module.weight.dtype != dtype
-        or not module.weight.is_contiguous()
-        or "forward" in vars(module)
-        or _hooked(module)
-    ):
-        return [ModuleProjection(module, cut) for cut in cuts]
-    weight, bias = module.weight.detach(), module.bias
-    return [Linear(weight[cut], None if bias is None else bias.detach()[cut]) for cut in cuts]
+def _layer_inputs(decoder: Any) -> LayerInputs | None:
+    if not hasattr(decoder, "embed_tokens_per_layer"):
+        return None
+    table = decoder.embed_tokens_per_layer
+    return LayerInputs(table, partial(_combine, decoder), table.weight.shape[1])
 
 
-def _norm(module: Any, family: Family) -> Norm:
-    weight: Tensor = module.weight.detach().float()
-    return Norm(weight + 1, module.eps) if family.gemma_norms else Norm(weight, module.variance_epsilon)
-
-
-def _read_layer(layer: Any, config: Any, family: Family, dtype: torch.dtype) -> Layer:
-    attention, mlp = layer.self_attn, layer.mlp
-    size, inner = attention.head_dim, config.intermediate_size
-    query_width, key_width = config.num_attention_heads * size, config.num_key_value_heads * size
-
-    def whole(module: nn.Module, width: int) -> Projection:
-        return _projections(module, dtype, width)[0]
-
-    def norm_if(owner: Any, name: str, present: bool) -> Norm | None:
-        return _norm(getattr(owner, name), family) if present else None
-
-    if family.fused:
-        query, key, value = _projections(attention.qkv_proj, dtype, query_width, key_width, key_width)
-        gate, up = _projections(mlp.gate_up_proj, dtype, inner, inner)
-    else:
-        query = whole(attention.q_proj, query_width)
-        key, value = whole(attention.k_proj, key_width), whole(attention.v_proj, key_width)
-        gate, up = whole(mlp.gate_proj, inner), whole(mlp.up_proj, inner)
-
-    # Where the model's attention ignores the cap, as sdpa did before transformers refused to, so must we.
-    capped = family.caps_attention and config._attn_implementation != "sdpa"
-    mlp_norm = layer.pre_feedforward_layernorm if family.gemma_norms else layer.post_attention_layernorm
-    return Layer(
-        attention_norm=_norm(layer.input_layernorm, family),
-        query=query,
-        key=key,
-        value=value,
-        query_norm=norm_if(attention, "q_norm", hasattr(attention, "q_norm")),
-        key_norm=norm_if(attention, "k_norm", hasattr(attention, "k_norm")),
-        rotation=attention.layer_type if family.rotation_by_layer_type else None,
-        attention=Attention(
-            head_size=size,
-            scale=attention.scaling,
-            window=getattr(config if family.window_in_config else attention, "sliding_window", None),
-            softcap=attention.attn_logit_softcapping if capped else None,
-        ),
-        output=whole(attention.o_proj, config.hidden_size),
-        output_norm=norm_if(layer, "post_attention_layernorm", family.gemma_norms),
-        mlp_norm=_norm(mlp_norm, family),
-        gate=gate,
-        up=up,
-        down=whole(mlp.down_proj, config.hidden_size),
-        down_norm=norm_if(layer, "post_feedforward_layernorm", family.gemma_norms),
-    )
-
-
-def _require_no_skipped_hooks(model: nn.Module, decoder: Any) -> None:
-    skipped = [model, decoder, decoder.norm]
-    for layer in decoder.layers:
-        inner = (*layer.self_attn.named_children(), *layer.mlp.named_children())
-        skipped += [layer, *layer.children(), *(part for name, part in inner if not name.endswith("_proj"))]
-    for module in skipped:
-        if _hooked(module):
+def _require_no_skipped_hooks(model: nn.Module, decoder: Any, blocks: list[Block]) -> None:
+    called: set[nn.Module] = set()
+    for body in (block.body for block in blocks):
+        if isinstance(body, RowFunction):
+            modules = list(body.modules)
+        else:
+            modules = [each.module for each in body.projections if isinstance(each, ModuleProjection)]
+        called.update(part for module in modules for part in module.modules())
+    around = (model, getattr(model, "base_model", model), decoder, decoder.norm)
+    for module in (*around, *decoder.layers.modules()):
+        if module not in called and is_hooked(module):
             raise BackendError(f"it would skip a forward hook on {type(module).__name__}")
 
 
 def unpacked_reason(model: Any) -> str | None:
     """Why the packed decoder is not meant for this model, if it is not."""
-    if model.config.model_type not in FAMILIES:
-        return f"the packed decoder does not know the {model.config.model_type} family"
-    devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) > 1 or devices == {torch.device("meta")}:
-        return "the model is spread over several devices"
+    if family_of(model.config) is None:
+        names = dict.fromkeys([model.config.model_type, model.config.get_text_config().model_type])
+        return f"the packed decoder does not know the {' with '.join(names)} family"
+    parts = (model.get_input_embeddings(), *model.get_decoder().layers)
+    if len({device_of(part).type for part in parts}) > 1:
+        return "the model's layers run on devices of different kinds"
     return None
 
 
 def read_architecture(model: Any) -> Architecture:
     if reason := unpacked_reason(model):
         raise BackendError(reason)
-    family, config = FAMILIES[model.config.model_type], model.config.get_text_config()
-    decoder = model.get_decoder()
-    _require_no_skipped_hooks(model, decoder)
-    activation = config.hidden_activation if family.gemma_norms else config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise BackendError(f"the packed decoder has no {activation} activation")
-    dtype, head = model.dtype, model.get_output_embeddings()
-    layers = [
-        _read_layer(layer, config, family, dtype) for layer in decoder.layers[: config.num_hidden_layers]
-    ]
-    size = layers[0].attention.head_size
+    family, config, decoder = family_of(model.config), model.config.get_text_config(), model.get_decoder()
+    assert family is not None
+    dtype, head, device = model.dtype, model.get_output_embeddings(), device_of(decoder.embed_tokens)
+    reader = LayerReader(config, family, dtype)
+    layers = [reader.read(*each) for each in enumerate(decoder.layers[: config.num_hidden_layers])]
+    _require_no_skipped_hooks(model, decoder, [block for layer in layers for block in layer])
+
+    weight, eps = rms_norm(decoder.norm, family.norm_offset)
+    if family.multipliers:  # the head has no bias, so its input can take the logits' scale
+        weight = weight / config.logits_scaling
+    capping = config if family.wrapper_caps_logits else model.config
     return Architecture(
         identity=id(model),
+        family=family,
         embedding=decoder.embed_tokens,
+        embedding_scale=config.embedding_multiplier if family.multipliers else 1.0,
+        layer_inputs=_layer_inputs(decoder),
         layers=layers,
-        final_norm=_norm(decoder.norm, family),
-        head=_projections(head, dtype, head.out_features)[0],
-        final_softcap=getattr(model.config, "final_logit_softcapping", None),
-        activation=_ACTIVATIONS[activation],
+        final_norm=Norm(weight.to(layers[-1][-1].device), eps),
+        head=projections(head, dtype, head.out_features)[0],
+        final_softcap=getattr(capping, "final_logit_softcapping", None),
         rotary=decoder.rotary_emb,
+        cache_lines=reader.lines,
         dtype=dtype,
-        device=model.device,
+        device=device,
+        head_device=device_of(head) if list(head.parameters()) else device,
         width=config.hidden_size,
-        query_width=config.num_attention_heads * size,
-        key_width=config.num_key_value_heads * size,
-        mlp_width=config.intermediate_size,
         vocabulary=head.out_features,
     )

@@ -1,4 +1,4 @@
-"""Keys and values of every layer, in one tensor."""
+"""What each layer keeps of a row: its keys and values, or what a recurrent layer has in their place."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,36 +7,44 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.architectures import Architecture
+from flashgcg.engine.blocks import Place
 from flashgcg.ops.operands import KeyValues
 
 
 class Cache:
-    def __init__(self, data: Tensor) -> None:
-        self.data = data  # [layers, 2, slots, key width]
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self.parts = tuple(parts)  # [layers, 2, slots, width]: one for each device and width, so mostly one
 
     @staticmethod
     def empty(model: Architecture, slots: int, *, every_layer: bool = True) -> "Cache":
-        """Rows that no later pass reads can use one layer's room for all layers."""
-        shape = (len(model.layers) if every_layer else 1, 2, slots, model.key_width)
-        return Cache(torch.empty(shape, dtype=model.dtype, device=model.device))
+        """Rows that no later pass or layer reads can use one layer's room for all layers."""
+        kept = every_layer or model.shares_keys
+        return Cache(
+            [
+                torch.empty((lines if kept else 1, 2, slots, width), dtype=model.dtype, device=device)
+                for (device, width), lines in model.cache_lines.items()
+            ]
+        )
 
     @staticmethod
     def joined(caches: Sequence["Cache"]) -> "Cache":
         """A copy of their slots, end to end."""
-        return Cache(torch.cat([cache.data for cache in caches], 2))
+        return Cache([torch.cat(same, 2) for same in zip(*(cache.parts for cache in caches), strict=True)])
 
     @property
     def slots(self) -> int:
-        return self.data.shape[2]
+        return self.parts[0].shape[2]
 
-    def layer(self, number: int) -> KeyValues:
-        return self._layers[number % len(self._layers)]
+    def at(self, place: Place) -> KeyValues:
+        lines = self._lines[place.part]
+        return lines[place.line % len(lines)]
 
     def copy_from(self, other: "Cache", first: int, count: int) -> None:
         """Fills the first `count` slots from those of `other` that begin at `first`."""
-        self.data[:, :, :count] = other.data[:, :, first : first + count]
+        for part, source in zip(self.parts, other.parts, strict=True):
+            part[:, :, :count] = source[:, :, first : first + count]
 
     @cached_property
-    def _layers(self) -> list[KeyValues]:
-        halves = self.data.flatten(0, 1).unbind()
-        return list(map(KeyValues, halves[::2], halves[1::2]))
+    def _lines(self) -> list[list[KeyValues]]:
+        halves = [part.flatten(0, 1).unbind() for part in self.parts]
+        return [list(map(KeyValues, each[::2], each[1::2])) for each in halves]

@@ -1,6 +1,7 @@
 """Scoring through the model's own forward pass: right for any causal language model."""
 
 import threading
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from flashgcg.engine.checks import logits_mismatch, probe_suffixes
 from flashgcg.engine.forward import Forward
+from flashgcg.engine.gradient import embeddings_of
 from flashgcg.engine.memory import MemoryBudget, is_out_of_memory
 from flashgcg.engine.projections import NO_GRADIENT
 from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
@@ -28,10 +30,12 @@ def lowest(losses: Tensor | NDArray[Any]) -> tuple[int, float]:
 
 class GenericPath:
     name = "generic"
+    has_screen = False
 
     def __init__(self, forward: Forward, job: TokenLayout, budget: MemoryBudget) -> None:
         self.ops = ReferenceOps()
         self._forward, self._job, self._budget = forward, job, budget
+        self._embeddings = embeddings_of(forward)
 
     @cached_property
     def _prefix_cache(self) -> Any:
@@ -70,28 +74,31 @@ class GenericPath:
         self.cache_for(self._job.bodies(base[None]))
 
     def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
-        """The gradient [S, d] to the embedding module's output.
-
-        A hook taps that output. Passing `inputs_embeds` would skip what some models do only to embedded ids.
-        """
+        """The gradient [S, d] to the outputs of the embedding modules, side by side."""
         bodies = self._job.bodies(base[None])
-        cache = self.cache_for(bodies)
-        taps: list[Tensor] = []
+        return self._gradient(bodies, self.cache_for(bodies), loss)[: len(base)]
+
+    def _gradient(self, bodies: Tensor, cache: Any, loss: Loss | None) -> Tensor:
+        """Hooks tap those outputs. `inputs_embeds` would skip what some models do only to embedded ids."""
+        taps: dict[Any, Tensor] = {}
         thread = threading.get_ident()
 
-        def tap(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
-            if taps or threading.get_ident() != thread:
+        def tap(module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            if module in taps or threading.get_ident() != thread:
                 return output
-            taps.append(output.detach().requires_grad_())
-            return taps[0].clone()  # some models scale it in place
+            taps[module] = output.detach().requires_grad_()
+            return taps[module].clone()  # some models scale it in place
 
-        with self._forward.embedding.register_forward_hook(tap), torch.enable_grad():
+        with ExitStack() as hooks, torch.enable_grad():
+            for embedding in self._embeddings:
+                hooks.enter_context(embedding.register_forward_hook(tap))
             value = (loss or cross_entropy)(self.batch_logits(bodies, cache).float(), self._job.target).mean()
-            reaches = taps and value.requires_grad
-            gradient = torch.autograd.grad(value, taps, allow_unused=True)[0] if reaches else None
-        if gradient is None:
+            leaves = [taps[each] for each in self._embeddings if each in taps]
+            reaches = len(leaves) == len(self._embeddings) and value.requires_grad
+            gradients = torch.autograd.grad(value, leaves, allow_unused=True) if reaches else ()
+        if not gradients or any(each is None for each in gradients):
             raise InputError(NO_GRADIENT)
-        return gradient.flatten(0, -2)[-bodies.shape[1] :][: len(base)].contiguous().to(base.device)
+        return torch.cat([each.flatten(0, -2)[-bodies.shape[1] :].to(bodies.device) for each in gradients], 1)
 
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None) -> Tensor:
         return self.losses(base, candidates, loss).cpu()

@@ -1,6 +1,7 @@
 """The loss's gradient to the one-hot suffix, from its gradient to the suffix's embeddings."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,35 +12,49 @@ from flashgcg.ops.operands import Linear
 from flashgcg.ops.reference import VOCABULARY_TILE, ReferenceOps
 
 
+def embeddings_of(forward: Forward) -> list[Any]:
+    """The modules that look a token up: the input embedding, then Gemma 4's table of per-layer inputs."""
+    modules = forward.model.named_modules()
+    return [forward.embedding, *(each for name, each in modules if name.endswith(".embed_tokens_per_layer"))]
+
+
 class TokenGradient:
     def __init__(self, forward: Forward, job: TokenLayout) -> None:
-        self._forward, self._job = forward, job
+        self._embeddings, self._job = embeddings_of(forward), job
 
     def __call__(self, embedded: Tensor, ops: ReferenceOps) -> Tensor:
         """Float32 [S, V], from `embedded` [S, d]."""
-        if self.table is not None:
-            table, scale = self.table
-            return ops.logits(embedded, table).mul_(scale)
-        embedding = self._forward.embedding
-        tokens = torch.arange(embedding.weight.shape[0], device=embedded.device)
-        tiles = (Linear(embedding(tile).to(embedded.device)) for tile in tokens.split(VOCABULARY_TILE))
-        return torch.cat([ops.logits(embedded, tile) for tile in tiles], 1)
+        parts = embedded.split_with_sizes([each.weight.shape[1] for each in self._embeddings], 1)
+        total, *others = (self._through(number, part, ops) for number, part in enumerate(parts))
+        for other in others:
+            total[:, : other.shape[1]] += other[:, : total.shape[1]]
+        return total
 
     def ranked(
         self, embedded: Tensor, ops: ReferenceOps, banned: Tensor | None, k: int
     ) -> tuple[Tensor, Tensor]:
-        if self.table is not None:
-            return ops.ranked_logits(embedded, *self.table, banned, k)
+        if len(self._tables) == 1 and (table := self._tables[0]):
+            return ops.ranked_logits(embedded, *table, banned, k)
         gradient = self(embedded, ops)
         return gradient, ops.lowest_k(gradient, banned, k)
 
+    def _through(self, number: int, embedded: Tensor, ops: ReferenceOps) -> Tensor:
+        if table := self._tables[number]:
+            return ops.logits(embedded, table[0]).mul_(table[1])
+        embedding = self._embeddings[number]
+        tokens = torch.arange(embedding.weight.shape[0], device=embedded.device)
+        tiles = (Linear(embedding(tile).to(embedded.device)) for tile in tokens.split(VOCABULARY_TILE))
+        return torch.cat([ops.logits(embedded, tile) for tile in tiles], 1)
+
     @cached_property
-    def table(self) -> tuple[Linear, float] | None:
+    def _tables(self) -> list[tuple[Linear, float] | None]:
+        return list(map(self._table, self._embeddings))
+
+    def _table(self, embedding: Any) -> tuple[Linear, float] | None:
         """The embedding module as a matrix and a scale, unless it does more, as LoRA does."""
-        embedding, tokens = self._forward.embedding, self._job.target
-        weight = embedding.weight
+        tokens, weight = self._job.target, embedding.weight
         plain = isinstance(embedding, torch.nn.Embedding) and type(weight) is torch.nn.Parameter
-        if not plain or weight.is_meta or not weight.is_contiguous():
+        if not plain or weight.device != tokens.device or not weight.is_contiguous():
             return None
         scale = torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(weight)
         if not torch.equal(embedding(tokens), weight[tokens] * scale):

@@ -20,6 +20,7 @@ T = TypeVar("T")
 class ScoringBackend(Protocol):
     name: str
     ops: ReferenceOps
+    has_screen: bool
 
     def prefill(self, base: Tensor, gradients: bool, /) -> None: ...
     def logits(self, base: Tensor, /) -> Tensor: ...
@@ -45,7 +46,7 @@ class GuardedPath:
         own_logits: Callable[[Tensor], Tensor],
         fall_back: Callable[[Exception], ScoringBackend],
     ) -> None:
-        self.name, self.ops = path.name, path.ops
+        self.name, self.ops, self.has_screen = path.name, path.ops, path.has_screen
         self._path, self._job, self._dtype = path, job, dtype
         self._own_logits, self._fall_back = own_logits, fall_back
         self._replacement: ScoringBackend | None = None
@@ -117,4 +118,5 @@ class GuardedPath:
                     raise
                 self._replacement = self._fall_back(error)
             self.name, self.ops = self._replacement.name, self._replacement.ops
+            self.has_screen = self._replacement.has_screen
         return plain(self._replacement)

@@ -5,19 +5,22 @@ model's widths, so they run the very binaries that a search will, over several t
 """
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flashgcg.engine.architectures import Architecture
+from flashgcg.engine.blocks import DeltaNet, Mlp, SelfAttention, outputs_of
 from flashgcg.engine.memory import is_out_of_memory
 from flashgcg.errors import BackendError, FallbackWarning, first_line
 from flashgcg.ops.backends import has_cuda_extension
 from flashgcg.ops.buffers import CPU
 from flashgcg.ops.operands import (
+    Activation,
     Attention,
     KeyValues,
     Linear,
@@ -29,6 +32,8 @@ from flashgcg.ops.operands import (
     Windows,
 )
 from flashgcg.ops.reference import ReferenceOps
+
+T = TypeVar("T")
 
 _REFERENCE = ReferenceOps()
 _VOCABULARY = 333
@@ -70,55 +75,116 @@ def _pack_call(draw: _Operands) -> Call:
     return "pack_rows", tokens, torch.tensor(_SPANS, device=CPU), _ORIGIN, _ROWS
 
 
+def _distinct(items: Iterable[T], kind: Callable[[T], Hashable]) -> list[T]:
+    return list({kind(item): item for item in items}.values())
+
+
+def _attentions(model: Architecture) -> list[SelfAttention]:
+    """One of each shape, with a window and a cap that bite at this length. Neither value is compiled in."""
+
+    def biting(body: SelfAttention) -> SelfAttention:
+        size, _, window, softcap = body.attention
+        return replace(body, attention=Attention(size, size**-0.5, window and 23, softcap and 3.0))
+
+    found = _distinct(model.attentions, lambda each: (each.attention, each.key_width))
+    return list(map(biting, found))
+
+
+def _turned(model: Architecture) -> list[SelfAttention]:
+    """One of each kind that writes keys."""
+    writers = (each for each in model.attentions if each.key is not None)
+    return _distinct(writers, lambda each: (each.attention.head_size, each.key_width, each.key_table.turns))
+
+
+def _gates(model: Architecture) -> list[tuple[int, Activation]]:
+    """The width and activation of each kind of gated product."""
+    gated = (block.body for block in model.blocks if isinstance(block.body, Mlp | DeltaNet))
+    kinds = ((outputs_of(each.gate), each.activation if isinstance(each, Mlp) else "silu") for each in gated)
+    return list(dict.fromkeys(kinds))
+
+
+def _norm_pairs(model: Architecture, draw: _Operands) -> list[tuple[bool, Norm | None, Norm | None]]:
+    """For each kind of `add_norm`: whether it has an update, that update's norm, and the sum's."""
+    following = [block.norm for block in model.blocks[1:]] + [model.final_norm]
+    kinds = {(False, False, bool(model.blocks[0].norm))}
+    for block, norm in zip(model.blocks, following, strict=True):
+        kinds.add((True, bool(block.update_norm), bool(norm)))
+        if block.residual_scale != 1:
+            kinds |= {(True, bool(block.update_norm), False), (False, False, bool(norm))}
+    norms = (None, draw.like(model.final_norm)), (None, draw.like(model.final_norm))
+    return [(updated, norms[0][first], norms[1][second]) for updated, first, second in sorted(kinds)]
+
+
+def _lone_norms(model: Architecture) -> list[tuple[int, Norm]]:
+    """The norms that `rotary` applies without turning, each with the width that it runs over."""
+    found = []
+    for body in (block.body for block in model.blocks):
+        if isinstance(body, DeltaNet):
+            found.append((outputs_of(body.gate), body.norm))
+        elif isinstance(body, SelfAttention):
+            pairs = zip((body.query_width, body.key_width, body.key_width), body.early_norms, strict=False)
+            found += [(width, norm) for width, norm in pairs if norm]
+    return _distinct(found, lambda each: (each[0], len(each[1].weight)))
+
+
+def _turn(draw: _Operands, rows: int, half: int, head_size: int) -> Turn:
+    angles = draw.floats(11, half)
+    return Turn(draw.indices(11, rows), Rotation(angles.cos(), angles.sin()), head_size)
+
+
+def _turn_of(model: Architecture, body: SelfAttention, draw: _Operands, rows: int) -> Turn:
+    return _turn(draw, rows, model.rotations(1)[body.key_table].cos.shape[1], body.attention.head_size)
+
+
+def _sinks(body: SelfAttention, draw: _Operands) -> Tensor | None:
+    return None if body.sinks is None else 2 * draw.floats(len(body.sinks))
+
+
 def _attention_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
     plan = _REFERENCE.pack_rows(*_pack_call(draw)[1:])
-    shared = KeyValues(*draw.states(2, _ORIGIN + _LENGTH, model.key_width))
-    own = torch.full((2, _SLOTS, model.key_width), torch.nan, dtype=model.dtype, device=CPU)
-    for _, split, _, end, first, _ in _SPANS:
-        own[:, first : first + end - split] = draw.states(2, end - split, model.key_width)
-    queries = draw.states(_ROWS, model.query_width, scale=2.0)
-    for attention in _attentions(model):
-        yield "attention", queries, shared, KeyValues(*own), plan, attention
-
-
-def _attentions(model: Architecture) -> list[Attention]:
-    """With a window and a cap that bite at this length. Neither value is compiled in."""
-    kinds = {(bool(layer.attention.window), bool(layer.attention.softcap)) for layer in model.layers}
-    size = model.layers[0].attention.head_size
-    return [
-        Attention(size, size**-0.5, 23 if windowed else None, 3.0 if capped else None)
-        for windowed, capped in sorted(kinds)
-    ]
-
-
-def _turn(model: Architecture, draw: _Operands, rows: int) -> Turn:
-    layer = model.layers[0]
-    angles = draw.floats(11, model.rotations(1)[layer.rotation].cos.shape[1])
-    return Turn(draw.indices(11, rows), Rotation(angles.cos(), angles.sin()), layer.attention.head_size)
+    for body in _attentions(model):
+        shared = KeyValues(*draw.states(2, _ORIGIN + _LENGTH, body.key_width))
+        own = torch.full((2, _SLOTS, body.key_width), torch.nan, dtype=model.dtype, device=CPU)
+        for _, split, _, end, first, _ in _SPANS:
+            own[:, first : first + end - split] = draw.states(2, end - split, body.key_width)
+        queries = draw.states(_ROWS, body.query_width, scale=2.0)
+        yield "attention", queries, shared, KeyValues(*own), plan, body.attention, _sinks(body, draw)
 
 
 def _rowwise_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
-    layer, rows = model.layers[0], 37
-    for update in (None, draw.states(rows, model.width)):
-        norms = draw.like(None if update is None else layer.down_norm), draw.like(layer.mlp_norm)
-        yield "add_norm", draw.floats(rows, model.width), update, *norms, model.dtype
-    turn, norms = _turn(model, draw, rows), (draw.like(layer.query_norm), draw.like(layer.key_norm))
-    yield "rotary", draw.states(rows, model.query_width), turn, norms[0]
-    new, cache = (KeyValues(*draw.states(2, count, model.key_width)) for count in (rows, rows + 5))
-    for queries in (None, draw.states(rows, model.query_width)):
-        yield "rotate_and_cache", queries, new, turn, *norms, draw.floats(rows + 5).argsort()[:rows], cache
-    yield "gated_activation", *draw.states(2, rows, model.mlp_width, scale=2.0), model.activation
+    rows = 37
+    for updated, *both in _norm_pairs(model, draw):
+        update = draw.states(rows, model.width) if updated else None
+        yield "add_norm", draw.floats(rows, model.width), update, *both, model.dtype
+    for body in _turned(model):
+        turn, norms = (
+            _turn_of(model, body, draw, rows),
+            (draw.like(body.query_norm), draw.like(body.key_norm)),
+        )
+        yield "rotary", draw.states(rows, body.query_width), turn, norms[0]
+        new, cache = (KeyValues(*draw.states(2, count, body.key_width)) for count in (rows, rows + 5))
+        for queries in (None, draw.states(rows, body.query_width)):
+            slots = draw.floats(rows + 5).argsort()[:rows]
+            yield "rotate_and_cache", queries, new, turn, *norms, slots, cache
+    for width, norm in _lone_norms(model):
+        yield "rotary", draw.states(rows, width), _turn(draw, rows, 1, len(norm.weight)), draw.like(norm)
+    for width, activation in _gates(model):
+        yield "gated_activation", *draw.states(2, rows, width, scale=2.0), activation
 
 
 def _gradient_calls(model: Architecture, draw: _Operands, rows: int) -> Iterator[Call]:
-    layer, turn = model.layers[0], _turn(model, draw, rows)
-    (total, residual), (gradient, update) = (
-        draw.floats(2, rows, model.width),
-        draw.states(2, rows, model.width),
-    )
-    for norm in [None, draw.like(layer.down_norm)] if layer.down_norm else [None]:
-        yield "add_norm_backward", total, gradient, residual, draw.like(layer.mlp_norm), norm and update, norm
-    for width, norm in ((model.query_width, layer.query_norm), (model.key_width, layer.key_norm)):
+    total, residual = draw.floats(2, rows, model.width)
+    gradient, update = draw.states(2, rows, model.width)
+    pairs = _distinct(_norm_pairs(model, draw), lambda each: (each[1] is None, each[2] is None))
+    for _, update_norm, norm in pairs:
+        yield "add_norm_backward", total, gradient, residual, norm, update_norm and update, update_norm
+    turned: list[tuple[int, Norm | None, Turn]] = [
+        (width, norm, _turn(draw, rows, 1, len(norm.weight))) for width, norm in _lone_norms(model)
+    ]
+    for body in _turned(model):
+        turn = _turn_of(model, body, draw, rows)
+        turned += [(body.query_width, body.query_norm, turn), (body.key_width, body.key_norm, turn)]
+    for width, norm, turn in turned:
         yield (
             "rotary_backward",
             draw.states(rows, width),
@@ -126,25 +192,22 @@ def _gradient_calls(model: Architecture, draw: _Operands, rows: int) -> Iterator
             turn,
             draw.like(norm),
         )
-    yield "gated_activation_backward", *draw.states(3, rows, model.mlp_width), model.activation
+    for width, activation in _gates(model):
+        yield "gated_activation_backward", *draw.states(3, rows, width), activation
 
-    span, slots = (
-        torch.tensor([[0, _ORIGIN, _ORIGIN, _ORIGIN + rows, _ORIGIN, 0]], device=CPU),
-        _ORIGIN + rows,
-    )
+    slots = _ORIGIN + rows
+    span = torch.tensor([[0, _ORIGIN, _ORIGIN, slots, _ORIGIN, 0]], device=CPU)
     plan = _REFERENCE.pack_rows(draw.indices(9, 1, slots), span, 0, rows)
-    queries, gradient = draw.states(rows, model.query_width), draw.states(rows, model.query_width, scale=0.1)
-    shared, own = (KeyValues(*draw.states(2, count, model.key_width)) for count in (slots, 3 * rows))
     begins, lengths = np.arange(rows - 2) // 2 * 2, np.arange(rows - 2) % 3 + 1
     lines = np.stack([3 * begins, lengths, _ORIGIN + begins, begins + lengths, np.full_like(begins, rows)])
-    for attention in _attentions(model):
-        yield "attention_backward", gradient, queries, shared, plan, attention
-        statistics = _REFERENCE.attention_backward(gradient, queries, shared, plan, attention)[2]
-        base, changes = (
-            Sensitivity(queries, gradient, statistics),
-            draw.floats(model.key_width // attention.head_size, rows - 2),
-        )
-        yield "screen", base, shared, own, Windows(torch.from_numpy(lines), lines), attention, changes
+    for body in _attentions(model):
+        queries, gradient = (draw.states(rows, body.query_width, scale=scale) for scale in (1.0, 0.1))
+        shared, own = (KeyValues(*draw.states(2, count, body.key_width)) for count in (slots, 3 * rows))
+        operands = gradient, queries, shared, plan, body.attention, _sinks(body, draw)
+        yield "attention_backward", *operands
+        base = Sensitivity(queries, gradient, _REFERENCE.attention_backward(*operands)[2])
+        changes = draw.floats(body.key_width // body.attention.head_size, rows - 2)
+        yield "screen", base, shared, own, Windows(torch.from_numpy(lines), lines), body.attention, changes
 
 
 def _table(model: Architecture, draw: _Operands) -> Linear:
@@ -152,12 +215,15 @@ def _table(model: Architecture, draw: _Operands) -> Linear:
 
 
 def _projection_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:
-    """Their sizes are compiled in, so they run on the first layer's own weights."""
-    layer, x = model.layers[0], draw.states(5, model.width, scale=0.5)
-    if all(isinstance(each, Linear) for each in (layer.query, layer.key, layer.value)):
-        yield "linears", x, [layer.query, layer.key, layer.value]
-    if isinstance(layer.gate, Linear) and isinstance(layer.up, Linear):
-        yield "gated_linear", x, layer.gate, layer.up, model.activation
+    """Their sizes are compiled in, so they run on the weights of a layer of each size."""
+    x = draw.states(5, model.width, scale=0.5)
+    bodies = (block.body for block in model.blocks if block.device == model.device)
+    plain = (each for each in bodies if isinstance(each, SelfAttention | Mlp) and not each.calls_modules)
+    for body in _distinct(plain, lambda each: tuple(map(outputs_of, each.projections))):
+        if isinstance(body, SelfAttention):
+            yield "linears", x, list(body.inputs)
+        elif isinstance(body.up, Linear):
+            yield "gated_linear", x, body.gate, body.up, body.activation
 
 
 def _head_calls(model: Architecture, draw: _Operands) -> Iterator[Call]:

@@ -20,7 +20,6 @@ from flashgcg.engine.modes import plain_arithmetic
 from flashgcg.engine.passes import (
     BackwardPass,
     Gradients,
-    LayerTrace,
     Output,
     Pass,
     Screen,
@@ -40,7 +39,7 @@ _KINDS = ("fill", "screen", "score", "trace", "backward")
 def forward(decoder: Decoder, work: Pass, max_rows: int, alone: Callable[[Pass], Output]) -> Output:
     """Shares the pass with other searches, if there are any and it is small enough to gain by it."""
     staged = work.own is not None and work.own is not work.shared
-    if not lockstep.is_active() or staged or 2 * len(work.plan) > max_rows:
+    if not _can_join(decoder) or staged or 2 * len(work.plan) > max_rows:
         return alone(work)
     kind = "trace" if work.traced else "fill" if work.own else "screen" if work.screen else "score"
     together = partial(_forward_together, decoder)
@@ -54,10 +53,14 @@ def backward(
         return alone(work._replace(trace=_joined_traces([work.trace])))
 
     rows = len(work.to_states)
-    if not lockstep.is_active() or 2 * rows > max_rows:
+    if not _can_join(decoder) or 2 * rows > max_rows:
         return whole(work)
     together = partial(_backward_together, decoder)
     return lockstep.submit(_batch(decoder, "backward", max_rows), work, rows, together, whole)
+
+
+def _can_join(decoder: Decoder) -> bool:
+    return lockstep.is_active() and decoder.architecture.joins_passes
 
 
 def _batch(decoder: Decoder, kind: str, max_rows: int) -> lockstep.Batch:
@@ -84,6 +87,7 @@ def _backward_together(decoder: Decoder, works: Sequence[BackwardPass]) -> list[
         joint, trace = _joined([work.forward for work in works]), _joined_traces([w.trace for w in works])
         to_states = torch.cat([work.to_states for work in works])
         to_embeddings, sensitivities = run_backward(decoder, BackwardPass(joint, trace, to_states))
+        assert sensitivities is not None
         return [Gradients(to_embeddings[rows], sensitivities.select(rows)) for rows in joint.plan.parts]
 
 
@@ -147,9 +151,9 @@ def _joined_traces(parts: Sequence[TracedRows]) -> TracedRows:
         chosen = [each if index is None else each.index_select(0, index) for each, (_, index) in pairs]
         return torch.cat(chosen) if len(chosen) > 1 else chosen[0]
 
-    layers = [
-        LayerTrace._make(None if field[0] is None else join(*field) for field in zip(*same, strict=True))
-        for same in zip(*(trace.layers for trace, _ in sources), strict=True)
+    blocks = [
+        {name: join(*(kept[name] for kept in same)) for name in same[0]}
+        for same in zip(*(trace.blocks for trace, _ in sources), strict=True)
     ]
     residual = join(*(trace.final_residual for trace, _ in sources))
-    return TracedRows(Trace(layers, residual), slice(0, len(residual)))
+    return TracedRows(Trace(blocks, residual), slice(0, len(residual)))

@@ -25,6 +25,7 @@ class PackedPath:
         self._runner = runner
         self.ops = runner.decoder.ops
         self.name = self.ops.name
+        self.has_screen = not runner.decoder.architecture.is_recurrent
 
     def prefill(self, base: Tensor, gradients: bool) -> None:
         runner = self._runner
@@ -36,7 +37,7 @@ class PackedPath:
             return self._runner.logits(base)
 
     def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
-        """The gradient [S, d] to the embedding module's output."""
+        """The gradient [S, d] to the outputs of the embedding modules, side by side."""
         with self_reported(self.ops.reports_launches):
             self._runner.rebase(base, base.tolist(), traced=True)
             return self._runner.gradients(loss).to_embeddings[: len(base)]
@@ -55,6 +56,8 @@ class PackedPath:
             return torch.cat(losses)
 
     def screen(self, base: Tensor, suffixes: Tensor, window: int, loss: Loss | None) -> Tensor:
+        if not self.has_screen:
+            return self.losses(base, suffixes, loss).cpu()
         with self_reported(self.ops.reports_launches):
             return screen(self._runner, base, suffixes, window, loss)
 
@@ -74,16 +77,14 @@ class PackedPath:
         if not runner.tuning.bound_head or not isinstance(head, Linear):
             return lowest(self.losses(base, suffixes))
         with self_reported(self.ops.reports_launches):
-            return _Race(runner, head, runner.prepare(base, suffixes), runner.base_logits).run()
+            return _Race(runner, runner.prepare(base, suffixes), runner.base_logits).run()
 
     def _bounds(self, base: Tensor, chunks: Iterable[Tensor]) -> Tensor:
         runner, model = self._runner, self._runner.decoder.architecture
         if not runner.tuning.bound_head or not isinstance(model.head, Linear):
             return torch.cat([runner.decoder.losses(states, runner.job.target).mean(1) for states in chunks])
-        likely, softcap = _likely_tokens(runner, runner.logits(base)), model.final_softcap
-        return torch.cat(
-            [self.ops.head_bounds(states, model.head, likely, softcap).mean(1) for states in chunks]
-        )
+        likely = _likely_tokens(runner, runner.logits(base))
+        return torch.cat([runner.decoder.bounds(states, likely).mean(1) for states in chunks])
 
     def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
         runner = self._runner
@@ -105,10 +106,8 @@ class _Race:
     and the tokens not yet scored cost no less than zero.
     """
 
-    def __init__(
-        self, runner: PackedRunner, head: Linear, candidates: Candidates, base_logits: Tensor
-    ) -> None:
-        self._runner, self._head, self._candidates = runner, head, candidates
+    def __init__(self, runner: PackedRunner, candidates: Candidates, base_logits: Tensor) -> None:
+        self._runner, self._candidates = runner, candidates
         self._length = len(runner.job.target)
         self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
         self._likely = _likely_tokens(runner, base_logits)
@@ -173,8 +172,7 @@ class _Race:
             self._settle(finished, kept[runner.on_device(pool.block[finished])], pool.totals[finished])
 
     def _bounds(self, states: Tensor, stage: range) -> Tensor:
-        decoder, likely = self._runner.decoder, self._likely[stage.start : stage.stop]
-        return decoder.ops.head_bounds(states, self._head, likely, decoder.architecture.final_softcap)
+        return self._runner.decoder.bounds(states, self._likely[stage.start : stage.stop])
 
     def _settle(self, members: Ints, states: Tensor, totals: Floats) -> None:
         """Gives the full head to those still in the race, the most promising first."""

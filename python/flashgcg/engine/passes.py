@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashgcg.engine.architectures import Rotations as Rotations
 from flashgcg.engine.cache import Cache
 from flashgcg.engine.schedule import Ints
-from flashgcg.ops.operands import Plan, Rotation, Sensitivity, Windows
+from flashgcg.ops.operands import Plan, Sensitivity, Windows
 
-Rotations = dict[str | None, Rotation]
+Kept = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,28 +66,11 @@ class Pass:
     table_rows: Tensor | None = None  # each row's place in `rotations`, if that is not its position
 
 
-class LayerTrace(NamedTuple):
-    """A layer's activations. Those that only a norm or a called module needs are None without one."""
-
-    attention_residual: Tensor
-    queries: Tensor
-    mlp_residual: Tensor
-    gate: Tensor
-    up: Tensor
-    unnormed_queries: Tensor | None
-    unnormed_keys: Tensor | None
-    attention_update: Tensor | None
-    mlp_update: Tensor | None
-    attention_input: Tensor | None
-    output_input: Tensor | None
-    mlp_input: Tensor | None
-    down_input: Tensor | None
-
-
-@dataclass(frozen=True, eq=False)
 class Trace:
-    layers: list[LayerTrace]
-    final_residual: Tensor
+    """What a backward pass needs of the forward pass, by block and name. Every tensor has all the rows."""
+
+    def __init__(self, blocks: list[Kept], final_residual: Tensor) -> None:
+        self.blocks, self.final_residual = blocks, final_residual
 
 
 class TracedRows(NamedTuple):
@@ -109,5 +93,5 @@ class BackwardPass(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    to_embeddings: Tensor  # [rows, width]
-    sensitivities: Sensitivities
+    to_embeddings: Tensor  # [rows, width], then the columns of the per-layer embeddings if there are any
+    sensitivities: Sensitivities | None  # None where the model has no screen

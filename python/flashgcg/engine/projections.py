@@ -1,11 +1,11 @@
 """Runs a layer's projections: on our kernels, or through the model's own module where it has to be called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from flashgcg.engine.architectures import ModuleProjection, Projection
+from flashgcg.engine.blocks import ModuleProjection, Projection
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import watched
 from flashgcg.ops.operands import Linear
@@ -35,22 +35,31 @@ def project_backward(
     total = ops.linear_backward(*zip(*plain, strict=True)) if plain else None
     if called := [(gradient, each) for gradient, each in pairs if isinstance(each, ModuleProjection)]:
         assert x is not None
-        with watched(), torch.enable_grad():
-            outputs = _call(x := x.detach().requires_grad_(), [each for _, each in called])
-            reaches, seeds = all(each.requires_grad for each in outputs), [each for each, _ in called]
-            through_modules = (
-                torch.autograd.grad(outputs, x, seeds, allow_unused=True)[0] if reaches else None
-            )
-        if through_modules is None:
-            raise InputError(NO_GRADIENT)
-        total = through_modules.contiguous() if total is None else total.add_(through_modules)
+        seeds, modules = zip(*called, strict=True)
+        (through_modules,) = by_autograd(lambda x: _call(x, modules), seeds, x)
+        total = through_modules if total is None else total.add_(through_modules)
     assert total is not None
     return total
+
+
+def by_autograd(
+    function: Callable[..., Tensor | list[Tensor]], gradients: Sequence[Tensor], *inputs: Tensor
+) -> list[Tensor]:
+    """Runs `function` again, and takes the `gradients` to its outputs back to its inputs."""
+    with watched(), torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        outputs = function(*leaves)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        reaches = all(each.requires_grad for each in outputs)
+        found = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True) if reaches else ()
+    if not found or any(each is None for each in found):
+        raise InputError(NO_GRADIENT)
+    return [each.contiguous() for each in found]
 
 
 def _call(x: Tensor, projections: Sequence[ModuleProjection]) -> list[Tensor]:
     modules: dict[nn.Module, Tensor] = {}  # a fused module runs once for all of its parts
     with watched():
         for module in dict.fromkeys(each.module for each in projections):
-            modules[module] = module(x[None])[0].to(x.dtype).contiguous()
+            modules[module] = module(x[None])[0].to(x.device, x.dtype).contiguous()
     return [modules[each.module][:, each.columns] for each in projections]

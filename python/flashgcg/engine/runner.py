@@ -55,7 +55,8 @@ class PackedRunner:
         self._rotations: Rotations = {}
         self._base: _Base | None = None
         model = decoder.architecture
-        capturable = tuning.graphs and decoder.ops.name == "triton" and not model.calls_modules
+        only_launches = not model.calls_modules and not model.waits_for_host
+        capturable = tuning.graphs and decoder.ops.name == "triton" and only_launches
         self._forward_graph, self._backward_graph = (Graph(model.device, capturable) for _ in range(2))
 
     @property
@@ -71,7 +72,7 @@ class PackedRunner:
     def held_bytes(self, suffix_length: int) -> int:
         """What stays between passes: the shared cache, and the base's trace, logits and gradient."""
         model, length = self.decoder.architecture, self.job.length(suffix_length)
-        traced = (length - len(self.job.prefix)) * len(model.layers) * model.pass_bytes * self.traces
+        traced = (length - len(self.job.prefix)) * model.trace_bytes * self.traces
         return (
             length * model.cache_bytes
             + traced

@@ -78,11 +78,12 @@ class Engine:
 
     def has_screen(self) -> bool:
         """Says so, once, if it has none."""
-        if self.path.name == "generic" and not self._warned:
+        if not self.path.has_screen and not self._warned:
             self._warned = True
-            message = "This model's generic path has no screen, so every candidate is scored in full."
+            lacking = "generic path has" if self.path.name == "generic" else "recurrent layers have"
+            message = f"This model's {lacking} no screen, so every candidate is scored in full."
             warnings.warn(message, SearchWarning, stacklevel=3)
-        return self.path.name != "generic"
+        return self.path.has_screen
 
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None = None) -> Tensor:
         """Estimates of the losses from `window` rows at each change, on the host."""
@@ -162,7 +163,8 @@ class Scorer:
         """Float32 [B]: an estimate of each of `losses`, good for ranking, at a small part of the work.
 
         A candidate runs only `window` rows from each token in which it differs from base. The estimate is
-        exact where those reach the end. On the generic path it is the loss itself, with a `SearchWarning`.
+        exact where those reach the end. On the generic path, and with recurrent layers, it is the loss
+        itself, with a `SearchWarning`.
         """
         require_integer("window", window, 1, 10**9)
         with self._current_engine() as engine:

@@ -66,7 +66,9 @@ def _changes(
     sizes, first_scored = ends - begins, length - len(target)
     slots = starts(sizes)
     lines = np.stack([slots, sizes, len(runner.job.prefix) + begins, ends, np.full_like(ends, length)])
-    windows = Screen(runner.gradients(loss).sensitivities, Windows(runner.on_device(lines), lines))
+    sensitivities = runner.gradients(loss).sensitivities
+    assert sensitivities is not None
+    windows = Screen(sensitivities, Windows(runner.on_device(lines), lines))
     offsets = np.arange(sizes.sum()) + np.repeat(begins - slots, sizes)
     scored = np.flatnonzero(offsets >= first_scored)
     states, changes, _ = runner.run_spans(

@@ -84,6 +84,11 @@ def _lstm_layer(args: Sequence[Any], _out: Any) -> int:
     return int(prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel()))
 
 
+def _triangular_solve(args: Sequence[Any], out: Tensor) -> int:
+    """Substitution: an unknown takes one product with each unknown before it."""
+    return out.numel() * int(args[0].shape[-1] - 1) // 2
+
+
 def _each(names: str, formula: Formula) -> dict[str, Formula]:
     return {name if "::" in name else f"aten::{name}": formula for name in names.split()}
 
@@ -114,6 +119,7 @@ FORMULAS: dict[str, Formula] = {
     **{f"aten::_scaled_dot_product_{name}": _attention for name in _SDPA.split()},
     **{f"aten::_scaled_dot_product_{name}_backward": _attention_backward for name in _SDPA.split()},
     **_each("_scaled_dot_product_attention_math_for_mps", _attention),
+    "aten::linalg_solve_triangular": _triangular_solve,
     "aten::_native_multi_head_attention": lambda args, _: _fused_attention_block(args[0], args[1]),
     "aten::_transformer_encoder_layer_fwd": _encoder_layer,
     "aten::mkldnn_rnn_layer": _lstm_layer,

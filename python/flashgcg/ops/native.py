@@ -153,11 +153,11 @@ class NativeOps(ReferenceOps):
         residual: Tensor,
         update: Tensor | None,
         update_norm: Norm | None,
-        norm: Norm,
+        norm: Norm | None,
         dtype: torch.dtype,
     ) -> Tensor:
         out = empty(*residual.shape, dtype=dtype)
-        self._launch("add_norm", residual, update, *(update_norm or _NO_NORM), *norm, out)
+        self._launch("add_norm", residual, update, *(update_norm or _NO_NORM), *(norm or _NO_NORM), out)
         return out
 
     def add_norm_backward(
@@ -165,14 +165,13 @@ class NativeOps(ReferenceOps):
         total: Tensor,
         gradient: Tensor,
         residual: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         update: Tensor | None,
         update_norm: Norm | None,
     ) -> Tensor:
         out = empty(*gradient.shape, dtype=gradient.dtype)
-        self._launch(
-            "add_norm_backward", total, gradient, residual, *norm, update, *(update_norm or _NO_NORM), out
-        )
+        norms = (*(norm or _NO_NORM), update, *(update_norm or _NO_NORM))
+        self._launch("add_norm_backward", total, gradient, residual, *norms, out)
         return out
 
     def rotary(self, x: Tensor, turn: Turn, norm: Norm | None) -> None:
@@ -195,14 +194,26 @@ class NativeOps(ReferenceOps):
         self._launch("rotate_and_cache", *new, queries, *_unpacked(turn), *norms, slots, *cache)
 
     def attention(
-        self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
+        self,
+        queries: Tensor,
+        shared: KeyValues,
+        own: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = empty(*queries.shape, dtype=queries.dtype)
-        self._launch("attention", queries, *shared, *own, plan.lines, attention, out)
+        self._launch("attention", queries, *shared, *own, plan.lines, attention, sinks, out)
         return out
 
     def attention_backward(
-        self, gradient: Tensor, queries: Tensor, cache: KeyValues, plan: Plan, attention: Attention
+        self,
+        gradient: Tensor,
+        queries: Tensor,
+        cache: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, KeyValues, Tensor]:
         rows, width = queries.shape
         to_queries = empty(rows, width, dtype=queries.dtype)
@@ -215,6 +226,7 @@ class NativeOps(ReferenceOps):
             *cache,
             plan.lines,
             attention,
+            sinks,
             to_queries,
             *others,
             statistics,

@@ -60,6 +60,13 @@ def _heads(x: Tensor, *shape: int) -> Tensor:
     return torch.unflatten(x.float(), -1, shape)
 
 
+def _with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Scores [key heads, group, queries, keys], with the sinks as one more key."""
+    if sinks is None:
+        return scores
+    return torch.cat([scores, sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)], -1)
+
+
 def _logits(x: Tensor, head: Linear, tokens: slice | Tensor) -> Tensor:
     bias = None if head.bias is None else head.bias[tokens].float()
     return F.linear(x.float(), head.weight[tokens].float(), bias)
@@ -121,20 +128,20 @@ class ReferenceOps:
         residual: Tensor,
         update: Tensor | None,
         update_norm: Norm | None,
-        norm: Norm,
+        norm: Norm | None,
         dtype: torch.dtype,
     ) -> Tensor:
         """Adds `update_norm(update)` to the float32 `residual` in place, and returns `norm(residual)`."""
         if update is not None:
             residual += _normalise(update, update_norm)
-        return _normalise(residual, norm).to(dtype)
+        return _normalise(residual, norm).to(dtype, copy=norm is None)
 
     def add_norm_backward(
         self,
         total: Tensor,
         gradient: Tensor,
         residual: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         update: Tensor | None,
         update_norm: Norm | None,
     ) -> Tensor:
@@ -172,9 +179,18 @@ class ReferenceOps:
         cache.values.index_copy_(0, slots, new.values)
 
     def attention(
-        self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
+        self,
+        queries: Tensor,
+        shared: KeyValues,
+        own: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each row over the keys that `plan` gives it. What it does not see may hold anything, NaN too."""
+        """Each row over the keys that `plan` gives it. What it does not see may hold anything, NaN too.
+
+        `sinks` [heads] are float32 scores that join each head's softmax and have no value.
+        """
         size, device = attention.head_size, queries.device
         out = torch.empty(queries.shape, dtype=queries.dtype, device=device)
         for block in plan.blocks:
@@ -197,12 +213,19 @@ class ReferenceOps:
 
             grouped = queries[block.rows].float().unflatten(1, (keys.shape[1], -1, size))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention.scale
-            weights = soft_cap(scores, attention.softcap).where(visible, -torch.inf).softmax(-1)
+            scores = soft_cap(scores, attention.softcap).where(visible, -torch.inf)
+            weights = _with_sinks(scores, sinks).softmax(-1)[..., : len(keys)]
             out[block.rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
         return out
 
     def attention_backward(
-        self, gradient: Tensor, queries: Tensor, cache: KeyValues, plan: Plan, attention: Attention
+        self,
+        gradient: Tensor,
+        queries: Tensor,
+        cache: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, KeyValues, Tensor]:
         """To the queries, and to the rows' own keys and values; then the `statistics` of `Sensitivity`.
 
@@ -218,7 +241,7 @@ class ReferenceOps:
             scores = soft_cap(torch.einsum("qhgd,khd->hgqk", q, keys) * scale, softcap)
             slopes = scale * (1 - (scores / softcap).square()) if softcap else scale
             scores = scores.where((distances >= 0) & (distances < (window or len(keys))), -torch.inf)
-            normalisers = scores.logsumexp(-1, keepdim=True)
+            normalisers = _with_sinks(scores, sinks).logsumexp(-1, keepdim=True)
             weights, effects = (scores - normalisers).exp(), torch.einsum("qhgd,khd->hgqk", g, values)
             means = (weights * effects).sum(-1, keepdim=True)
             to_scores, own = weights * (effects - means) * slopes, slice(-len(positions), None)

@@ -12,7 +12,7 @@ import torch
 
 Tile = dict[str, Any]
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 FEW_ROWS = 64  # up to which our own fused products take a layer's from cuBLAS
 # With k = 256, the last round of top-k reads 4,008 winners and 8,192 tokens of Llama 3's 128,256.
 HEAT = 32
@@ -46,7 +46,7 @@ def gated_activation(width: int) -> Tile:
 def attention(group: int, size: int, dtype: torch.dtype) -> Tile:
     columns = max(16, _padded(size))  # tl.dot takes no less
     if dtype.itemsize == 2:
-        queries, keys = 64, 64 if columns <= 64 else 32
+        queries, keys = (64, 64) if columns <= 64 else (64, 32) if columns <= 256 else (16, 16)
     else:
         queries, keys = (64, 64) if columns == 16 else (16, 16)
     blocks = {"QUERIES": queries, "KEYS": keys, "COLUMNS": columns}

@@ -223,19 +223,19 @@ class TritonOps(ReferenceOps):
         residual: Tensor,
         update: Tensor | None,
         update_norm: Norm | None,
-        norm: Norm,
+        norm: Norm | None,
         dtype: torch.dtype,
     ) -> Tensor:
         rows, width = residual.shape
-        update_weight, update_eps = update_norm or _NO_NORM
+        (weight, eps), (update_weight, update_eps) = norm or _NO_NORM, update_norm or _NO_NORM
         _expect("residual", residual, (rows, width), torch.float32)
         _expect("update", update, (rows, width), dtype)
-        for weight in (update_weight, norm.weight):
-            _expect("norm weight", weight, (width,), torch.float32, dense=True)
+        for weights in (update_weight, weight):
+            _expect("norm weight", weights, (width,), torch.float32, dense=True)
         out, tile = self._empty(rows, width, dtype=dtype), tiles.add_norm(width)
-        tensors = (residual, update, update_weight, norm.weight, out)
+        tensors = (residual, update, update_weight, weight, out)
         strides = (residual.stride(0), 0 if update is None else update.stride(0))
-        numbers = (*strides, float(update_eps), float(norm.eps), rows)
+        numbers = (*strides, float(update_eps), float(eps), rows)
         self._launch("add_norm", add_norm, (_blocks(rows, tile["ROWS"]),), tile, *tensors, *numbers)
         return out
 
@@ -244,27 +244,28 @@ class TritonOps(ReferenceOps):
         total: Tensor,
         gradient: Tensor,
         residual: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         update: Tensor | None,
         update_norm: Norm | None,
     ) -> Tensor:
-        (rows, width), (update_weight, update_eps) = total.shape, update_norm or _NO_NORM
+        rows, width = total.shape
+        (weight, eps), (update_weight, update_eps) = norm or _NO_NORM, update_norm or _NO_NORM
         _require(update is not None or update_norm is None, "a norm needs its input")
         for each in (total, residual):
             _expect("residual", each, (rows, width), torch.float32)
         for operand in (gradient, update):
             _expect("an operand", operand, (rows, width), gradient.dtype)
-        for weight in (update_weight, norm.weight):
-            _expect("norm weight", weight, (width,), torch.float32, dense=True)
+        for weights in (update_weight, weight):
+            _expect("norm weight", weights, (width,), torch.float32, dense=True)
         out, tile = self._empty(rows, width, dtype=gradient.dtype), tiles.add_norm(width)
         self._launch(
             "add_norm_backward",
             add_norm_backward,
             (_blocks(rows, tile["ROWS"]),),
             tile,
-            *(total, gradient, residual, norm.weight, update, update_weight, out),
+            *(total, gradient, residual, weight, update, update_weight, out),
             *(0 if each is None else each.stride(0) for each in (total, gradient, residual, update)),
-            *(float(norm.eps), float(update_eps), rows),
+            *(float(eps), float(update_eps), rows),
         )
         return out
 
@@ -337,10 +338,17 @@ class TritonOps(ReferenceOps):
         )
 
     def attention(
-        self, queries: Tensor, shared: KeyValues, own: KeyValues, plan: Plan, attention: Attention
+        self,
+        queries: Tensor,
+        shared: KeyValues,
+        own: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         (key_heads, group), rows = _head_counts(queries, attention.head_size, shared, own), queries.shape[0]
         _expect("plan", plan.lines, (PLAN_LINES, rows), torch.int64)
+        _expect("sinks", sinks, (key_heads * group,), torch.float32, dense=True)
         out = self._empty(*queries.shape, dtype=queries.dtype)
         tile = tiles.attention(group, attention.head_size, queries.dtype) | {"PIPELINED": not INTERPRETED}
         taken = min(group, tile["QUERIES"]) if plan.rows_apart else tile["QUERIES"]
@@ -350,7 +358,7 @@ class TritonOps(ReferenceOps):
             packed_sdpa,
             (_blocks(rows * group, taken), key_heads),
             tile,
-            *(queries, *shared, *own, plan.lines, out),
+            *(queries, *shared, *own, plan.lines, sinks, out),
             *(
                 queries.stride(0),
                 shared.keys.stride(0),
@@ -364,13 +372,20 @@ class TritonOps(ReferenceOps):
         return out
 
     def attention_backward(
-        self, gradient: Tensor, queries: Tensor, cache: KeyValues, plan: Plan, attention: Attention
+        self,
+        gradient: Tensor,
+        queries: Tensor,
+        cache: KeyValues,
+        plan: Plan,
+        attention: Attention,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, KeyValues, Tensor]:
         """Scores that the kernels compute a second time are not counted."""
         size, (rows, width) = attention.head_size, queries.shape
         key_heads, group = _head_counts(queries, size, cache)
         _expect("gradient", gradient, queries.shape, queries.dtype)
         _expect("plan", plan.lines, (PLAN_LINES, rows), torch.int64)
+        _expect("sinks", sinks, (key_heads * group,), torch.float32, dense=True)
         to_queries = self._empty(rows, width, dtype=queries.dtype)
         others = KeyValues(*(self._empty(rows, key_heads * size, dtype=queries.dtype) for _ in cache))
         statistics = self._empty(rows, 2 * width // size, dtype=torch.float32)
@@ -386,7 +401,7 @@ class TritonOps(ReferenceOps):
             sdpa_to_queries,
             (_blocks(rows * group, tile["QUERIES"]), key_heads),
             tile,
-            *(*inputs, to_queries, statistics, *strides, width, *sizes, *_scoring(attention)),
+            *(*inputs, sinks, to_queries, statistics, *strides, width, *sizes, *_scoring(attention)),
             flops=flops,
         )
         longest = max(part.stop - part.start for part in plan.parts)
