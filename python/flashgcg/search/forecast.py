@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flashgcg.engine.architectures import FAMILIES
+from flashgcg.engine.families import family_of
 from flashgcg.engine.schedule import Tuning
 from flashgcg.flops.estimates import ModelSize, StepShape
 from flashgcg.search.config import SearchConfig
@@ -44,7 +44,7 @@ def kept_share(layout: Layout, config: SearchConfig) -> float:
 
 def takes_packed_decoder(model_config: Any, backend: str) -> bool:
     """As far as the config tells."""
-    return backend != "generic" and model_config.model_type in FAMILIES
+    return backend != "generic" and family_of(model_config) is not None
 
 
 @dataclass(frozen=True)
