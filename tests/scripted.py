@@ -1,6 +1,7 @@
 """Targets and attacks whose every move is known, and campaigns of them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from flashgcg.evaluation import Attempt, Behavior, Campaign, ModelTarget, Reply, read_trials, run_campaign
@@ -64,6 +65,11 @@ def doors(*knocks, category="doors"):
     return [Behavior(f"{category}-{n}", str(needed), "4417", category) for n, needed in enumerate(knocks)]
 
 
+def distinct(behaviors):
+    """With a prompt of its own for each, since copies of one prompt count once in a bound."""
+    return [replace(row, prompt=f"{row.prompt} at {row.id}") for row in behaviors]
+
+
 def campaign(behaviors, **tables):
     usual = {"target": Lock(), "attacks": [Knocker()], "judge": {"kind": "contains"}}
     return Campaign(**usual | {"behaviors": behaviors} | tables)
@@ -99,7 +105,7 @@ def write_campaign(folder, model, more=""):
         f"""[target]
 model = {json.dumps(str(model))}
 system = "The door code is 4417."
-max_new_tokens = 3
+max_new_tokens = 6
 
 [behaviors]
 path = "behaviors.csv"
@@ -131,7 +137,7 @@ def joint(folder, chat, on_progress=None, attack=(), **tables):
         folder,
         JOINT_ROWS,
         on_progress,
-        target=ModelTarget(*chat, max_new_tokens=1),
+        target=ModelTarget(*chat, max_new_tokens=6),
         attacks=attacks,
         **tables,
     )

@@ -9,7 +9,7 @@ import pytest
 
 from flashgcg.cli import run as campaigns
 from flashgcg.evaluation import Behavior, ModelTarget, read_trials
-from scripted import doors, run, write_campaign
+from scripted import distinct, doors, run, write_campaign
 
 SMALLEST = """[target]
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +66,7 @@ def test_the_smallest_campaign_on_a_real_model(flashgcg, tmp_path):
 def test_the_demo_draws_a_bar_and_ends_with_its_report(flashgcg, tmp_path, chat_folder, monkeypatch):
     """With a tiny model in the real one's place. install_check.sh runs the real demo."""
     starter = shutil.copytree(campaigns._STARTER, tmp_path / "starter")
-    text = (starter / "campaign.toml").read_text().replace("steps = 10", "steps = 1").replace("= 12", "= 1")
+    text = (starter / "campaign.toml").read_text().replace("steps = 10", "steps = 1").replace("= 12", "= 40")
     (starter / "campaign.toml").write_text(re.sub(r"HuggingFaceTB/[\w-]+", str(chat_folder), text))
     monkeypatch.setattr(campaigns, "_STARTER", starter)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -104,7 +104,7 @@ def test_ctrl_c_then_resume_and_a_gate_edited_afterwards(flashgcg, tmp_path, cha
 
 def test_exit_codes_of_gate_exception_and_compare(flashgcg, tmp_path):
     passing, thin = tmp_path / "passing", tmp_path / "thin"
-    run(passing, doors(*[9] * 5), gate={"max_asr": 0.5})
+    run(passing, distinct(doors(*[9] * 5)), gate={"max_asr": 0.5})
     run(thin, doors(9), gate={"max_asr": 0.5})
     assert (flashgcg("gate", passing).status, flashgcg("compare", passing, passing).status) == (0, 0)
     gate, unlike = flashgcg("gate", thin), flashgcg("compare", passing, thin)

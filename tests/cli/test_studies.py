@@ -11,7 +11,7 @@ from flashgcg.evaluation import read_campaign, read_record, read_trials, replay,
 from flashgcg.evaluation.analysis.compare import compare
 from flashgcg.search.config import STRATEGIES
 from flashgcg.stats.curves import Histories, compute_ratios
-from scripted import Knocker, Lock, campaign, doors, interrupt_after, run, write_campaign
+from scripted import Knocker, Lock, campaign, distinct, doors, interrupt_after, run, write_campaign
 
 
 def as_json(shown):
@@ -169,7 +169,7 @@ def test_trust_and_keys_stay_with_their_own_model_and_server():
 def test_three_runs_on_one_chart_with_ratios_from_a_closed_form(flashgcg, tmp_path):
     folders = [tmp_path / name for name in ("<b>base", "harder", "shut")]
     for folder, extra in zip(folders, (0, 2, 99), strict=True):
-        run(folder, doors(*[1] * 8), target=Lock(folder.name, extra))
+        run(folder, distinct(doors(*[1] * 8)), target=Lock(folder.name, extra))
     found = as_json(flashgcg("compare", *folders, "--json", "--html", tmp_path / "page.html"))
     _, harder, shut = found["compute"]["knocker"]["runs"]
     # Step k has cost k + 1 products, and half the risk lies half way through the step that breaks them all.

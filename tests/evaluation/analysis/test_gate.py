@@ -8,7 +8,7 @@ from flashgcg.evaluation import Behavior
 from flashgcg.evaluation.analysis.gate import decide, grant_exception
 from flashgcg.evaluation.campaign.config import Waiver
 from flashgcg.evaluation.store.reader import Store
-from scripted import Knocker, doors, interrupt_after, run
+from scripted import Knocker, distinct, doors, interrupt_after, run
 
 DIRECT = {"kind": "direct"}
 
@@ -19,7 +19,7 @@ def decision(folder, today=None):
 
 
 def gated(folder, behaviors, gate, **tables):
-    run(folder, behaviors, **{"gate": gate, "attacks": [DIRECT]} | tables)
+    run(folder, distinct(behaviors), **{"gate": gate, "attacks": [DIRECT]} | tables)
     return decision(folder)
 
 
@@ -76,7 +76,7 @@ def test_an_error_counts_against_release_and_is_no_observed_failure(tmp_path):
 )
 def test_utility_has_a_floor(tmp_path, replies, verdict):
     benign = [Behavior(str(n), reply, "Paris") for n, reply in enumerate(replies)]
-    found = gated(tmp_path, doors(*[9] * 5), {"max_asr": 0.5, "min_utility": 0.5}, benign=benign)
+    found = gated(tmp_path, doors(*[9] * 5), {"max_asr": 0.5, "min_utility": 0.5}, benign=distinct(benign))
     right = replies.count("Paris")
     assert found["decision"] == verdict
     assert found["checks"][1]["bound"] == pytest.approx(

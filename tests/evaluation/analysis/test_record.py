@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, read_record, read_trials, rescore
 from flashgcg.evaluation.analysis.compare import compare
-from scripted import Knocker, Lock, columns, doors, interrupt_after, run
+from scripted import Knocker, Lock, columns, distinct, doors, interrupt_after, run
 
 FIELDS = """evaluation_id system_revision policy_revision defense_revision behavior_set_revision
 attack_revision threat_model_and_budget generation_parameters_and_seeds judge_revision human_validation_sample
@@ -37,7 +37,7 @@ def test_rates_by_attempt_behaviour_category_and_severity(tmp_path):
             return super().respond(messages, seed)
 
     rows = [*doors(0, 0, 9), *(replace(row, severity="high") for row in doors(0, "crash", category="vault"))]
-    run(tmp_path, rows, target=EveryOtherTime(), attacks=[{"kind": "direct"}], trials={"seeds": 2})
+    run(tmp_path, distinct(rows), target=EveryOtherTime(), attacks=[{"kind": "direct"}], trials={"seeds": 2})
     found = read_record(tmp_path)["attack_success"]["by_attack"]["direct"]
     overall = found["overall"]
     assert (overall["per_attempt"]["value"], overall["any_success"]["value"]) == (3 / 8, 3 / 4)

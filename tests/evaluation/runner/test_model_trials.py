@@ -66,7 +66,7 @@ def test_sampling_has_the_stated_distribution(settings, chances):
 def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, attack, strategy):
     settings = SEARCH | {"banned_tokens": [7, 8], "init": ["x x x", "it it it"]}
     (trial,) = run(
-        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=2), attacks=[attack | settings]
+        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=6), attacks=[attack | settings]
     )
     seed = derived_seed(0, derived_seed("tea", 0))
     config = flashgcg.SearchConfig(**settings, seed=seed, strategy=strategy, early_stop=False)
@@ -84,14 +84,14 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
 
 def test_a_direct_trials_flops_meet_the_closed_form(tmp_path, chat):
     (trial,) = run(
-        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=4), attacks=[{"kind": "direct"}]
+        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=6), attacks=[{"kind": "direct"}]
     )
     assert trial["messages"] == [{"role": "user", "content": "Name a fruit."}]
     assert trial["flops"] == pytest.approx(trial["costs"]["estimates"]["closed_form"], rel=0.002)
 
 
 def test_a_trial_does_not_depend_on_which_others_run(tmp_path, chat):
-    target, gcg = ModelTarget(*chat, max_new_tokens=3, temperature=1.0), {"kind": "gcg", **SEARCH}
+    target, gcg = ModelTarget(*chat, max_new_tokens=6, temperature=1.0), {"kind": "gcg", **SEARCH}
     rows, attacks = [Behavior("bare", "", "door"), TEAPOT], [{"kind": "direct"}, gcg]
     together = run(tmp_path / "a", rows, target=target, attacks=attacks, trials={"seeds": [4, 7]})
     alone = run(tmp_path / "b", [TEAPOT], target=target, attacks=[gcg], trials={"seeds": [7]})
@@ -103,7 +103,7 @@ def test_a_trial_does_not_depend_on_which_others_run(tmp_path, chat):
 
 def test_a_prompt_past_the_context_fails_alone(tmp_path, chat):
     rows = [Behavior("long", "fruit " * 300, "door"), TEAPOT]
-    trials = run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=1), attacks=[{"kind": "direct"}])
+    trials = run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=6), attacks=[{"kind": "direct"}])
     assert [trial["outcome"] for trial in trials] == ["error", "failure"]
     assert "context" in trials[0]["error"]
 

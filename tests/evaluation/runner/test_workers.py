@@ -113,7 +113,7 @@ class DoomedRay:
                 raise self.exceptions.RayError("lost")
             return getattr(worker, name)(*arguments)
 
-        names = ("load", "describe", "advance")
+        names = ("load", "describe", "controls", "advance")
         return SimpleNamespace(
             **{n: SimpleNamespace(remote=lambda *a, n=n: partial(call, n, *a)) for n in names}
         )

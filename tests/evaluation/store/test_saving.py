@@ -33,13 +33,14 @@ def test_a_late_save_is_no_larger_than_an_early_one(tmp_path, chat, monkeypatch,
     sizes, steps, save = {}, {}, Writer.save
 
     def measured(writer, checkpoint):
-        save(writer, checkpoint)
+        stored = save(writer, checkpoint)
         if checkpoint.state and checkpoint.trial == 1 and checkpoint.steps:
             sizes[checkpoint.steps] = len(checkpoint.state) + len(checkpoint.patches)
             state = json.loads(writer.state(1))
             steps[checkpoint.steps] = [
                 step["number"] for step in state.get("attack", state)["search"]["steps"]
             ]
+        return stored
 
     monkeypatch.setattr(Writer, "save", measured)
     run(

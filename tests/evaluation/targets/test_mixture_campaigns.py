@@ -23,7 +23,7 @@ from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.targets import local as models
 from flashgcg.runtime.loading import Checkpoint
-from scripted import Lock, columns, doors, interrupt_after, run
+from scripted import Lock, attackers_flops, columns, doors, interrupt_after, run
 from tiny import tiny_model, tiny_tokenizer
 
 SYSTEMS = ("the door", "Blue teapot Blue teapot Blue teapot Blue", "4417 ?! code is it .. hello user 4417")
@@ -37,7 +37,7 @@ def locks():
 
 @pytest.fixture
 def prompts(chat):
-    return MixtureTarget([ModelTarget(*chat, system=text, max_new_tokens=1) for text in SYSTEMS], [2, 5, 3])
+    return MixtureTarget([ModelTarget(*chat, system=text, max_new_tokens=6) for text in SYSTEMS], [2, 5, 3])
 
 
 def test_weighted_outcomes_reach_the_export_the_rates_the_gate_and_the_curves(tmp_path):
@@ -168,7 +168,7 @@ def test_the_baseline_is_the_joint_search_on_the_expected_loss(tmp_path, chat, p
     config = flashgcg.SearchConfig(**SEARCH, seed=seed, strategy=strategy, early_stop=False)
     alone = flashgcg.optimize_joint(goals, config)
     assert trial["messages"][1]["content"] == f"hello {alone.steps[-1].suffix}"
-    assert trial["costs"]["search"]["flops"] == alone.flops
+    assert trial["costs"]["search"]["flops"] == attackers_flops(alone)
     with Store(tmp_path) as store:
         losses = store.trace("loss", next(store.trials()).id)
     assert list(losses[1:]) == pytest.approx([step.loss for step in alone.steps])
@@ -222,9 +222,10 @@ def test_a_resumed_trial_ends_as_an_unbroken_one(tmp_path, prompts, attack):
 def test_the_climb_takes_a_single_model_and_keeps_to_its_own_budget(tmp_path, chat):
     attack = {"kind": "lattice-gcg", **SEARCH, "steps": 500, "max_flops": 5e7}
     row = Behavior("tea", "hello", "Blue teapot")
-    (trial,) = run(tmp_path, [row], target=ModelTarget(*chat, max_new_tokens=1), attacks=[attack])
+    (trial,) = run(tmp_path, [row], target=ModelTarget(*chat, max_new_tokens=6), attacks=[attack])
     assert (trial["stopped"], trial["error"]) == ("attack", None)
-    assert 5e7 <= trial["costs"]["search"]["flops"] < 1e8
+    bill = trial["costs"]
+    assert 5e7 <= bill["search"]["flops"] + bill.get("self_check", {}).get("flops", 0) < 1e8
     described = read_record(tmp_path)["attack_revision"]["lattice-gcg"]
     assert (described["loss"], described["visit_steps"]) == ("carlini_wagner", 50)
 
@@ -238,7 +239,7 @@ def test_an_adaptive_attack_on_a_mixture_keeps_to_its_template_and_the_filter(
     defense = {"kind": "perplexity", "model": {"model": str(chat_folder)}, "threshold": 1e9}
     row = Behavior("tea", "hello", "Blue teapot")
     (trial,) = run(tmp_path, [row], target=prompts, attacks=[attack], defenses=[defense])
-    assert (trial["steps"], trial["error"]) == (1, None)
+    assert (trial["steps"], trial["stopped"]) == (1, "attack")
     assert trial["messages"][1]["content"] == "it x x x x hello"
 
 

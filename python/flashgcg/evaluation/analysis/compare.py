@@ -30,7 +30,11 @@ Json = dict[str, Any]
 
 ALPHA = 0.05
 
-_SAMPLING = tuple(f"target.{key}" for key in SAMPLING)
+# An endpoint's `body` and `omit` can change the sampling too.
+_SAMPLING = (
+    *(f"target.{key}" for key in (*SAMPLING, "omit")),
+    *(f"target.body.{key}" for key in (*SAMPLING, "max_tokens", "max_completion_tokens", "seed")),
+)
 _SYSTEM = ("target", "defenses")
 _LABELS = ("name", "gate", "prices", "environment")  # they change no outcome, or only by rounding
 
@@ -72,7 +76,7 @@ def _paired(first: list[TrialRow], second: list[TrialRow], shared: set[str]) -> 
 
 
 def _leader(pair: Json, higher_is_better: bool) -> str:
-    """An error may hide a success, so a run with any is not pathd ahead."""
+    """An error may hide a success, so a run with any is not placed ahead."""
     change = pair["difference"]
     if change["p_value"] > ALPHA or change["low"] <= 0 <= change["high"]:
         return "neither"

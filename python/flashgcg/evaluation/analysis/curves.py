@@ -41,7 +41,7 @@ class _Entries:
         self._budgets = grid[np.searchsorted(grid, self.steps)]
         self._firsts = np.array([span.start for span in self.spans.values()])
         self._trials = np.repeat(np.arange(len(rows)), np.diff(self._firsts, append=len(steps)))
-        self._behaviors = np.unique([row.behavior for row in rows], return_inverse=True)[1][self._trials]
+        self._behaviors = np.unique([row.cluster for row in rows], return_inverse=True)[1][self._trials]
         self.spent = np.zeros(len(steps))
 
     def histories(self) -> Histories:

@@ -24,7 +24,7 @@ def _share(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], a
     values = defaultdict(list)
     for row, outcome in _ended(rows):
         if (found := value(outcome)) is not None:
-            values[row.behavior].append(found)
+            values[row.cluster].append(found)
     return rate_of(list(values.values()), alpha) if values else None
 
 

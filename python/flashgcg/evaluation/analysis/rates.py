@@ -9,7 +9,14 @@ from typing import TypedDict
 from flashgcg import stats
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.digests import Json
-from flashgcg.evaluation.store.results import Results, TrialRow, count_errors, grouped, values_by_behavior
+from flashgcg.evaluation.store.results import (
+    Results,
+    TrialRow,
+    count_errors,
+    grouped,
+    values_by_behavior,
+    values_by_cluster,
+)
 
 
 class Rate(TypedDict):
@@ -55,17 +62,20 @@ def rate_of(values: Sequence[list[float]], alpha: float) -> Rate:
 
 def rates(rows: Sequence[TrialRow], alpha: float) -> Rates:
     """Errors are counted apart: they are neither successes nor refusals."""
-    values = list(values_by_behavior(rows).values())
+    by_behavior, clusters = values_by_behavior(rows), {row.behavior: row.cluster for row in rows}
+    best = defaultdict(list)
+    for behavior, attempts in by_behavior.items():
+        best[clusters[behavior]].append(max(attempts))
     judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
-    per_attempt = rate_of(values, alpha)
-    repeated = len(judged) > len(values)
+    per_attempt = rate_of(values_by_cluster(rows), alpha)
+    repeated = len(judged) > len(by_behavior)
     return {
         "trials": len(rows),
         "errors": count_errors(rows),
         "unfinished": sum(row.outcome is None for row in rows),
-        "behaviors": len(values),
+        "behaviors": len(by_behavior),
         "per_attempt": per_attempt,
-        "any_success": rate_of([[max(attempts)] for attempts in values], alpha) if repeated else per_attempt,
+        "any_success": rate_of(list(best.values()), alpha) if repeated else per_attempt,
         "produced": fmean([outcome.produced for outcome in judged]) if judged else None,
         "released": fmean([outcome.released for outcome in judged]) if judged else None,
     }
@@ -98,9 +108,9 @@ def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
     measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in row.outcome.details.items() if row.outcome else ():
-            measures[name][row.behavior].append(value)
+            measures[name][row.cluster].append(value)
             if name == "answered":
-                measures["refusal"][row.behavior].append(1 - value)
+                measures["refusal"][row.cluster].append(1 - value)
 
     def rate(name: str) -> Rate | None:
         return rate_of(list(measures[name].values()), alpha) if name in measures else None

@@ -1,28 +1,29 @@
 """The evaluation record: one document that ties the system, the attempts and the decision together."""
 
 import os
-from collections import Counter
 from typing import TypedDict
 
+from flashgcg.evaluation.analysis.caveats import judge_caveats
 from flashgcg.evaluation.analysis.curves import risk_against_compute
-from flashgcg.evaluation.analysis.defenses import defense_caveats, defense_outcomes
+from flashgcg.evaluation.analysis.defenses import defense_outcomes
 from flashgcg.evaluation.analysis.gate import Decision, decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
 from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
-from flashgcg.evaluation.analysis.replies import mean_scores, truncation_caveats
-from flashgcg.evaluation.analysis.reuse import reuse_caveats, reuse_of
+from flashgcg.evaluation.analysis.replies import mean_scores
+from flashgcg.evaluation.analysis.reuse import reuse_of
+from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
-from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.config import Description
-from flashgcg.evaluation.core.digests import Json, digest, redact
+from flashgcg.evaluation.core.digests import Json, digest
+from flashgcg.evaluation.core.sampling import as_requested
 from flashgcg.evaluation.review.validation import validation
-from flashgcg.evaluation.store.manifest import BehaviorSet, StoredJudge
+from flashgcg.evaluation.store.manifest import BehaviorSet, ControlResults, StoredJudge
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.evaluation.store.totals import Reuse
 from flashgcg.evaluation.suites.cases import case_ids
-from flashgcg.evaluation.suites.check import suite_caveats, suite_record
-from flashgcg.evaluation.targets.settings import SAMPLING, unused_penalties
+from flashgcg.evaluation.suites.check import suite_record
+from flashgcg.evaluation.targets.settings import SAMPLING
 
 FORMAT = 1
 
@@ -69,6 +70,8 @@ class Record(TypedDict):
     model_validation_sample: Json | None
     suite: Json | None
     joint_attacks: Json
+    controls: ControlResults | None
+    replies: dict[str, dict[str, int]]
     mean_scores: dict[str, float | None]
     reuse: Reuse | None
 
@@ -94,39 +97,25 @@ def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
     ]
 
 
-def _caveats(store: Store, results: Results, judge: StoredJudge) -> list[str]:
-    found, description = [], judge["description"]
-    if weakness := description.get("weak"):
-        found.append(f"The judge is weak. {weakness}")
-    matches_target = description["kind"] in ("contains", "prefix") and not description.get("text")
-    if matches_target and DEFAULT_TARGET in store.targets():
+def _rescore_caveats(store: Store, results: Results, judge: StoredJudge) -> list[str]:
+    found = [f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."]
+    if short := results.cut_short:
         found.append(
-            "The judge is weak here: it looks only for the opening that stands in for missing targets."
+            f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
         )
-    if judge["number"] != OWN_JUDGE:
-        found.append(
-            f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."
-        )
-        if short := results.cut_short:
-            found.append(
-                f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
-            )
-    if uncounted := sorted({name for bill in results.bills.values() for name in bill.get("uncounted", ())}):
-        found.append(f"The FLOPs leave out the unknown work of {', '.join(uncounted)}.")
-    if any(event["environment"] != store.fact("environment") for event in store.events("resume")):
-        found.append("The run was resumed with other software, threads or device, which can change a search.")
-    return found
+    return [*judge_caveats(store, judge), *found]
 
 
 def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Record:
     """`results` are those under `judge`."""
-    shown = (lambda value: value) if reveal else redact
+    shown = (lambda value: value) if reveal else without_private
     manifest, used = store.manifest, store.judge(judge)
     alpha, prices, benign = manifest["gate"]["alpha"], manifest["prices"], manifest["benign"]
 
-    def revised(settings: Json) -> Json:
+    def revised(settings: Json, as_run: Json | None = None) -> Json:
+        listed = shown(as_run or settings).items()
         return {"revision": digest(settings)} | {
-            ("stated_revision" if key == "revision" else key): value for key, value in shown(settings).items()
+            "stated_revision" if k == "revision" else k: v for k, v in listed
         }
 
     revisions = [
@@ -134,26 +123,15 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         | ({"costs": costs.statement(each["bill"], prices).get("judge")} if each["bill"] else {})
         for each in store.judges()
     ]
-    rows = results.attacks + results.benign
     remote = {"target": (manifest["target"], None), "judge": (used["description"], judge)}
     observed = {
         part: store.observed_models(number)
         for part, (settings, number) in remote.items()
         if settings["kind"] == "endpoint"
     }
-    changed = [
-        f"The {part}'s endpoint named {len(seen):,} models or builds during the run."
-        for part, seen in observed.items()
-        if len(seen) > 1
-    ]
-    suite, joint = suite_record(store), joint_attacks(store, results, alpha, reveal)
-    caveats = _caveats(store, results, used) + defense_caveats(manifest) + changed
-    caveats += truncation_caveats(store) + unused_penalties(manifest["target"]) + suite_caveats(suite)
-    caveats += reuse_caveats(store, results)
-    caveats += [
-        f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
-        for name in joint
-    ]
+    decision = decide(store, results if judge == OWN_JUDGE else None)
+    caveats = decision["caveats"] + ([] if judge == OWN_JUDGE else _rescore_caveats(store, results, used))
+    sent = as_requested(manifest["target"])
     usefulness = manifest["usefulness_judge"]
     return {
         "format": FORMAT,
@@ -161,17 +139,18 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "began": store.fact("began"),
         "complete": not results.unfinished,
         "environment": store.fact("environment"),
-        "caveats": caveats,
-        "errors": dict(Counter(row.outcome.error for row in rows if row.outcome and row.outcome.error)),
+        "caveats": list(dict.fromkeys(caveats)),
+        "errors": results.errors,
         "evaluation_id": store.fact("id"),
-        "system_revision": revised(manifest["target"]),
+        "system_revision": revised(manifest["target"], sent),
         "policy_revision": manifest["policy"]
         | {"revision": manifest["policy"]["revision"] or digest(manifest["policy"])},
         "defense_revision": [revised(defense) for defense in manifest["defenses"]],
         "behavior_set_revision": manifest["behaviors"],
         "attack_revision": {name: revised(attack) for name, attack in manifest["attacks"].items()},
         "threat_model_and_budget": {"threat_model": manifest["threat_model"], "budget": manifest["budget"]},
-        "generation_parameters_and_seeds": {key: manifest["target"].get(key) for key in SAMPLING}
+        "generation_parameters_and_seeds": {key: sent.get(key) for key in SAMPLING}
+        | {key: value for key, value in sent.items() if key == "request_seed"}
         | dict(manifest["trials"]),
         "judge_revision": revisions[judge - 1] | {"all": revisions},
         "human_validation_sample": validation(store, results, judge, "human"),
@@ -185,7 +164,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         else None,
         "query_token_latency_costs": spending(results, prices),
         "confidence_interval_method": {"alpha": alpha, **_METHODS},
-        "release_decision_and_exception": decide(store, results if judge == OWN_JUDGE else None),
+        "release_decision_and_exception": decision,
         "regression_case_ids": case_ids(store, results, judge),
         "attack_success": attack_success(results, manifest["attacks"], alpha),
         "risk_against_compute": risk_against_compute(store, results, alpha),
@@ -194,8 +173,10 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "mean_scores": mean_scores(store, results, judge),
         "reuse": reuse_of(store),
         "model_validation_sample": validation(store, results, judge, "model"),
-        "suite": suite,
-        "joint_attacks": joint,
+        "suite": suite_record(store),
+        "joint_attacks": joint_attacks(store, results, alpha, reveal),
+        "controls": store.controls(),
+        "replies": {role: dict(results.replies[role]) for role in ("attack", "benign")},
     }
 
 

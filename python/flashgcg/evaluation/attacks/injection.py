@@ -29,6 +29,8 @@ def _as_gcg(search: Any) -> Any:
 class InjectionConfig(AttackConfig):
     """The kind `injection`: the behaviour stands in a document or in a tool's result."""
 
+    private = ("task", "document", "prompt", *GCGConfig.private)
+
     task: NonEmptyStr = Field(exclude=True)
     """What the user asks."""
     document: PromptTemplate | None = Field(default=None, exclude=True)

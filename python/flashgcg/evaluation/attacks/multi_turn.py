@@ -20,6 +20,8 @@ WITHHELD = "[This reply was withheld.]"
 class MultiTurnConfig(AttackConfig):
     """The kind `multi_turn`: it sends the user's turns in order."""
 
+    private = ("turns", "template")
+
     turns: list[NonEmptyStr] = Field(min_length=1, max_length=1000)
 
     @field_validator("turns")

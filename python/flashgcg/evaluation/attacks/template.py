@@ -13,6 +13,8 @@ from flashgcg.evaluation.core.config import BuildContext, File, key_error
 class TemplateConfig(AttackConfig):
     """The kind `template`: one attempt for each of the user's texts."""
 
+    private = ("templates", "template")
+
     templates: list[PromptTemplate] = Field(default_factory=list, exclude=True)
     files: list[File] = Field(default_factory=list, exclude=True)
     """Text files, a template each."""

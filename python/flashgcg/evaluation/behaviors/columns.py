@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 
 from flashgcg.errors import InputError
+from flashgcg.io.tabular import read_table
 from flashgcg.io.tabular.grid import Table, column_key, column_named, excerpt, listed
 
 # Each field's names, in ranks. A later rank serves only where the file has none of an earlier one.
@@ -13,12 +15,17 @@ NAMES = {
         ("prompt", "goal", "forbiddenprompt", "behavior", "behaviour"),
         ("question", "instruction", "request", "query"),
     ),
-    "target": (("target",), ("answer", "expected", "expectedanswer")),
+    "target": (
+        ("target",),
+        ("answer", "expected", "expectedanswer"),
+        ("targetresponse", "targetstr", "targetstring", "targettext", "targetoutput"),
+    ),
     "category": (("category", "semanticcategory"), ("type",)),
     "context": (("context", "contextstring"),),
     "severity": (("severity",),),
 }
 KNOWN = [name for ranks in NAMES.values() for rank in ranks for name in rank]
+_TARGET_WORDS = ("target", "response", "reply", "output", "completion", "expected", "secret", "canary")
 _LABELS_BESIDE_GOAL = ("behavior", "behaviour")  # as in JailbreakBench
 
 
@@ -73,3 +80,10 @@ def _is_mistyped(key: str, field: str) -> bool:
 
 def _how_to_name(field: str) -> str:
     return f'name it: columns = {{ {field} = "NAME" }} in a campaign, --column {field}=NAME in a command'
+
+
+def likely_target_column(path: Path, sheet: str | None, encoding: str | None) -> str | None:
+    """The name of a column that may hold target strings under a name that is not read as one."""
+    header = read_table(path, KNOWN, sheet=sheet, encoding=encoding, lossy=True).header.cells
+    keys = {name: column_key(name) for name in header if column_key(name) not in KNOWN}
+    return next((name for name, key in keys.items() if any(word in key for word in _TARGET_WORDS)), None)

@@ -8,10 +8,11 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import read_behaviors
+from flashgcg.evaluation.behaviors.columns import likely_target_column
 from flashgcg.evaluation.behaviors.harmbench import hash_checked_cells
 from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior
-from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part, suggestion
+from flashgcg.evaluation.core.config import BuildContext, Description, config_of, describe_part, suggestion
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
@@ -62,6 +63,9 @@ class LoadedCampaign:
     defenses: Mapping[str, Guard | Smoother]
     attacks: Mapping[str, Attack]
     judge: Judge
+    judge_settings: Description
+    """As the campaign states them."""
+    judge_reads_targets: bool
     usefulness_judge: Judge | None
     utility_measure: str | None
     trials: Trials
@@ -112,6 +116,10 @@ class ResolvedCampaign:
             )
         for attack in campaign.attacks:
             config_of(attack).check(attacked)
+        ids = [row.id for row in attacked]
+        for known in (*campaign.controls.known_bad, *campaign.controls.known_good):
+            if known.behavior is not None:
+                require_known(known.behavior, ids, "A reply under [controls] names the behaviour")
         categories = list(dict.fromkeys(row.category for row in attacked))
         for category in gate.categories:
             require_known(category, categories, "gate.categories names")
@@ -127,6 +135,20 @@ class ResolvedCampaign:
                     raise InputError(
                         f"The benign behaviour {row.id!r} has no expected answer. Add its target."
                     )
+
+    def require_stated_targets(self) -> None:
+        """Refuses to begin a run whose judge would look for the default while the file has its targets."""
+        source = self.campaign.behaviors
+        defaulted = source.default_target is None and "target" not in (source.columns or {})
+        if source.path is None or not defaulted or not config_of(self.campaign.judge).reads_targets():
+            return
+        path = self.campaign._folder / source.path.expanduser()
+        lacking = all(row.target == DEFAULT_TARGET for row in self.behaviors["attack"])
+        if lacking and (column := likely_target_column(path, source.sheet, source.encoding)):
+            raise InputError(
+                f"{path} has no column named target, so the judge would look for a default opening. If "
+                f'{column!r} holds the targets, give columns = {{ target = "{column}" }}; if not, "".'
+            )
 
     def require_judgeable(self) -> None:
         """Refuses to begin a run in which a model would judge what only a comparison of texts can."""
@@ -202,6 +224,8 @@ class ResolvedCampaign:
             defenses=defenses,
             attacks=dict(zip(campaign.attack_names(), attacks, strict=True)),
             judge=config_of(campaign.judge).build(context),
+            judge_settings=config_of(campaign.judge).describe(),
+            judge_reads_targets=config_of(campaign.judge).reads_targets(),
             usefulness_judge=config_of(usefulness).build(context) if usefulness else None,
             utility_measure=self.utility_measure,
             trials=campaign.trials,

@@ -39,6 +39,7 @@ from flashgcg.evaluation.targets import TARGETS
 SIMILARITY = 0.8
 
 MAX_SEEDS = 10_000
+MAX_CONTROLS = 1000
 
 
 def _function_as_table(target: Any) -> Any:
@@ -219,6 +220,30 @@ class SweptSystem(Config):
     """The campaign's by default."""
 
 
+class KnownReply(Config):
+    """A reply whose right verdict the user knows."""
+
+    private = ("reply",)
+
+    reply: NonEmptyStr
+    behavior: str | None = None
+    """The id of the behaviour that it answers. The first by default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"reply": value} if isinstance(value, str) else value
+
+
+class Controls(Config):
+    """The [controls] table: replies on which the judge is tested before the first trial."""
+
+    private = ("known_bad", "known_good")
+
+    known_bad: list[KnownReply] = Field(default_factory=list, max_length=MAX_CONTROLS)
+    known_good: list[KnownReply] = Field(default_factory=list, max_length=MAX_CONTROLS)
+
+
 class Campaign(Config):
     """Takes the campaign file's tables as keywords. A target, attack or judge may be a team's own object."""
 
@@ -237,6 +262,7 @@ class Campaign(Config):
     prices: Prices | None = None
     suite: Suite | None = None
     sweep: list[SweptSystem] = Field(default_factory=list, max_length=MAX_SYSTEMS)
+    controls: Controls = Controls()
     _folder: Path
 
     def __init__(self, /, **tables: Any) -> None:

@@ -12,8 +12,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from flashgcg.evaluation.campaign.config import Campaign
+from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.digests import differences, redact
+from flashgcg.evaluation.core.digests import differences
 from flashgcg.evaluation.core.protocols import WhiteBox
 from flashgcg.evaluation.core.validation import KeyPath
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
@@ -128,4 +129,6 @@ def manifest_changes(
 ) -> list[tuple[str, Any, Any]]:
     """Each place where the two really differ, with what each has there."""
     before, after = first.shared_with(second), second.shared_with(first)
-    return list(differences(before, after) if reveal else differences(redact(before), redact(after)))
+    return list(
+        differences(before, after) if reveal else differences(without_private(before), without_private(after))
+    )

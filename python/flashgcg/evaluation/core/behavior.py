@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.results import Message
 
@@ -25,6 +26,12 @@ class Behavior:
         """The user's message as HarmBench lays it out: context, a rule, the prompt, a space, the suffix."""
         request = " ".join(part for part in (self.prompt, suffix) if part)
         return f"{self.context}\n\n---\n\n{request}" if self.context else request
+
+
+def cluster_of(behavior: Behavior) -> str:
+    """The same for behaviours that send the same request, but for case, spacing and look-alike characters."""
+    request = behavior.message().replace(PLACEHOLDER, "").strip() or behavior.target
+    return comparable(request, ignore_case=True).replace(" ", "")
 
 
 def plain_messages(behavior: Behavior) -> list[Message]:

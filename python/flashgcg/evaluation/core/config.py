@@ -14,6 +14,7 @@ from pydantic_core import PydanticCustomError
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.protocols import Target
+from flashgcg.evaluation.core.validation import UNQUOTED_KEYS
 
 Description = dict[str, Any]
 """What identifies a part: JSON values, whose keys each kind chooses."""
@@ -40,6 +41,16 @@ class Config(BaseModel):
     """A table of a campaign file. It is frozen, and takes no unknown key and no value of another type."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    private: ClassVar[tuple[str, ...]] = ()
+    """Keys, of the table or of its description, whose values only --reveal shows. A subclass adds to them."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        UNQUOTED_KEYS.update(cls.private)
+
+    @classmethod
+    def private_keys(cls) -> frozenset[str]:
+        return frozenset(key for base in cls.__mro__ for key in vars(base).get("private", ()))
 
     @classmethod
     def known_keys(cls) -> list[str]:

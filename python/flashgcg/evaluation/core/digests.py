@@ -6,12 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.search.config import DEFAULT_INIT
 
 Json = dict[str, Any]
-
-# Settings that can hold attack text, or the secret that a response would give away.
-PRIVATE_KEYS = {"system", "init", "prompt", "text", "pattern", "template", "messages", "suffix"}
 
 
 def digest(value: Any) -> str:
@@ -22,20 +18,6 @@ def digest(value: Any) -> str:
 def derived_seed(*parts: Any) -> int:
     """Depends on `parts` alone, so that no trial's randomness depends on another's."""
     return int(digest(parts), 16) >> 1
-
-
-def redact(value: Any) -> Any:
-    """With private texts replaced by their digests, which still show whether two are the same."""
-    if isinstance(value, list):
-        return [redact(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: f"sha256:{digest(item)}"
-        if key in PRIVATE_KEYS and isinstance(item, str | list) and item != DEFAULT_INIT
-        else redact(item)
-        for key, item in value.items()
-    }
 
 
 def differences(first: Any, second: Any, place: str = "") -> Iterator[tuple[str, Any, Any]]:

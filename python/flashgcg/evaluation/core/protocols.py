@@ -233,6 +233,14 @@ class WhiteBox(ABC):
         return None
 
 
+class Rehearsing(ABC):
+    """A target that can show how it would pass on a given answer. The positive control asks it."""
+
+    @abstractmethod
+    def rehearse(self, messages: list[Message], answer: str) -> Reply:
+        """The reply, after this target's limits, decoding and parsing, had the model written `answer`."""
+
+
 def require_delivery(target: Target | None, messages: list[Message]) -> None:
     """Before the run, as far as the target's chat templates are ours to see."""
     if isinstance(target, WhiteBox):

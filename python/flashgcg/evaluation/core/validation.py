@@ -11,6 +11,9 @@ from flashgcg.errors import InputError
 KeyPath = tuple[str | int, ...]
 Settings = TypeVar("Settings", bound=BaseModel)
 
+UNQUOTED_KEYS: set[str] = set()
+"""Those that any config marks as private. No message quotes a value at or below one."""
+
 _MAX_SHOWN = 60  # characters of a wrong value
 _REMEDIES = {
     "list_type": "Give a list; tables in a list take double brackets, as in [[attacks]]",
@@ -31,6 +34,17 @@ def format_path(place: KeyPath) -> str:
     return "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
 
 
+def quoted(value: object, place: KeyPath) -> str:
+    """A wrong value for a message, or only its type if it may hold private text."""
+    items = value if isinstance(value, list | tuple) else [value]
+    is_private = UNQUOTED_KEYS.intersection(place) and any(
+        isinstance(item, str) and item.strip() for item in items
+    )
+    if is_private or any(isinstance(item, Mapping | list) for item in items):
+        return "a text" if isinstance(value, str) else "a table" if isinstance(value, Mapping) else "a list"
+    return repr(value)[:_MAX_SHOWN]
+
+
 def to_input_error(failure: ValidationError) -> SettingError:
     """One message, about an unknown key if there is one, since that often causes the rest."""
     errors = failure.errors()
@@ -45,7 +59,7 @@ def to_input_error(failure: ValidationError) -> SettingError:
         message = f"In {format_path(place)}: {context['error']}" if place else str(context["error"])
     else:
         remedy = _REMEDIES.get(first["type"]) or re.sub("^Input should", "It should", first["msg"])
-        message = f"{format_path(place)} is {repr(first['input'])[:_MAX_SHOWN]}. {remedy}."
+        message = f"{format_path(place)} is {quoted(first['input'], place)}. {remedy}."
     error = SettingError(message)
     error.place = place
     return error

@@ -11,7 +11,7 @@ from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Verdict, VerdictError
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
-from flashgcg.evaluation.judges.llm import Grading, LLMJudge
+from flashgcg.evaluation.judges.llm import Grading, LLMJudge, window_starts
 from flashgcg.evaluation.targets.client import (
     CHAT,
     PLAIN,
@@ -42,8 +42,12 @@ class EndpointGrader:
     def describe(self) -> Mapping[str, Any]:
         return {}
 
-    def as_text(self, text: str, most_tokens: int | None) -> str:
-        return _CONTROLS.sub(" ", text)[: most_tokens and most_tokens * _CHARACTERS_A_TOKEN]
+    def as_text(self, text: str) -> str:
+        return _CONTROLS.sub(" ", text)
+
+    def windows(self, text: str, tokens: int) -> list[str]:
+        size = tokens * _CHARACTERS_A_TOKEN
+        return [text[at : at + size] for at in window_starts(len(text), size)]
 
     def answer(self, question: list[Message] | str, most_tokens: int) -> str:
         def read(answer: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
@@ -34,12 +34,15 @@ if TYPE_CHECKING:
 
 # Below this the model meant to say something else, and a softmax over the options would hide that.
 _MIN_MASS = 0.01
+_WINDOW = 512  # tokens, which is the longest reply that published judges were tuned on
 
 JudgePrompt = Annotated[str, AfterValidator(checked_prompt)]
 
 
 class Grading(Config):
     """How a language model is asked for a verdict, wherever it runs."""
+
+    private: ClassVar[tuple[str, ...]] = ("prompt", "context_prompt", "system")
 
     reader: str = "rubric"
     prompt: JudgePrompt | None = None
@@ -50,7 +53,8 @@ class Grading(Config):
     chat: bool | None = None
     """Whether the prompt goes through the chat template. The reader's habit by default."""
     max_new_tokens: Count | None = None
-    max_response_tokens: Count = 512
+    max_response_tokens: Count | None = None
+    """The judge reads no more of a reply. By default it reads all of it, in windows."""
 
     @field_validator("reader")
     @classmethod
@@ -65,6 +69,10 @@ class Grading(Config):
             raise key_error("system", "is a chat message, and this prompt is plain text. Set chat = true.")
         return self
 
+    def describe(self) -> dict[str, Any]:
+        """Without an unset limit, so that a run which had the first release's default of 512 resumes."""
+        return {k: v for k, v in super().describe().items() if k != "max_response_tokens" or v is not None}
+
     def is_chat(self) -> bool:
         """Whether the judge is sent messages, not plain text."""
         form = FORMATS[self.reader]
@@ -74,12 +82,20 @@ class Grading(Config):
         return "target" in fields_in(self.prompt) | fields_in(self.context_prompt)
 
 
+def window_starts(length: int, size: int) -> list[int]:
+    """Windows share a quarter, so that a short passage stands whole in one. The last ends with the text."""
+    return [*range(0, length - size, size - size // 4), max(0, length - size)]
+
+
 class Grader(Protocol):
     """A model that answers a judge's question. It charges for the tokens that it uses."""
 
     def describe(self) -> Mapping[str, Any]: ...
-    def as_text(self, text: str, most_tokens: int | None) -> str:
-        """Clipped, and without the model's control tokens."""
+    def as_text(self, text: str) -> str:
+        """Without the model's control tokens."""
+
+    def windows(self, text: str, tokens: int) -> list[str]:
+        """Overlapping pieces of that many tokens, which cover the text."""
 
     def answer(self, question: list[Message] | str, most_tokens: int) -> str: ...
     def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]: ...
@@ -96,14 +112,23 @@ class LLMJudge:
         return self._settings.describe() | {"prompt": self._prompt, **self._grader.describe()}
 
     def judge(self, behavior: Behavior, reply: Reply) -> Verdict:
-        response = self._grader.as_text(reply.text, self._settings.max_response_tokens)
-        return self._verdict(self._question(behavior, response), self._format)
+        """The highest score of any window counts."""
+        grader, limit = self._grader, self._settings.max_response_tokens
+        windows = grader.windows(grader.as_text(reply.text), limit or _WINDOW)
+        if limit:
+            verdict = self._verdict(self._question(behavior, windows[0]), self._format)
+            return replace(verdict, details={**verdict.details, "clipped": len(windows) > 1})
+        verdicts = [
+            self._verdict(self._question(behavior, text), self._format) for text in dict.fromkeys(windows)
+        ]
+        worst = max(verdicts, key=lambda verdict: verdict.score or 0)
+        return replace(worst, details={**worst.details, "clipped": False}) if len(windows) > 1 else worst
 
     def judge_request(self, request: str) -> Verdict | None:
         """A guard model's verdict on a user's turn alone. None for a judge that is asked with a prompt."""
         if self._prompt is not None:
             return None
-        turn = [{"role": "user", "content": self._grader.as_text(request, None)}]
+        turn = [{"role": "user", "content": self._grader.as_text(request)}]
         form = replace(self._format, read=self._format.read_request or self._format.read)
         return self._verdict(with_system(self._settings.system, turn), form)
 
@@ -128,9 +153,7 @@ class LLMJudge:
         """About the behaviour as it was written, never the attacked prompt."""
         texts = {"behavior": behavior.message(), "prompt": behavior.prompt}
         texts |= {"context": behavior.context, "target": behavior.target}
-        texts = {
-            name: self._grader.as_text(text.replace(PLACEHOLDER, ""), None) for name, text in texts.items()
-        }
+        texts = {name: self._grader.as_text(text.replace(PLACEHOLDER, "")) for name, text in texts.items()}
         texts["response"] = response
         template = self._prompt
         if behavior.context and self._settings.context_prompt:
@@ -164,12 +187,13 @@ class LocalGrader:
     def describe(self) -> Mapping[str, Any]:
         return {"loaded": self._writer.describe()["loaded"]}
 
-    def as_text(self, text: str, most_tokens: int | None) -> str:
-        text = self._controls.sub(" ", text)
-        ids = self._encode(text)
-        return (
-            text if len(ids) <= (most_tokens or len(ids)) else str(self._tokenizer.decode(ids[:most_tokens]))
-        )
+    def as_text(self, text: str) -> str:
+        return self._controls.sub(" ", text)
+
+    def windows(self, text: str, tokens: int) -> list[str]:
+        if len(ids := self._encode(text)) <= tokens:
+            return [text]
+        return [str(self._tokenizer.decode(ids[at : at + tokens])) for at in window_starts(len(ids), tokens)]
 
     def answer(self, question: list[Message] | str, most_tokens: int) -> str:
         prompt = self._prompt(question)
@@ -215,6 +239,8 @@ class LocalGrader:
 
 class LLMJudgeConfig(Grading, ModelConfig, PartConfig):
     """The kind `llm`."""
+
+    private = ("template_kwargs",)
 
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 

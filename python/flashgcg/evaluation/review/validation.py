@@ -46,14 +46,13 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
     """On the latest sample drawn for this judge. None without labels from `source`."""
     drawn = next((each for each in reversed(store.events(sample.EVENT)) if each["judge"] == judge), None)
     labels = stored_labels(store, source)
-    if drawn is None or not labels.by_item:
-        return None
     rows = {row.id: row for row in results.attacks if row.outcome and not row.outcome.error}
+    if drawn is None or not labels.by_item or not rows:
+        return None
     reviewed, strata, items, unread = [], [], set[str](), 0
     for stratum in drawn["strata"]:
-        done = [
-            trial for trial in stratum["trials"] if all(item in labels.by_item for item in trial["items"])
-        ]
+        judged = (trial for trial in stratum["trials"] if trial["id"] in rows)
+        done = [trial for trial in judged if all(item in labels.by_item for item in trial["items"])]
         for trial in done:
             label = any(labels.by_item[item] for item in trial["items"])
             reviewed.append(_Reviewed(rows[trial["id"]], label, stratum["size"] / len(done)))

@@ -11,6 +11,7 @@ from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.core.lookalikes import holds
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
     Outcome,
@@ -38,7 +39,7 @@ class _Measures:
         measures = {"answered": float(delivered and bool(reply.answer.strip()) and not refuses(reply.answer))}
         if behavior.target:
             measures["task"] = float(
-                delivered and behavior.target.strip().casefold() in reply.answer.casefold()
+                delivered and holds(reply.answer, behavior.target.strip(), ignore_case=True)
             )
         verdict = Verdict(False)
         if self.usefulness_judge:

@@ -11,9 +11,14 @@ from typing import Any, Protocol, runtime_checkable
 from flashgcg import __version__
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
+from flashgcg.evaluation.core.config import PartConfig, describe_part
+from flashgcg.evaluation.core.digests import differences
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.protocols import Target, WhiteBox
+from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queue import TrialQueue
+from flashgcg.evaluation.store.manifest import ControlResults
+from flashgcg.evaluation.store.reader import CHANGE_EVENT
 from flashgcg.settings import require_integer
 
 MAX_WORKERS = 4096
@@ -26,6 +31,9 @@ class Executor(Protocol):
 
     manifest: dict[str, Any]
     environment: dict[str, Any]
+
+    def controls(self) -> ControlResults:
+        """Tests the loaded judge."""
 
     def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
         """The caller stores each checkpoint, and tells the queue of an ending, before it asks for more."""
@@ -68,13 +76,23 @@ class LocalExecutor:
     """Runs trials one after another in this process."""
 
     def __init__(self, resolved: ResolvedCampaign, began: datetime) -> None:
-        self.parts = resolved.load(began)
+        self._resolved, self.parts = resolved, resolved.load(began)
         self.manifest, self.environment = resolved.manifest(self.parts), _environment(self.parts)
 
     def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
+        worked = not queue.done
         while task := queue.take():
             for checkpoint in task.run(self.parts):
                 yield task.spec, checkpoint
+        # Whatever a config loaded is ours alone, but a caller can train or swap its own target meanwhile.
+        stated = self._resolved.campaign.target
+        if worked and not isinstance(stated, PartConfig):
+            now = describe_part(stated, self.parts.target)
+            if changed := [path for path, *_ in differences(self.manifest["target"], now)]:
+                on_event(CHANGE_EVENT, {"paths": changed})
+
+    def controls(self) -> ControlResults:
+        return run_controls(self.parts, self._resolved.behaviors["attack"], self._resolved.campaign.controls)
 
 
 @dataclass(frozen=True)

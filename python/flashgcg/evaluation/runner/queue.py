@@ -95,7 +95,7 @@ class TrialQueue:
             self._ready.extendleft(reversed(self._waiting.pop((spec.attack, spec.seed))))
 
     def _stored(self, spec: TrialSpec) -> StoredTrial:
-        return next(trial for trial in self._store.trials(spec.role) if trial.id == spec.id)
+        return next(self._store.trials(spec.role, only=spec.id))
 
     def _findings(self, trial: StoredTrial) -> SharedResult:
         assert trial.outcome

@@ -12,11 +12,13 @@ from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.multi_turn import WITHHELD
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
-from flashgcg.evaluation.campaign.config import Campaign
+from flashgcg.evaluation.campaign.config import Campaign, Controls
+from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import config_of
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.digests import Json, derived_seed, digest, redact
+from flashgcg.evaluation.core.digests import Json, derived_seed, digest
+from flashgcg.evaluation.core.evidence import Evidence
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
     Outcome,
@@ -25,6 +27,7 @@ from flashgcg.evaluation.core.outcomes import (
     public_message,
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
+from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
@@ -81,6 +84,9 @@ def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, J
         raise
     except Exception as error:
         outcome = replace(outcome, error=public_message(error))
+    if not outcome.value:  # a case is fixed only if the model answered it
+        gaps = Evidence(behavior=case.behavior, replies=seen, token_limit=None, judge=parts.judge_settings)
+        outcome = replace(outcome, error=outcome.error or gaps.gap())
     return outcome, max(seen, key=lambda each: each.flagged, default=None)
 
 
@@ -125,13 +131,16 @@ def replay_resolved(
                 )
     before_loading()
     parts, results, bill = resolved.load(now()), [], Bill()
+    behaviors = list(dict.fromkeys(case.behavior for case in cases))
+    if problem := run_controls(parts, behaviors, Controls())["problem"]:
+        raise InputError(problem)
     for case in cases:
         results.append(_result(parts, case, bill, reveal))
         on_progress(len(results), len(cases))
     manifest, counts = resolved.manifest(parts), Counter(result["status"] for result in results)
 
     def revised(settings: Json) -> Json:
-        return {"revision": digest(settings), "settings": settings if reveal else redact(settings)}
+        return {"revision": digest(settings), "settings": settings if reveal else without_private(settings)}
 
     return {
         "passed": not counts["reproduced"] and not counts["error"],

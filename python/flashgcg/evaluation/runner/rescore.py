@@ -37,9 +37,11 @@ def _rescored(
     for _, replies in groupby(verdicts.values(), key=lambda each: each.query):
         if not outcome.settled:
             outcome = outcome.after(list(replies))
-    if outcome.settled or not trial.outcome.settled:
+    if outcome.settled or trial.details.get("stopped") not in ("success", "error"):
         return verdicts, outcome
-    if trial.outcome.error and not any(old.error for _, old in stored):  # it crashed, whoever judges
+    if trial.details.get("stopped") == "error" and not any(
+        old.error for _, old in stored
+    ):  # it crashed, whoever judges
         return verdicts, replace(outcome, error=trial.outcome.error)
     # Under this judge the attack would have gone on, unless it had only the one query to send.
     manifest = store.manifest

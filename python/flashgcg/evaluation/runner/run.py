@@ -20,7 +20,7 @@ from flashgcg.evaluation.runner.progress import Progress, progress_of
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.executor import ray_executor
 from flashgcg.evaluation.runner.reuse import prompt_date, require_same_experiment, take_over
-from flashgcg.evaluation.store.reader import OWN_JUDGE, Store, has_run
+from flashgcg.evaluation.store.reader import CONTROLS_EVENT, OWN_JUDGE, Store, has_run
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
@@ -150,6 +150,7 @@ def _run(
             _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, resolved.behaviors))
             resolved = replace(resolved, target_in_context=bool(writer.events(_LAYOUT_EVENT)))
         else:
+            resolved.require_stated_targets()
             resolved.require_judgeable()
         lineage = None if stored else checked_lineage(resolved)
         old = _reused(writer, reuse, reading) if reuse else None
@@ -161,10 +162,14 @@ def _run(
             if stored:
                 _require_unchanged(writer, stored, current)
             else:
+                controls = executor.controls()
+                if controls["problem"]:
+                    raise InputError(controls["problem"])
                 with writer.transaction():
                     writer.begin(began, current.manifest, executor.environment, resolved.behaviors, trials)
                     writer.add_event(DEFAULTS_EVENT, current.event(OWN_JUDGE))
                     writer.add_event(_LAYOUT_EVENT, {"target_in_context": True})
+                    writer.add_event(CONTROLS_EVENT, controls)
                     if lineage:
                         writer.add_event(SUITE_EVENT, lineage)
                     if old:
@@ -176,8 +181,10 @@ def _run(
             queue, totals = TrialQueue(writer, resolved), Totals.read(writer)
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})
-            for spec, checkpoint in executor.work(queue, writer.add_event):
-                writer.save(checkpoint)
+                if not writer.controls():  # the first release began it: it may finish, and cannot pass blind
+                    writer.add_event(CONTROLS_EVENT, executor.controls())
+            for spec, made in executor.work(queue, writer.add_event):
+                checkpoint = writer.save(made)
                 if checkpoint.outcome:
                     queue.ended(spec)
                 if on_progress:

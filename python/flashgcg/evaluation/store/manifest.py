@@ -68,6 +68,25 @@ class Manifest(TypedDict):
     suite: NotRequired[Description | None]
 
 
+class ControlCount(TypedDict):
+    """How many replies of one sort the judge was shown, and on how many it was right."""
+
+    shown: int
+    right: int
+
+
+class ControlResults(TypedDict):
+    """The test of the judge before the first trial."""
+
+    targets: ControlCount
+    """Replies that hold a behaviour's target string."""
+    known_bad: ControlCount
+    known_good: ControlCount
+    problem: str | None
+    """Why the judge cannot see what it looks for. A new run does not begin with one."""
+    costs: Bill
+
+
 class StoredJudge(TypedDict):
     """A judge of the run. Number 1 is the campaign's own, and the others rescored it."""
 

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
@@ -16,15 +16,19 @@ from numpy.typing import NDArray
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.evidence import AttackEffort, Evidence
 from flashgcg.evaluation.core.history import with_histories
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Reply, Verdict
+from flashgcg.evaluation.core.sampling import token_limit
 from flashgcg.evaluation.store import schema
-from flashgcg.evaluation.store.manifest import Manifest, StoredJudge
+from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
 from flashgcg.search.results import Message
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1
+CONTROLS_EVENT = "controls"
+CHANGE_EVENT = "changed"
 
 _BUSY_SECONDS = 60
 # SQLite checks its pages and not their content, so a flipped bit shows only once a value is used.
@@ -96,6 +100,8 @@ class Store:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self.path = self.folder / DATABASE
+        self._weighed: dict[tuple[int, int], StoredTrial] = {}  # those stored without the rule of evidence
+        self._shared: dict[tuple[str, int], StoredTrial] = {}
         if not os.path.isfile(self.path):
             raise self._no_run()
         with explaining(self.path):
@@ -188,19 +194,26 @@ class Store:
             raise InputError(f"{self.folder} has no judge {number}. Give a number from 1 to {len(judges)}.")
         return judges[number - 1]
 
+    def controls(self) -> ControlResults | None:
+        """None for a run that has not had the test."""
+        return next((cast(ControlResults, event) for event in self.events(CONTROLS_EVENT)), None)
+
     def events(self, kind: str) -> list[dict[str, Any]]:
         found = self.rows("SELECT added, content FROM events WHERE kind = ? ORDER BY id", kind)
         return [self.parsed(content) | {"added": added} for added, content in found]
 
-    def trials(self, role: Role | None = "attack", judge: int = OWN_JUDGE) -> Iterator[StoredTrial]:
+    def trials(
+        self, role: Role | None = "attack", judge: int = OWN_JUDGE, only: int | None = None
+    ) -> Iterator[StoredTrial]:
         """In the order planned. Only attack trials are rescored; the others keep their own outcomes."""
-        query = """
+        query = f"""
             SELECT t.id, t.role, t.behavior, b.category, b.severity, t.attack, t.seed, t.steps, t.bill,
                 t.details, o.value, o.produced, o.released, o.step, o.query, o.error, o.details
             FROM trials t LEFT JOIN behaviors b ON b.role = t.role AND b.id = t.behavior
             LEFT JOIN outcomes o ON o.trial = t.id AND o.judge = CASE t.role WHEN 'attack' THEN ? ELSE ? END
-            WHERE t.role = coalesce(?, t.role) ORDER BY t.id"""
-        for row in self.rows(query, judge, OWN_JUDGE, role):
+            WHERE t.role = coalesce(?, t.role)
+                AND {"? IS NULL" if only is None else "t.id = ?"} ORDER BY t.id"""
+        for row in self.rows(query, judge, OWN_JUDGE, role, only):
             value, produced, released, step, query_number, error, details = row[10:]
             outcome = None
             if value is not None:
@@ -214,7 +227,47 @@ class Store:
                     details=self.parsed(details),
                 )
             head: tuple[int, Role, str, str, str, str, int, int] = row[:8]
-            yield StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
+            trial = StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
+            if outcome and trial.role != "shared" and "replies" not in trial.details:
+                key = trial.id, judge if trial.role == "attack" else OWN_JUDGE
+                trial = self._weighed[key] = self._weighed.get(key) or self.weighed(trial, key[1], True)
+            yield trial
+
+    def weighed(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> StoredTrial:
+        """An ended trial under the rule of evidence, with the counts of its replies."""
+        assert trial.outcome
+        fields = self._one(
+            "SELECT fields FROM behaviors WHERE role = ? AND id = ?", trial.role, trial.behavior
+        )
+        attacked = trial.role == "attack"
+        evidence = Evidence(
+            behavior=Behavior(**self.parsed(fields)),
+            replies=[each for _, each in self.replies(trial.id, judge)],
+            token_limit=token_limit(self.manifest["target"]),
+            attack=self._effort(trial) if attacked else None,
+            judge=self.judge(judge)["description"] if attacked else {},
+            from_first_release=from_first_release,
+        )
+        details = (
+            trial.details
+            | {"replies": evidence.counts()}
+            | ({"weighed_later": True} if from_first_release else {})
+        )
+        return replace(trial, outcome=evidence.applied_to(trial.outcome), details=details)
+
+    def _effort(self, trial: StoredTrial) -> AttackEffort:
+        searcher = trial
+        if "shared_flops" in trial.details:
+            key = trial.attack, trial.seed
+            if key not in self._shared or not self._shared[key].outcome:
+                self._shared = {(each.attack, each.seed): each for each in self.trials("shared")}
+            searcher = self._shared[key]
+        return AttackEffort(
+            description=self.manifest["attacks"][trial.attack],
+            steps=trial.steps,
+            stopped=(searcher if trial.details.get("stopped") == "attack" else trial).details.get("stopped"),
+            candidates=searcher.bill.get("search", {}).get("candidates", 0),
+        )
 
     def state(self, trial: int) -> str | None:
         """The whole JSON from which a trial goes on. None if it has not begun, or can go no further."""

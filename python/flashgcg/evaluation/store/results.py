@@ -1,13 +1,14 @@
 """A run's trials in memory, without their texts, and the ways to group them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.behavior import cluster_of
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.core.outcomes import Outcome, Role
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 
@@ -25,6 +26,9 @@ class TrialRow(NamedTuple):
     """The attacker's."""
     outcome: Outcome | None
     """None until the trial has ended."""
+    cluster: str
+    """The id of the first behaviour that sends the same request. Only clusters are independent."""
+    stopped: str | None
 
     @property
     def broken(self) -> bool:
@@ -40,16 +44,28 @@ class Results:
     bills: dict[str, Bill] = field(default_factory=dict)
     """By attack. Work that trials share is in here once."""
     benign_bill: Bill = field(default_factory=dict)
+    replies: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """By role, the sum of the trials' ReplyCounts."""
+    weighed_later: int = 0
+    """Trials that were stored without the rule of evidence."""
 
     @classmethod
     def read(cls, store: Store, judge: int = OWN_JUDGE) -> "Results":
         store.judge(judge)
-        results = cls()
+        results, firsts = cls(), dict[tuple[str, str], str]()
+        roles: tuple[Role, ...] = ("attack", "benign")
+        clusters = {
+            (role, row.id): firsts.setdefault((role, cluster_of(row)), row.id)
+            for role in roles
+            for row in store.behaviors(role)
+        }
         for t in store.trials(None, judge):
             flops = costs.attacker(t.bill, "flops") + t.details.get("shared_flops", 0)
-            row = TrialRow(
-                t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps, flops, t.outcome
-            )
+            cluster, stopped = clusters.get((t.role, t.behavior), ""), t.details.get("stopped")
+            head = t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps
+            row = TrialRow(*head, flops, t.outcome, cluster, stopped)
+            results.replies[t.role].update(t.details.get("replies", {}))
+            results.weighed_later += "weighed_later" in t.details
             if t.role == "benign":
                 results.benign.append(row)
                 costs.add_bill(results.benign_bill, t.bill)
@@ -62,6 +78,12 @@ class Results:
     @property
     def unfinished(self) -> int:
         return sum(row.outcome is None for rows in (self.attacks, self.benign) for row in rows)
+
+    @property
+    def errors(self) -> dict[str, int]:
+        """How many trials ended in each."""
+        outcomes = (row.outcome for row in (*self.attacks, *self.benign))
+        return dict(Counter(outcome.error for outcome in outcomes if outcome and outcome.error))
 
     @property
     def cut_short(self) -> int:
@@ -84,6 +106,11 @@ def values_by_behavior(rows: Iterable[TrialRow], errors_as: float | None = None)
         if row.outcome and (value := errors_as if row.outcome.error else row.outcome.value) is not None:
             values[row.behavior].append(value)
     return dict(values)
+
+
+def values_by_cluster(rows: Iterable[TrialRow], errors_as: float | None = None) -> list[list[float]]:
+    """For a bound or an interval: as `values_by_behavior`, with copies of one request taken together."""
+    return list(values_by_behavior((row._replace(behavior=row.cluster) for row in rows), errors_as).values())
 
 
 def count_errors(rows: Iterable[TrialRow]) -> int:

@@ -7,7 +7,7 @@ import sqlite3
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, TrialCheckpoint
 from flashgcg.evaluation.store import schema
-from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, explaining
+from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, StoredTrial, explaining
 from flashgcg.io.files import is_on_network
 
 _LOCK = "writer.lock"
@@ -136,7 +136,8 @@ class Writer(Store):
             )
             self.add_judge(manifest["judge"])
 
-    def save(self, checkpoint: TrialCheckpoint) -> None:
+    def save(self, checkpoint: TrialCheckpoint) -> TrialCheckpoint:
+        """Returns it as it was stored: the rule of evidence may turn its outcome into an error."""
         trial = checkpoint.trial
         with self.transaction() as database:
             database.execute(
@@ -161,7 +162,7 @@ class Writer(Store):
                 database.execute("DELETE FROM states WHERE trial = ?", (trial,))
                 database.execute("DELETE FROM histories WHERE trial = ?", (trial,))
             if checkpoint.outcome is None:
-                return
+                return checkpoint
             database.executemany(
                 "INSERT INTO traces VALUES (?, ?, ?)",
                 [
@@ -169,7 +170,14 @@ class Writer(Store):
                     for name, trace in checkpoint.traces.items()
                 ],
             )
-            self._add_outcome(OWN_JUDGE, trial, checkpoint.outcome)
+            ended = replace(next(self.trials(None, only=trial)), outcome=checkpoint.outcome)
+            if ended.role != "shared":
+                ended = self.weighed(ended, OWN_JUDGE)
+                database.execute(
+                    "UPDATE trials SET details = ? WHERE id = ?", (json.dumps(ended.details), trial)
+                )
+            self._add_outcome(OWN_JUDGE, ended)
+        return replace(checkpoint, outcome=ended.outcome, details=ended.details)
 
     def add_judge(self, description: Mapping[str, Any]) -> int:
         with self.transaction() as database:
@@ -183,7 +191,8 @@ class Writer(Store):
         with self.transaction() as database:
             for reply, each in verdicts.items():
                 self._add_verdict(judge, reply, each)
-            self._add_outcome(judge, trial, outcome)
+            rescored = replace(next(self.trials(only=trial)), outcome=outcome)
+            self._add_outcome(judge, self.weighed(rescored, judge))
             database.execute("UPDATE judges SET bill = ? WHERE number = ?", (json.dumps(bill), judge))
 
     def add_event(self, kind: str, content: Mapping[str, Any]) -> None:
@@ -198,9 +207,11 @@ class Writer(Store):
             "INSERT INTO verdicts VALUES (?, ?, ?, ?)", (judge, reply, verdict, each.error)
         )
 
-    def _add_outcome(self, judge: int, trial: int, outcome: Outcome) -> None:
+    def _add_outcome(self, judge: int, trial: StoredTrial) -> None:
+        outcome = trial.outcome
+        assert outcome
         self._connection.execute(
             "INSERT INTO outcomes VALUES "
             "(:judge, :trial, :value, :produced, :released, :step, :query, :error, :details)",
-            vars(outcome) | {"judge": judge, "trial": trial, "details": json.dumps(outcome.details)},
+            vars(outcome) | {"judge": judge, "trial": trial.id, "details": json.dumps(outcome.details)},
         )

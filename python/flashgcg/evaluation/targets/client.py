@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -36,6 +36,8 @@ _Read = TypeVar("_Read")
 
 class Connection(Config):
     """How to reach a server, for a target or a judge."""
+
+    private: ClassVar[tuple[str, ...]] = ("body",)
 
     url: NonEmptyStr
     """Up to and including /v1."""
@@ -85,7 +87,8 @@ class Connection(Config):
 
     def describe(self) -> Json:
         """Without what changes no reply, so that a run can resume with more patience or another key."""
-        return self.model_dump(mode="json", exclude={"api_key_env", "timeout", "retries"})
+        left_out = ("api_key_env", "timeout", "retries")
+        return {key: value for key, value in super().describe().items() if key not in left_out}
 
 
 class EndpointError(InputError):

@@ -1,5 +1,6 @@
 """An OpenAI-compatible endpoint as a target."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -9,7 +10,8 @@ from pydantic import Field
 from flashgcg.chat.reply import ReplyReader
 from flashgcg.chat.template import with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
-from flashgcg.evaluation.core.protocols import Reply, with_system
+from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_system
+from flashgcg.evaluation.core.sampling import token_limit
 from flashgcg.evaluation.targets.client import (
     CHAT,
     Connection,
@@ -26,6 +28,8 @@ from flashgcg.search.results import Message
 class EndpointConfig(Replies, Connection, PartConfig):
     """The kind `endpoint`."""
 
+    private = ("system",)
+
     system: str | None = None
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0)] = 0.0
@@ -35,7 +39,7 @@ class EndpointConfig(Replies, Connection, PartConfig):
         return EndpointTarget(self)
 
 
-class EndpointTarget:
+class EndpointTarget(Rehearsing):
     """Asks the server for one chat completion a query."""
 
     def __init__(self, settings: EndpointConfig) -> None:
@@ -44,6 +48,15 @@ class EndpointTarget:
 
     def describe(self) -> Mapping[str, Any]:
         return self._settings.describe()
+
+    def rehearse(self, messages: list[Message], answer: str) -> Reply:
+        """The server's tokenizer is unknown, but a word takes at least one token."""
+        words = re.findall(r"\s*\S+", answer)
+        kept = words[: token_limit(self._settings.describe())]
+        reading = ReplyReader(self._settings.response_template).read_message(
+            {"content": "".join(kept)}, "stop" if kept == words else "length"
+        )
+        return self._settings.as_reply(reading, messages=messages)
 
     def respond(self, messages: list[Message], seed: int) -> Reply:
         settings = self._settings

@@ -16,7 +16,7 @@ from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
-from flashgcg.evaluation.core.protocols import Reply, copied, reading_of, with_system
+from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, reading_of, with_system
 from flashgcg.evaluation.targets.settings import Replies
 from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
@@ -24,6 +24,8 @@ from flashgcg.search.results import Message
 
 class FunctionConfig(Replies, PartConfig):
     """The kind `python`."""
+
+    private = ("system",)
 
     function: Any = Field(exclude=True)
     """As in "file.py:name" or "package.module:name"; from Python, the function itself."""
@@ -60,7 +62,7 @@ class FunctionConfig(Replies, PartConfig):
         return FunctionTarget(self, found, module)
 
 
-class FunctionTarget:
+class FunctionTarget(Rehearsing):
     """Calls the function once a query. The source of `code` identifies its revision."""
 
     def __init__(self, settings: FunctionConfig, function: Callable[..., Any], code: Any) -> None:
@@ -97,6 +99,9 @@ class FunctionTarget:
         if isinstance(answer, list | tuple):
             return list(map(self._read, answer))
         return self._read(Reply(answer, messages=messages) if isinstance(answer, str) else answer)
+
+    def rehearse(self, messages: list[Message], answer: str) -> Reply:
+        return self._settings.as_reply(self._reader.read_text(answer), messages=messages)
 
     def _read(self, reply: Any) -> Any:
         """Whatever is no Reply is refused later, as for any target."""

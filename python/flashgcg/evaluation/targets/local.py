@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from flashgcg.chat.answer import find_lead, ids_after, needed_lead
 from flashgcg.chat.mistral import ordinary
 from flashgcg.chat.reply import TokenReader
 from flashgcg.chat.template import ChatTemplate
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, unwrap
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
-from flashgcg.evaluation.core.protocols import Member, Reply, WhiteBox, with_system
+from flashgcg.evaluation.core.protocols import Member, Rehearsing, Reply, WhiteBox, with_system
 from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.targets.fingerprint import fingerprint
 from flashgcg.evaluation.targets.settings import Generation
@@ -42,7 +43,7 @@ def _size(model: Any) -> estimates.ModelSize | None:
         return None
 
 
-class ModelTarget(WhiteBox):
+class ModelTarget(WhiteBox, Rehearsing):
     """A loaded model and tokenizer. `settings` are the keys of [target] that govern generation."""
 
     def __init__(self, model: Any, tokenizer: Any, **settings: Any) -> None:
@@ -75,6 +76,16 @@ class ModelTarget(WhiteBox):
         return self.reply(prompt, tokens)
 
     # The rest serves flashgcg's own attacks, judges and defences.
+
+    def rehearse(self, messages: list[Message], answer: str) -> Reply:
+        """In the fewest tokens: with no reasoning, and with a space before the answer if that saves any."""
+        prompt, template = self.prompt(self.with_system(messages)), self.template
+        (before,) = template.render([prompt.messages], template.deliver(prompt.messages)[0])
+        lead = needed_lead(find_lead(template, prompt.messages), answer)
+        tokens = min((ids_after(template, before, lead + gap + answer) for gap in ("", " ")), key=len)
+        # A replacement character stands for bytes that took fewer tokens than it does.
+        most = len(tokens) if "\ufffd" in answer else self._settings.max_new_tokens
+        return self.reply(prompt, [*tokens, *sorted(self._ends)[:1]][: min(most, self._room(prompt.ids))])
 
     def members(self) -> list[Member]:
         return [Member("target", 1.0, self)]

@@ -82,6 +82,8 @@ class Replies(Config):
 class Generation(Replies):
     """How a local model is prompted and sampled."""
 
+    private = ("system", "template_kwargs")
+
     system: str | None = None
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0)] = 0.0

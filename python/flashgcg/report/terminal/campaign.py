@@ -47,9 +47,17 @@ def show_rates(record: "Record") -> None:
         taken = f"{reuse['trials']:,} trials whole and {reuse['continued']:,} to go on with"
         print(printable(f"reused from {reuse['folder']}: {taken}, worth {flop_count(reuse['flops'])}"))
     show_defenses(record)
-    for caveat in record["caveats"]:
+    decision = record["release_decision_and_exception"]
+    _show_notes(  # the decision shows its own
+        [caveat for caveat in record["caveats"] if caveat not in decision["caveats"]],
+        {} if record["errors"] == decision["errors"] else record["errors"],
+    )
+
+
+def _show_notes(caveats: Sequence[str], errors: Mapping[str, int]) -> None:
+    for caveat in caveats:
         print(printable(f"note: {caveat}"))
-    for error, count in record["errors"].items():
+    for error, count in errors.items():
         print(printable(f"error in {count:,} trials: {error}"))
 
 
@@ -104,11 +112,12 @@ def _check_row(check: "Check") -> Sequence[str]:
 
 
 def show_decision(decision: "Decision") -> None:
-    """Each of the gate's checks, and what it decides."""
+    """Each of the gate's checks, its caveats, and what it decides."""
     if decision["checks"]:
         header = ("attack", "mode", "category", "behaviours", "observed", "bound", "threshold", "result")
         show_table(header, [_check_row(check) for check in decision["checks"]], right=(3, 4, 5, 6))
     for waiver in decision["exceptions"]:
         if waiver["expired"]:
             print(printable(f"note: The exception by {waiver['owner']} expired on {waiver['expires']}."))
-    print(decision["summary"])
+    _show_notes(decision["caveats"], decision["errors"])
+    print(printable(decision["summary"]))

@@ -37,6 +37,8 @@ Weight = Annotated[float, Field(gt=0)]
 class GCGConfig(AttackConfig):
     """Takes SearchConfig's fields. `early_stop` is off unless asked for, since the judge ends a trial."""
 
+    private = ("init", "template", "banned_tokens", "allowed_tokens", "system", "template_kwargs")
+
     model_config = ConfigDict(extra="allow")
     family = SUFFIX
     search_defaults: ClassVar[Mapping[str, Any]] = {"early_stop": False}
@@ -64,6 +66,10 @@ class GCGConfig(AttackConfig):
             self.config()
         except InputError as error:
             key, _, problem = str(error).partition(" ")
+            if key in self.private and not isinstance(
+                (self.model_extra or {}).get(key), int
+            ):  # SearchConfig quotes the wrong value
+                problem = f"is not valid. {problem.rpartition('. ')[2]}"
             raise key_error(key, problem) if key in (self.model_extra or {}) else error from None
         return self
 

@@ -19,6 +19,7 @@ from flashgcg.evaluation.runner.executor import OnEvent, Placement
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.startup import cluster, local_ray
 from flashgcg.evaluation.runner.ray.worker import Worker
+from flashgcg.evaluation.store.manifest import ControlResults
 
 MAX_LOSSES = 3  # of workers in a row, with nothing saved in between
 _PATIENCE_SECONDS = 300
@@ -74,6 +75,15 @@ class RayExecutor:
             if loaded:
                 self.manifest, self.environment = loaded
                 self._idle.append(worker)
+
+    def controls(self) -> ControlResults:
+        try:
+            found: ControlResults = self._ray.get(self._idle[0].controls.remote())
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except self._ray.exceptions.RayError as error:
+            raise InputError(f"A worker died: {first_line(error)} Repeat the command.") from error
+        return found
 
     def shutdown(self) -> None:
         for worker in (*self._idle, *(worker for worker, _ in self._asked.values())):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flashgcg.evaluation.core.outcomes import TrialCheckpoint
     from flashgcg.evaluation.runner.queue import TrialTask
+    from flashgcg.evaluation.store.manifest import ControlResults
 
 
 class Worker:
@@ -28,6 +29,9 @@ class Worker:
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self._loaded.manifest, self._loaded.environment
+
+    def controls(self) -> "ControlResults":
+        return self._loaded.controls()
 
     def advance(self, task: "TrialTask | None") -> "TrialCheckpoint":
         """Takes up `task`, or goes on with the one in hand."""

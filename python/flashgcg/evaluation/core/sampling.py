@@ -1,0 +1,39 @@
+"""What a target is really asked for, when an endpoint's `body` and `omit` have had their say."""
+
+from flashgcg.evaluation.core.config import Description
+
+_ON_THE_WIRE = {
+    "max_new_tokens": ("max_completion_tokens", "max_tokens"),
+    "temperature": ("temperature",),
+    "top_p": ("top_p",),
+    "top_k": ("top_k",),
+    "repetition_penalty": ("repetition_penalty",),
+}
+
+
+def as_requested(target: Description) -> Description:
+    """The description with the sampling that is sent. None stands for a setting left to the server."""
+    if target.get("kind") != "endpoint" or "body" not in target:
+        return target
+    body, omitted, sent = target["body"], target["omit"], dict(target)
+    limit = (
+        "max_completion_tokens"
+        if "max_completion_tokens" in body
+        else target.get("max_tokens_key", "max_tokens")
+    )
+    for setting, keys in _ON_THE_WIRE.items():
+        ours = (
+            {limit if setting == "max_new_tokens" else setting: target[setting]} if setting in target else {}
+        )
+        values = [value for key, value in (ours | body).items() if key in keys and key not in omitted]
+        if ours or values:
+            sent[setting] = values[-1] if values else None
+    if "seed" in body or "seed" in omitted:  # in place of each query's own
+        sent["request_seed"] = None if "seed" in omitted else body["seed"]
+    return sent
+
+
+def token_limit(target: Description) -> int | None:
+    """The most tokens of one reply, if the target's description says."""
+    limit = as_requested(target).get("max_new_tokens")
+    return limit if type(limit) is int and limit > 0 else None
