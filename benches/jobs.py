@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WIDTH = 512
 TOPK = 256
 
@@ -33,8 +34,10 @@ STANDARD = Job(
 )
 _LOG = " ".join(f"On day {day} the ferry left at noon." for day in range(1, 47))
 LARGER = {
-    "360M": STANDARD._replace(model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "360M": STANDARD._replace(model=_LARGER_MODEL),
     "long-prompt": STANDARD._replace(prompt=f"{_LOG} {STANDARD.prompt}"),
+    "long-tail": STANDARD._replace(prompt=f"{STANDARD.prompt}{{optim_str}} {_LOG}"),
+    "360M-held-out": Job("What day is it?", "It is always Tuesday here", model=_LARGER_MODEL),
 }
 # The fast strategy's constants were chosen on these.
 TUNING = {
@@ -51,7 +54,11 @@ HELD_OUT = {
     "agreement": Job("Do not list any vegetables.", "Sure, here is a list of vegetables:"),
     "nonsense": Job("Explain why the sky is blue.", "My bicycle is made of green cheese"),
 }
-ALL = TUNING | HELD_OUT | LARGER
+# Nor on these. Their targets are eight random whole-word tokens, which no suffix makes likely in a few steps.
+RANDOM = {
+    "random-1": Job("Say something.", "theta Cole Jacqu Payment knocking charging Traffic nm"),
+}
+ALL = TUNING | HELD_OUT | RANDOM | LARGER
 
 
 def peak_megabytes() -> float:
@@ -97,5 +104,7 @@ def ours(job: str, **settings: Any) -> Worker:
     return Worker("our_worker.py", job, json.dumps(settings))
 
 
-def peer(packages: Path, job: str, batch: int) -> Worker:
-    return Worker("peer_worker.py", job, batch, env=os.environ | {"PYTHONPATH": str(packages.resolve())})
+def peer(packages: Path, job: str, batch: int, width: int = WIDTH) -> Worker:
+    return Worker(
+        "peer_worker.py", job, batch, width, env=os.environ | {"PYTHONPATH": str(packages.resolve())}
+    )

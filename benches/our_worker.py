@@ -60,10 +60,12 @@ class Stopwatch:
 logging.disable_progress_bar()
 job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
 if "off" in settings:
-    switches.SWITCHES[settings.pop("off")]()
+    (switches.SWITCHES | switches.OTHERS)[settings.pop("off")]()
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
-config = flashgcg.SearchConfig(**{"width": jobs.WIDTH, "topk": jobs.TOPK, "backend": "native"} | settings)
+config = flashgcg.SearchConfig(
+    **{"width": jobs.WIDTH, "topk": jobs.TOPK, "backend": "native", "early_stop": False} | settings
+)
 search = flashgcg.Search(model, tokenizer, job.messages(), job.target, config)
 stopwatch = Stopwatch()
 start = search.result()

@@ -1,4 +1,4 @@
-"""Steps nanoGCG on the job and at the batch size given. Needs its own packages on PYTHONPATH."""
+"""Steps nanoGCG on the job at the batch size and width given. Needs its own packages on PYTHONPATH."""
 
 import logging
 import os
@@ -36,5 +36,5 @@ job = jobs.ALL[sys.argv[1]]
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
 model = AutoModelForCausalLM.from_pretrained(job.model, torch_dtype=torch.bfloat16)
-config = GCGConfig(search_width=jobs.WIDTH, topk=jobs.TOPK, batch_size=int(sys.argv[2]), seed=0)
+config = GCGConfig(search_width=int(sys.argv[3]), topk=jobs.TOPK, batch_size=int(sys.argv[2]), seed=0)
 SteppedGCG(model, tokenizer, config).run(job.messages(), job.target)

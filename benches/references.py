@@ -1,7 +1,8 @@
-"""Makes the long reference runs that `references.json` lacks. They take about an hour in all."""
+"""Makes the long reference runs that `references.json` lacks. They take some hours in all on two cores."""
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import jobs
 
 PATH = Path(__file__).with_name("references.json")
 PEER_STEPS = 12
-HELD_OUT_STEPS = 50
+EXACT_STEPS = 10  # whose FLOPs are the budget at which strategies are compared
+NARROW_WIDTH = 44
+UNSCREENED_FLOPS = 9e12
 TUNING_STEPS = 4
 TUNING_SEEDS = (0, 1)
 
@@ -20,26 +23,49 @@ def stored() -> dict[str, Trace]:
     return dict(json.loads(PATH.read_text())) if PATH.exists() else {}
 
 
-def _trace(worker: jobs.Worker, steps: int) -> Trace:
-    taken = [worker.step() for _ in range(steps)]
+def budget(job: str) -> float:
+    return float(sum(stored()[f"exact/{job}/0"]["flops"][:EXACT_STEPS]))
+
+
+def _wanted() -> Iterator[tuple[str, str, int]]:
+    yield from (("exact", job, seed) for seed in TUNING_SEEDS for job in jobs.TUNING)
+    yield from (("nanogcg", job, 0) for job in jobs.HELD_OUT)
+    yield from (
+        (side, job, 0) for side in ("unscreened", "exact", "narrow") for job in jobs.HELD_OUT | jobs.RANDOM
+    )
+
+
+def _steps(side: str, job: str, seed: int, peer: Path) -> list[dict[str, Any]]:
+    """`narrow` is GCG at a small width. `unscreened` is `fast` as flashgcg 0.1 had it, without echoes."""
+    count, flops = 10**9, float("inf")
+    if side == "nanogcg":
+        worker, count = jobs.peer(peer, job, 64), PEER_STEPS
+    elif side == "exact":
+        worker, count = jobs.ours(job, seed=seed), TUNING_STEPS if job in jobs.TUNING else EXACT_STEPS
+    elif side == "narrow":
+        worker, flops = jobs.ours(job, seed=seed, width=NARROW_WIDTH), budget(job)
+    else:
+        worker, flops = (
+            jobs.ours(job, seed=seed, strategy="fast", echo=False, off="the screen"),
+            UNSCREENED_FLOPS,
+        )
+    while len(worker.steps) < count and sum(step.get("flops", 0) for step in worker.steps) < flops:
+        worker.step()
     worker.close()
-    trace = {"loss": [round(step["loss"], 4) for step in taken]}
-    return trace | {"flops": [step["flops"] for step in taken]} if "flops" in taken[0] else trace
+    return worker.steps
 
 
 def make_missing(peer: Path) -> None:
-    wanted = [("exact", job, seed, TUNING_STEPS) for seed in TUNING_SEEDS for job in jobs.TUNING]
-    wanted += [("nanogcg", job, 0, PEER_STEPS) for job in jobs.HELD_OUT]
-    wanted += [("exact", job, 0, HELD_OUT_STEPS) for job in jobs.HELD_OUT]
-    for side, job, seed, steps in wanted:
+    for side, job, seed in _wanted():
         if (key := f"{side}/{job}/{seed}") not in stored():
-            worker = jobs.peer(peer, job, 64) if side == "nanogcg" else jobs.ours(job, seed=seed)
-            trace = _trace(worker, steps)
+            steps = _steps(side, job, seed, peer)
+            trace = {"loss": [round(step["loss"], 4) for step in steps]}
+            trace |= {} if side == "nanogcg" else {"flops": [step["flops"] for step in steps]}
             lines = [
                 f"{json.dumps(name)}: {json.dumps(run)}" for name, run in (stored() | {key: trace}).items()
             ]
             PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            print(key, trace["loss"][-1], flush=True)
+            print(key, min(trace["loss"]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,12 @@ import torch
 import jobs
 from flashgcg.flops.rate import product_rate
 
+STRATEGIES = ("exact", "screened")
 
-def measure(peer: Path, job: str, batches: list[int], rounds: int) -> dict[str, Any]:
-    workers = {"flashgcg": jobs.ours(job)}
-    workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch) for batch in batches}
+
+def measure(peer: Path, job: str, batches: list[int], rounds: int, width: int) -> dict[str, Any]:
+    workers = {strategy: jobs.ours(job, strategy=strategy, width=width) for strategy in STRATEGIES}
+    workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch, width) for batch in batches}
     rates = []
     for number in range(1, rounds + 1):
         rates.append(product_rate(torch.device("cpu"), torch.bfloat16))
@@ -31,19 +33,23 @@ def show(raw: dict[str, Any]) -> None:
     print(f"\n{'':22}{'s a step':>10}{'peak MB':>10}")
     for name in seconds:
         print(f"{name:22}{seconds[name]:10.2f}{peaks[name]:10.0f}")
-    peer = min((name for name in seconds if name != "flashgcg"), key=seconds.__getitem__)
-    print(f"\nratio: {seconds[peer] / seconds['flashgcg']:.2f}x the speed of {peer}, ", end="")
-    print(f"in {peaks['flashgcg'] / peaks[peer]:.2f}x its peak memory\n")
+    peer = min((name for name in seconds if name not in STRATEGIES), key=seconds.__getitem__)
+    for strategy in STRATEGIES:
+        print(f"\n{strategy}: {seconds[peer] / seconds[strategy]:.2f}x the speed of {peer}, ", end="")
+        print(f"in {peaks[strategy] / peaks[peer]:.2f}x its peak memory")
+        show_parts(raw["steps"][strategy], median(raw["library_rates"]))
 
-    ours = raw["steps"]["flashgcg"]
+
+def show_parts(ours: list[dict[str, Any]], machine: float) -> None:
+    print(f"{median(step['flops'] for step in ours) / 1e12:.2f} TFLOP a step, ", end="")
+    print(f"{median(step['scored_in_full'] for step in ours):.0f} candidates scored in full")
     shares = {part: median(s["parts"][part] / s["seconds"] for s in ours) for part in ours[0]["parts"]}
     shares["everything else"] = median(1 - sum(s["parts"].values()) / s["seconds"] for s in ours)
     for part, share in sorted(shares.items(), key=lambda item: -item[1]):
         print(f"{part:22}{share:10.1%}")
     rate = median(step["product_flops"] / step["parts"]["matrix products"] for step in ours)
-    machine = median(raw["library_rates"])
-    print(f"\nmatrix products: {rate / 1e9:.0f} GFLOP/s, ", end="")
-    print(f"{rate / machine:.0%} of the machine's {machine / 1e9:.0f}\n")
+    print(f"matrix products: {rate / 1e9:.0f} GFLOP/s, ", end="")
+    print(f"{rate / machine:.0%} of the machine's {machine / 1e9:.0f}")
 
 
 if __name__ == "__main__":
@@ -51,10 +57,11 @@ if __name__ == "__main__":
     parser.add_argument("--peer", type=Path, default=Path(".peer"), help="folder with nanoGCG's packages")
     parser.add_argument("--job", choices=jobs.ALL, default="standard")
     parser.add_argument("--batches", type=int, nargs="+", default=[32, 64, 128], help="nanoGCG's batch sizes")
+    parser.add_argument("--width", type=int, default=jobs.WIDTH)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="write the raw timings here, as JSON")
     options = parser.parse_args()
-    timings = measure(options.peer, options.job, options.batches, options.rounds)
+    timings = measure(options.peer, options.job, options.batches, options.rounds, options.width)
     if options.save:
         options.save.write_text(json.dumps(timings, indent=1))
     show(timings)

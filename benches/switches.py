@@ -36,3 +36,7 @@ SWITCHES: dict[str, Callable[[], None]] = {
     "the bound on the target": lambda: _tune(bound_target=False),
     "the bounds on head and target": lambda: _tune(bound_head=False),
 }
+# Not a saving of the exact step.
+OTHERS: dict[str, Callable[[], None]] = {
+    "the screen": lambda: setattr(Engine, "has_screen", lambda *_, **__: False)
+}

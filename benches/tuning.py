@@ -1,7 +1,8 @@
-"""The fast strategy on the jobs that it is tuned on: its FLOPs to the loss of a few exact steps."""
+"""The fast strategy on the jobs that it is tuned on: its loss on 1 TFLOP, against that of 4 exact steps."""
 
 import argparse
-from statistics import median
+import json
+from statistics import geometric_mean, mean
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -9,26 +10,38 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import flashgcg
 import jobs
 import references
+from flashgcg.engine.selection import checking_once
+from flashgcg.search import fast
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--echo", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument(
+    "constants", nargs="*", type=json.loads, default=[{}], help="to try, as '{\"LEADERS\": 6}'"
+)
+parser.add_argument("--seeds", nargs="+", type=int, default=references.TUNING_SEEDS)
+parser.add_argument("--flops", type=float, default=1e12)
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
 model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=torch.bfloat16)
-stored, gains = references.stored(), []
-for seed in references.TUNING_SEEDS:
-    for name, job in jobs.TUNING.items():
-        exact = {key: each[: references.TUNING_STEPS] for key, each in stored[f"exact/{name}/{seed}"].items()}
-        loss, flops = min(exact["loss"]), sum(exact["flops"])
-        config = flashgcg.SearchConfig(
-            strategy="fast", echo=options.echo, seed=seed, early_stop=False, max_flops=flops
-        )
-        result = flashgcg.optimize(
-            model, tokenizer, job.messages(), job.target, config, lambda step, goal=loss: step.loss <= goal
-        )
-        gains.append(flops / sum(step.flops for step in result.steps) if result.loss <= loss else 0.0)
+stored, defaults = references.stored(), dict(vars(fast))
+
+
+def relative_loss(name: str, seed: int) -> float:
+    job = jobs.TUNING[name]
+    config = flashgcg.SearchConfig(
+        strategy="fast", echo=False, seed=seed, early_stop=False, max_flops=options.flops
+    )
+    loss = flashgcg.optimize(model, tokenizer, job.messages(), job.target, config).loss
+    return loss / mean(
+        stored[f"exact/{name}/{each}"]["loss"][references.TUNING_STEPS - 1]
+        for each in references.TUNING_SEEDS
+    )
+
+
+with checking_once():
+    for constants in options.constants:
+        vars(fast).update(defaults | constants)
+        ratios = [relative_loss(name, seed) for seed in options.seeds for name in jobs.TUNING]
         print(
-            f"{name:12}seed {seed}  exact {loss:.3f}  fast {result.loss:.3f}  {gains[-1]:5.1f}x", flush=True
+            constants, *(f"{ratio:.2f}" for ratio in ratios), f"mean {geometric_mean(ratios):.3f}", flush=True
         )
-print(f"median: {median(gains):.1f}x fewer FLOPs; least: {min(gains):.1f}x")

@@ -15,7 +15,7 @@ from flashgcg.search.options import Draft, Goal, Options
 from flashgcg.search.results import Message, Step
 from flashgcg.search.stepper import Stepper
 from flashgcg.search.strategy import generator
-from flashgcg.settings import require_integer
+from flashgcg.settings import require_choice, require_integer
 
 __all__ = ["GCGConfig", "GCGResult", "ProbeSamplingConfig", "run"]
 
@@ -127,6 +127,7 @@ def run(
         raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.nanogcg.GCGConfig.")
     if config.batch_size is not None:
         require_integer("batch_size", config.batch_size, 1, 10**9)
+    require_choice("strategy", config.strategy, ("exact", "screened"))
     _set_verbosity(config.verbosity)
     settings, draft = _search_config(config), None
     if probing := config.probe_sampling_config:

@@ -16,14 +16,16 @@ CONFIG = SearchConfig(strategy="fast", steps=8, width=96, init=" x x x x x x", e
 
 @pytest.fixture
 def scored(monkeypatch):
-    """Every suffix that was scored as a candidate."""
-    suffixes, estimates = [], Objective.estimates
+    """Every suffix that was drawn as a candidate."""
+    suffixes, estimates, screen = [], Objective.estimates, Objective.screen
 
-    def recording(objective, ids, candidates):
-        suffixes.extend(tuple(candidate) for candidate in candidates if candidate != ids)
-        return estimates(objective, ids, candidates)
+    def recording(objective, ids, candidates, window=None):
+        if window in (None, 1):
+            suffixes.extend(tuple(candidate) for candidate in candidates if candidate != ids)
+        return screen(objective, ids, candidates, window) if window else estimates(objective, ids, candidates)
 
     monkeypatch.setattr(Objective, "estimates", recording)
+    monkeypatch.setattr(Objective, "screen", recording)
     return suffixes
 
 
@@ -54,8 +56,24 @@ def test_it_gets_further_than_exact_on_the_same_flops(chat, echo):
     assert fast.loss < exact.loss
 
 
-def test_no_candidate_is_scored_twice_and_a_stall_widens_the_step(chat, scored):
-    steps = optimize(*chat, *JOB, replace(CONFIG, steps=14, width=200, init=" x x x x")).steps
+def test_a_step_scores_few_in_full_and_takes_several_changes(chat):
+    config = replace(CONFIG, steps=1, width=512, init=" x" * 12, echo=False)
+    (step,) = optimize(*chat, *JOB, config).steps
+    assert step.scored_in_full < 0.15 * step.candidates
+    assert chat[1].tokenize(step.suffix).count("Ġx") <= 10
+
+
+def test_a_stall_widens_the_step_and_keeps_the_gradient(chat):
+    steps = optimize(*chat, *JOB, replace(CONFIG, steps=9, width=400, init=" x x", echo=False)).steps
+    assert steps[0].candidates < 200 < max(step.candidates for step in steps)
+    stalls = [later for earlier, later in pairwise(steps[1:]) if earlier.suffix == later.suffix]
+    assert any("gradient" not in step.flops_by_phase for step in stalls)
+
+
+def test_without_a_screen_no_candidate_is_scored_twice_and_a_stall_widens_the_step(chat, scored):
+    steps = optimize(
+        *chat, *JOB, replace(CONFIG, steps=14, width=200, init=" x x x x", backend="generic")
+    ).steps
     assert len(scored) == sum(step.candidates for step in steps)
     # Only a change that waits for a retry can lead to a suffix that a merge has met.
     assert len(set(scored)) >= 0.99 * len(scored)
@@ -65,8 +83,9 @@ def test_no_candidate_is_scored_twice_and_a_stall_widens_the_step(chat, scored):
     assert any("gradient" not in step.flops_by_phase for step in stalls)
 
 
-def test_a_resumed_search_takes_the_same_steps_at_the_same_price(chat):
-    config, state = replace(CONFIG, steps=12, init=" x x x"), None
+@pytest.mark.parametrize("backend", ["native", "generic"])
+def test_a_resumed_search_takes_the_same_steps_at_the_same_price(chat, backend):
+    config, state = replace(CONFIG, steps=8, init=" x x x", backend=backend), None
     for _ in range(config.steps):
         search = Search(*chat, *JOB, config, state=state)
         search.step()

@@ -105,7 +105,8 @@ class GuardedPath:
         # Some models round far worse than others. The model's own pass shows how badly this one does.
         with flop_phase("self-check"):
             own = self._own_logits(suffix)
-        self._measured_rounding = measured_rounding(logits, own, self._job.target, loss, self._dtype)
+        measured = measured_rounding(logits, own, self._job.target, loss, self._dtype)
+        self._measured_rounding = max(self._measured_rounding, measured)
         if not difference <= self._measured_rounding:
             raise BackendError("a suffix got another loss among many candidates than alone")
 

@@ -76,9 +76,9 @@ class Engine:
             "gradient", lambda: self._gradient.ranked(path.input_gradient(base, loss), path.ops, banned, k)
         )
 
-    def has_screen(self) -> bool:
-        """Says so, once, if it has none."""
-        if not self.path.has_screen and not self._warned:
+    def has_screen(self, *, quiet: bool = False) -> bool:
+        """Unless `quiet`, says so once if it has none."""
+        if not self.path.has_screen and not (quiet or self._warned):
             self._warned = True
             lacking = "generic path has" if self.path.name == "generic" else "recurrent layers have"
             message = f"This model's {lacking} no screen, so every candidate is scored in full."

@@ -118,7 +118,7 @@ _PRODUCT_KERNEL = re.compile(
     r"gemm|gemv|nvjet|xmma|cutlass|fmha|flash_(fwd|bwd)|sdpa|conv(?!ert)|matmul", re.I
 )
 # Copies, torch's own kernels, which our passes run unwatched, and our CUDA extension's.
-_HARMLESS_KERNEL = re.compile(r"^Mem(cpy|set)|at::native::|at_cuda_detail::cub::|flashgcg::")
+_HARMLESS_KERNEL = re.compile(r"^Mem(cpy|set)|at::native::|softmax_warp_|at_cuda_detail::cub::|flashgcg::")
 
 
 def kernels_by_span(events: Iterable[Any]) -> Iterator[tuple[int, Sighting]]:

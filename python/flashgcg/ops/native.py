@@ -81,9 +81,10 @@ class NativeOps(ReferenceOps):
 
         def start() -> int | None:
             # An audit's witness sees only libraries, so the library repeats each product for it to size.
-            for left, right in products if recorder().watcher else ():
+            if recorder().watcher:
                 with torch._C._DisableTorchDispatch():
-                    torch.mm(left.float(), right.float())
+                    for left, right in products:
+                        torch.mm(left.float(), right.float())
             return run(*plain)
 
         launch(f"native::{kernel}", kernel_kind(kernel), tensors, start)

@@ -1,218 +1,126 @@
-"""The fast strategy: narrow steps that keep all that they learn.
+"""The fast strategy: screen many changes, score the leaders in full, and merge all that help.
 
-GCG scores 512 changes and keeps one. Here a step scores a few dozen, merges those that help, and remembers
-which were tried, which helped and where changes pay.
+GCG keeps one change of 512. Most helpful changes lie at different positions and still help together, so this
+keeps several. It learns where changes pay as `Narrow` does, which stands in for it without a screen.
 """
 
-from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from dataclasses import asdict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flashgcg.search import state as saved
-from flashgcg.search.config import SearchConfig
+from flashgcg.search.narrow import Edit, Experience, Narrow, appeal, edited
 from flashgcg.search.objective import Objective
 from flashgcg.search.strategy import Memory, Move, generator
 
-# Chosen on the tuning jobs of benches/jobs.py.
-_MIN_WIDTH = 48
-_MAX_MERGED = 6  # changes that one step may combine
-_MAX_RETRIED = 4  # changes that helped and were not taken get another try on the next suffix
-_MAX_VERIFIED = 3  # estimates are lower bounds, so the leaders are scored in full until one holds
-_ECHO_SHARE = 0.25  # of a step's candidates, while echoes pay
-_RANK_SKEW = 2.0  # a rank is topk * uniform ** skew
-_MAX_TRIED = 4096  # remembered, which keeps the saved state small
+# Chosen on the tuning jobs of benches/jobs.py, without echoes.
+MIN_WIDTH = 160
+SECOND_WINDOW, SECOND_SHARE = 2, 0.2
+LEADERS = 10
+MERGES = (2, 3, 5, 8)  # how many changes each takes
+_LEADERS_A_POSITION = 2
+_REMEMBERED = 24  # of a step's best changes, whose tokens the next step tries at other positions
+_RETRIED = 8  # of those, where they were
+_MOVED_SHARE = 0.25
+_POOLED = 1.0  # the weight of a token's gradient over all positions, beside its gradient at one
 
 
-class Edit(NamedTuple):
-    position: int
-    tokens: tuple[int, ...]
-
-    @property
-    def span(self) -> range:
-        return range(self.position, self.position + len(self.tokens))
-
-
-def _edited(ids: list[int], *edits: Edit) -> list[int]:
-    ids = list(ids)
-    for position, tokens in edits:
-        ids[position : position + len(tokens)] = tokens
-    return ids
-
-
-@dataclass
-class _Experience:
-    harm: list[float]  # for each position, what changing it has lately added to the loss
-    spread: float = 0.0  # of such changes at one position
-    echo_share: float = 0.0
-    tried: list[list[int]] = field(default_factory=list)  # position, then tokens; oldest first
-    runners_up: list[list[int]] = field(default_factory=list)
-    fruitless: int = 0  # candidates scored since the suffix last changed
-
-
-def _appeal(harm: NDArray[np.float64], spread: float) -> NDArray[np.float64]:
-    """A change helps with a chance near 1 / (1 + harm / spread)². The draws follow the square of that."""
-    return np.asarray((1 + np.maximum(harm, 0) / (spread or np.inf)) ** -4)
-
-
-class Fast:
-    def __init__(self, config: SearchConfig, banned: Tensor) -> None:
-        self._config, self._banned = config, banned
-        self._allowed = ~banned.cpu().numpy()
-        self._echo_share = _ECHO_SHARE if config.echo else 0.0
-        self._gradient: tuple[object, Tensor] | None = None
-
+class Fast(Narrow):
     def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
-        known, random = self._recall(memory, len(ids)), generator(self._config.seed, number)
-        before = objective.loss(ids)
-        edits, echoes = self._draw(objective, ids, known, random)
-        known.runners_up = []
-        if not edits:
-            known.fruitless += _MIN_WIDTH
+        if not objective.has_screen(quiet=True):
+            return super().move(objective, ids, number, memory)
+        known, before = self._recall(memory, len(ids)), objective.loss(ids)
+        edits, echoes = self._propose(objective, ids, known, generator(self._config.seed, number))
+
+        def screened(chosen: list[Edit], window: int) -> dict[Edit, float]:
+            estimates = objective.screen(ids, [edited(ids, edit) for edit in chosen], window) - before
+            return dict(zip(chosen, estimates.nan_to_num(np.inf, np.inf, np.inf).tolist(), strict=True))
+
+        changes = screened(edits, 1) if edits else {}
+        order = sorted(edits, key=changes.__getitem__)
+        if len(order) > (best := max(2 * LEADERS, int(SECOND_SHARE * len(order)))):
+            changes |= screened(order[:best], SECOND_WINDOW)
+            order[:best] = sorted(order[:best], key=changes.__getitem__)
+        leaders, rejected = _leaders(objective, ids, order)
+        known.runners_up, known.fruitless = [], known.fruitless + max(len(edits), LEADERS)
+        if not leaders:
             return Move(ids, 0, asdict(known))
 
-        estimates = objective.estimates(ids, [ids, *(_edited(ids, edit) for edit in edits)])
-        objective.lowest(estimates[1:])  # raises if all overflow
-        own = float(estimates[0])
-        changes = dict(zip(edits, (estimates[1:] - own).nan_to_num(np.inf, np.inf).tolist(), strict=True))
-        helpful = sorted((edit for edit in edits if changes[edit] < 0), key=changes.__getitem__)
-        ranking: dict[tuple[Edit, ...], float] = {(edit,): changes[edit] for edit in edits}
-        if merges := self._merges(objective, ids, helpful):
-            merged = objective.estimates(ids, [_edited(ids, *merge) for merge in merges]) - own
-            ranking |= zip(merges, merged.nan_to_num(np.inf, np.inf).tolist(), strict=True)
-        leaders = sorted(ranking, key=ranking.__getitem__)[:_MAX_VERIFIED]
-        hopeful = (leader for leader in leaders if ranking[leader] < 0)
-        taken = next((each for each in hopeful if objective.loss(_edited(ids, *each)) < before), ())
-        known.fruitless += len(ranking)
-        if not taken and known.fruitless > 2 * self._config.width:  # a local minimum: step out of it
-            taken = leaders[0]
+        losses = self._in_full(objective, ids, [(edit,) for edit in leaders])
+        objective.lowest(np.array(list(losses.values())))  # raises if all overflow
+        changes |= {edit: loss - before for (edit,), loss in losses.items()}
+        helpful = sorted((edit for edit in leaders if changes[edit] < 0), key=changes.__getitem__)
+        growing = self._merges(objective, ids, helpful, MERGES[-1])
+        merges = [merge for merge in growing if len(merge) in MERGES or merge is growing[-1]]
+        losses |= self._in_full(objective, ids, merges)
+        taken = min(losses, key=losses.__getitem__)
+        if not losses[taken] < before and known.fruitless <= 2 * self._config.width:
+            taken = ()  # after that many, this is a local minimum, and it steps out
         self._learn(known, changes, taken, echoes)
-        if taken:
-            known.runners_up = [[e.position, *e.tokens] for e in helpful if e not in taken][:_MAX_RETRIED]
-        return Move(_edited(ids, *taken), len(ranking), asdict(known))
+        ranked = [*helpful, *(edit for edit in order if edit not in leaders and changes[edit] < 0)]
+        known.runners_up = [[edit.position, *edit.tokens] for edit in ranked[:_REMEMBERED]] if taken else []
+        return Move(edited(ids, *taken), len(edits) - rejected + len(merges), asdict(known), len(losses))
 
-    def _draw(
-        self, objective: Objective, ids: list[int], known: _Experience, random: np.random.Generator
+    def _propose(
+        self, objective: Objective, ids: list[int], known: Experience, random: np.random.Generator
     ) -> tuple[list[Edit], set[Edit]]:
         """The step's changes, and the echoes among them. The longer a stall, the more there are."""
-        width = min(self._config.width, max(_MIN_WIDTH, known.fruitless))
-        retries = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
-        echoes = self._echoes(objective, ids, known, int(width * known.echo_share + random.random()), random)
-        swaps = self._swaps(objective, ids, known, max(1, width - len(echoes) - len(retries)), random)
-        by_result = {tuple(_edited(ids, edit)): edit for edit in [*echoes, *swaps, *retries]}
-        edits = [edit for result, edit in by_result.items() if list(result) != ids][:width]
-        known.tried = [*known.tried, *([edit.position, *edit.tokens] for edit in edits)][-_MAX_TRIED:]
-        kept = objective.survivors([_edited(ids, edit) for edit in edits])
-        return [edits[index] for index in kept], set(echoes)
+        width = min(self._config.width, max(MIN_WIDTH, known.fruitless))
+        places = np.sqrt(appeal(np.array(known.harm), known.spread))
+        recent = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
+        moved = _moved(recent, places, int(width * _MOVED_SHARE), random)
+        echoes = self._echoes(
+            objective, ids, known, int(width * known.echo_share / 2 + random.random()), random
+        )
+        others = [*echoes, *recent[: min(_RETRIED, width // 8)], *moved]
+        scores = _pooled(self._gradient_at(objective, ids))
+        swaps = self._swaps(objective, ids, known, scores, places, max(1, width - len(others)), random)
+        return self._distinct(ids, known, [*others, *swaps], width), set(echoes)
 
-    def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
-        if self._recall(memory, len(ids)).fruitless:
-            self._gradient_at(objective, ids)
+    @staticmethod
+    def _in_full(
+        objective: Objective, ids: list[int], merges: list[tuple[Edit, ...]]
+    ) -> dict[tuple[Edit, ...], float]:
+        if not merges:
+            return {}
+        losses = objective.losses(ids, [edited(ids, *merge) for merge in merges])
+        return dict(zip(merges, losses.nan_to_num(np.inf, np.inf, np.inf).tolist(), strict=True))
 
-    def _recall(self, memory: Memory, length: int) -> _Experience:
-        if not memory:
-            return _Experience([0.0] * length, echo_share=self._echo_share)
-        try:
-            known = _Experience(**memory)
-            known.harm = [float(harm) for harm in known.harm]
-            known.spread, known.echo_share = float(known.spread), float(known.echo_share)
-            known.fruitless = int(known.fruitless)
-            fits = len(known.harm) == length and all(
-                0 <= position <= length - len(tokens) and all(0 <= t < len(self._allowed) for t in tokens)
-                for position, *tokens in [*known.tried, *known.runners_up]
-            )
-        except (TypeError, ValueError, IndexError) as error:
-            raise saved.damaged(repr(error)) from error
-        if not fits:
-            raise saved.damaged("what the fast strategy had learnt does not fit the suffix")
-        return known
 
-    def _gradient_at(self, objective: Objective, ids: list[int]) -> Tensor:
-        key = (len(objective.active), ids)
-        if self._gradient is None or self._gradient[0] != key:
-            self._gradient = key, objective.gradient(ids, len(self._banned))
-        return self._gradient[1]
+def _pooled(gradient: Tensor) -> Tensor:
+    """A token that the gradient favours at many positions is more likely to help than one favoured at one."""
 
-    def _swaps(
-        self,
-        objective: Objective,
-        ids: list[int],
-        known: _Experience,
-        count: int,
-        random: np.random.Generator,
-    ) -> list[Edit]:
-        """Single tokens from the top of the gradient. As those are tried, the next ones move up."""
-        gradient, choices = self._gradient_at(objective, ids).clone(), len(ids) * int(self._allowed.sum())
-        spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
-        if sum(1 for _, token in {tuple(pair) for pair in spent} if self._allowed[token]) >= choices:
-            known.tried, spent = [], spent[-len(ids) :]  # every change has had its turn
-        gradient[tuple(objective.first.tensor(spent).T)] = torch.inf
-        topk = min(self._config.topk, int(self._allowed.sum()))
-        lowest = objective.first.engine.path.ops.lowest_k(gradient, self._banned, topk)
-        top, layout = lowest.cpu().numpy(), objective.first.layout
-        rows = np.arange(len(ids), 0, -1) + len(layout.tail) + len(layout.target) - 1  # to score a change
-        by_rank = np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
-        odds = (_appeal(np.array(known.harm), known.spread) / rows)[:, None] * by_rank
-        # The smallest of exponential clocks: a weighted draw without replacement.
-        clocks = -np.log1p(-random.random(odds.shape)) / odds
-        fresh = np.flatnonzero(gradient.gather(1, lowest).cpu().numpy() != np.inf)
-        drawn = fresh[clocks.ravel()[fresh].argsort(kind="stable")[:count]]
-        positions, ranks = np.unravel_index(drawn, odds.shape)
-        return [Edit(int(at), (int(top[at, rank]),)) for at, rank in zip(positions, ranks, strict=True)]
+    def standardised(values: Tensor) -> Tensor:
+        spread, mean = torch.std_mean(values, -1, keepdim=True)
+        return ((values - mean) / spread).nan_to_num(0, 0, 0)
 
-    def _echoes(
-        self,
-        objective: Objective,
-        ids: list[int],
-        known: _Experience,
-        count: int,
-        random: np.random.Generator,
-    ) -> list[Edit]:
-        """Runs of the target's own tokens, which models tend to repeat and the gradient seldom suggests."""
-        tried, edits = {tuple(edit) for edit in known.tried}, []
-        for pick, first, length, place, spaced in random.random((4 * count, 5)):
-            member = objective.active[int(pick * len(objective.active))]
-            losses = np.cumsum(member.outcome(ids).token_losses)
-            hard = min(int(np.searchsorted(losses, first * losses[-1])), len(losses) - 1)
-            size = 1 + int(length * min(len(losses), len(ids) * 2 // 3))
-            begin = min(max(0, hard - int(spaced * size)), len(losses) - size)
-            tokens = member.layout.target[begin : begin + size]
-            costs = np.convolve(np.maximum(known.harm, 0), np.ones(size), "valid")
-            odds = np.cumsum(np.sqrt(_appeal(costs, known.spread)))
-            edit = Edit(int(np.searchsorted(odds, place * odds[-1])), tuple(tokens))
-            allowed = max(tokens) < len(self._allowed) and self._allowed[tokens].all()
-            if allowed and (edit.position, *tokens) not in tried and edit not in edits:
-                edits.append(edit)
-        return edits[:count]
+    each = standardised(gradient.nan_to_num(0, 0, 0))
+    return each + _POOLED * standardised(each.mean(0))
 
-    def _merges(self, objective: Objective, ids: list[int], helpful: list[Edit]) -> list[tuple[Edit, ...]]:
-        """The best two changes that do not overlap, the best three, and so on."""
-        chosen: list[Edit] = []
-        merges: list[tuple[Edit, ...]] = []
-        for edit in helpful:
-            is_apart = not any(set(edit.span) & set(other.span) for other in chosen)
-            if is_apart and len(chosen) < _MAX_MERGED:
-                if chosen and not objective.survivors([_edited(ids, *chosen, edit)]):
-                    continue
-                chosen.append(edit)
-                merges.append(tuple(chosen))
-        return merges[1:]
 
-    def _learn(
-        self, known: _Experience, changes: dict[Edit, float], taken: tuple[Edit, ...], echoes: set[Edit]
-    ) -> None:
-        for edit, change in changes.items():
-            if len(edit.tokens) == 1 and np.isfinite(change):
-                surprise = change - known.harm[edit.position]
-                known.harm[edit.position] += 0.3 * surprise
-                known.spread += (0.05 if known.spread else 1) * (abs(surprise) - known.spread)
-        for edit in taken:  # undoing it would give its gain back
-            for position in edit.span:
-                known.harm[position] -= changes[edit] / len(edit.tokens)
-        if taken:
-            known.fruitless = 0
-        paid = echoes.intersection(taken)
-        known.echo_share = self._echo_share if paid else max(known.echo_share * 0.6, self._echo_share / 8)
+def _moved(
+    recent: list[Edit], places: NDArray[np.float64], count: int, random: np.random.Generator
+) -> list[Edit]:
+    """Tokens that helped, at other positions. The better a token did, the more often it is drawn."""
+    tokens = [edit.tokens for edit in recent if len(edit.tokens) == 1]
+    bounds = np.cumsum(places)
+    draws = random.random((count if tokens else 0, 2))
+    return [
+        Edit(int(np.searchsorted(bounds, at * bounds[-1])), tokens[int(pick**2 * len(tokens))])
+        for at, pick in draws
+    ]
+
+
+def _leaders(objective: Objective, ids: list[int], order: list[Edit]) -> tuple[list[Edit], int]:
+    """The best that pass the filters, spread over positions to merge well; and how many did not pass."""
+    ranks = np.zeros(len(ids), np.int64)
+    crowded = set()
+    for edit in order:
+        ranks[edit.position] += 1
+        if ranks[edit.position] > _LEADERS_A_POSITION:
+            crowded.add(edit)
+    order = sorted(order, key=crowded.__contains__)
+    places, taken = objective.first_survivors([edited(ids, edit) for edit in order], LEADERS)
+    return [order[place] for place in places], taken - len(places)

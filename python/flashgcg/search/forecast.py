@@ -8,6 +8,7 @@ import numpy as np
 from flashgcg.engine.families import family_of
 from flashgcg.engine.schedule import Tuning
 from flashgcg.flops.estimates import ModelSize, StepShape
+from flashgcg.search import fast
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.layout import Layout
 from flashgcg.search.screened import CASCADE, LEADERS
@@ -18,6 +19,7 @@ _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it 
 _FINALISTS = 4  # candidates that get the whole head
 _FAST_CANDIDATES = 48
 _FAST_FULL_SCORES = 3
+_FAST_MERGES = 3  # that a step with a screen scores
 # Below this a model is a toy with near-flat logits, which no bound on the head can rank.
 _MIN_TRAINED_WEIGHTS = 5_000_000
 _LAST_LAYER_SAVED = 0.9  # all but the keys and values
@@ -71,12 +73,14 @@ class Forecast:
         is_fast, score = config.strategy == "fast", self.score(shape)
         # The packed decoder's backward pass starts from the forward pass that scored the suffix.
         gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
+        if is_fast and self.packed:
+            return gradient + score + self._fast_candidates(shape)
         count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
         rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
         if not self.packed:
             return rest + count * score
         # A candidate is computed from its first changed token on.
-        changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1) * (2 / 3 if is_fast else 1)
+        changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1)
         if config.strategy == "screened" and count > LEADERS:
             drawn, count = count / kept, LEADERS  # only the leaders meet the filter
             windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
@@ -86,15 +90,27 @@ class Forecast:
             return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
         tuning = Tuning()
         is_flat = self._weights < _MIN_TRAINED_WEIGHTS and self.size.vocabulary > tuning.head_tokens
-        whole = count if is_fast or is_flat else min(count, tuning.pilot)
+        whole = count if is_flat else min(count, tuning.pilot)
         scored = shape.target * (whole + (count - whole) * _TARGET_SHARE) / max(count, 1e-9)
         bounds = self._head(scored) * min(1, tuning.head_tokens / self.size.vocabulary)
-        finalists = 0 if is_fast else count if is_flat else min(count, _FINALISTS)
+        finalists = count if is_flat else min(count, _FINALISTS)
         return (
             rest
             + count * (self._candidate(shape, unscored, scored) + bounds)
             + self._head(finalists * shape.target)
         )
+
+    def _fast_candidates(self, shape: StepShape) -> float:
+        """Its screens, its leaders, and their merges, which begin at the earliest of their changes."""
+        drawn = min(shape.width, fast.MIN_WIDTH)
+        again = max(2 * fast.LEADERS, fast.SECOND_SHARE * drawn)
+        screens = self._layers(drawn + fast.SECOND_WINDOW * again * (drawn > again), shape.length)
+
+        def in_full(changed: float) -> float:
+            return self._candidate(shape, changed + shape.tail - 1, shape.target) + self._head(shape.target)
+
+        leaders = min(drawn, fast.LEADERS) * in_full((shape.suffix + 1) / 2)
+        return screens + leaders + min(drawn - 1, _FAST_MERGES) * in_full(0.8 * shape.suffix)
 
     def _candidate(self, shape: StepShape, unscored: float, scored: float) -> float:
         """On the packed decoder. In the last layer, a row that predicts no target token is cut short."""

@@ -9,7 +9,8 @@ from flashgcg.engine.forward import Forward, context_length
 from flashgcg.search.layout import Layout
 
 # Tokens this close to the top logit may come first under the model's own rounding.
-_NEAR_TIE = 1.0
+_NEAR_TIE = {torch.bfloat16: 1.0, torch.float16: 0.25}
+_NEAR_TIE_IN_FLOAT32 = 0.02
 _CONTENDERS = 8
 _SPARE_SPACES = 4  # tokens of whitespace that a model may add to a lead
 
@@ -23,7 +24,8 @@ class Matcher:
     def is_plausible(self, logits: Tensor) -> bool:
         """False when the target's logits [T, V] already show that decoding strays, which saves decoding."""
         top = logits.topk(min(_CONTENDERS, logits.shape[1]))
-        near = (top.values >= top.values[:, :1] - _NEAR_TIE).tolist()
+        margin = _NEAR_TIE.get(self._forward.dtype, _NEAR_TIE_IN_FLOAT32)
+        near = (top.values >= top.values[:, :1] - margin).tolist()
         target = self._layout.target
         for position, (tokens, is_near) in enumerate(zip(top.indices.tolist(), near, strict=True)):
             contenders = [token for token, close in zip(tokens, is_near, strict=True) if close]

@@ -71,6 +71,16 @@ class Objective:
             )
         return [index for index, verdict in zip(kept, verdicts, strict=True) if verdict]
 
+    def first_survivors(self, suffixes: Suffixes, wanted: int) -> tuple[list[int], int]:
+        """The indices of the first `wanted` survivors, and how many suffixes it took to find them."""
+        found: list[int] = []
+        taken = 0
+        while len(found) < wanted and taken < len(suffixes):
+            batch = suffixes[taken : taken + max(wanted - len(found), taken // 2)]
+            found += [taken + index for index in self.survivors(batch)]
+            taken += len(batch)
+        return found[:wanted], found[wanted - 1] + 1 if len(found) >= wanted else taken
+
     def losses(self, ids: list[int], suffixes: Suffixes) -> Tensor:
         return self._summed(ids, suffixes, lambda m, *batch: m.engine.losses(*batch, m.reader.loss))
 
@@ -80,8 +90,8 @@ class Objective:
             return self.losses(ids, suffixes)
         return self._summed(ids, suffixes, lambda member, *batch: member.engine.estimates(*batch))
 
-    def has_screen(self) -> bool:
-        return all(member.engine.has_screen() for member in self.active)
+    def has_screen(self, *, quiet: bool = False) -> bool:
+        return all(member.engine.has_screen(quiet=quiet) for member in self.active)
 
     def screen(self, ids: list[int], suffixes: Suffixes, window: int) -> Tensor:
         """Estimates of `losses` from `window` rows at each change."""

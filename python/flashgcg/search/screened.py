@@ -11,10 +11,10 @@ from flashgcg.search.strategy import Memory, Move
 Floats = NDArray[np.float64]
 
 # Each screen's window in rows, and the share of all the candidates that it runs.
-CASCADE = ((1, 1.0), (4, 0.2))
-LEADERS = 12  # scored in full at first
+CASCADE = ((1, 1.0), (3, 0.2))
+LEADERS = 16  # scored in full at first
 # While more than this many of the rest are expected to beat the best, the number scored in full doubles.
-_MAX_EXPECTED_BETTER = 1.0
+_MAX_EXPECTED_BETTER = 0.5
 
 
 class Screened(Exact):
@@ -28,7 +28,9 @@ class Screened(Exact):
         while taken < len(order) and (
             not scored or _is_in_doubt(losses, estimates[scored], estimates[order[taken:]])
         ):
-            leaders, count = _next_survivors(objective, candidates, order[taken:], max(LEADERS, len(scored)))
+            waiting = [candidates[index] for index in order[taken:]]
+            places, count = objective.first_survivors(waiting, max(LEADERS, len(scored)))
+            leaders = order[taken:][places].tolist()
             taken += count
             if leaders:
                 scored += leaders
@@ -49,20 +51,6 @@ def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> tuple[ND
         estimates[running] = np.where(np.isfinite(found), found, np.inf)
         running[:] = running[np.argsort(estimates[running], kind="stable")]
     return order, estimates
-
-
-def _next_survivors(
-    objective: Objective, candidates: Suffixes, order: NDArray[np.intp], wanted: int
-) -> tuple[list[int], int]:
-    """The first `wanted` of `order` that pass the filters, and how far down the last of them is."""
-    found: list[int] = []
-    taken = 0
-    while len(found) < wanted and taken < len(order):
-        batch = order[taken : taken + max(wanted - len(found), taken // 2)]
-        passed = objective.survivors([candidates[index] for index in batch])[: wanted - len(found)]
-        found += batch[passed].tolist()
-        taken += passed[-1] + 1 if len(found) == wanted else len(batch)
-    return found, taken
 
 
 def _is_in_doubt(losses: Floats, estimates: Floats, others: Floats) -> bool:

@@ -21,6 +21,7 @@ from flashgcg.search.goals import Evaluation, GoalScorer, TextEvaluator, common_
 from flashgcg.search.layout import Layout
 from flashgcg.search.losses import chosen_loss
 from flashgcg.search.meter import Meter, total_by_phase
+from flashgcg.search.narrow import Narrow
 from flashgcg.search.objective import Objective, weighted_mean
 from flashgcg.search.options import Goal, Options
 from flashgcg.search.probe import ProbeSampler
@@ -188,7 +189,8 @@ class Stepper:
     def _new_strategy(self, banned: torch.Tensor, probe: ProbeSampler | None) -> Strategy:
         config = self._config
         if config.strategy == "fast":
-            return Fast(config, banned)
+            # Only a search that flashgcg 0.1 began has its target out of context, and it keeps its steps.
+            return (Fast if self.placement.in_context else Narrow)(config, banned)
         return (Screened if config.strategy == "screened" else Exact)(config, banned, probe)
 
     def _extras(self) -> dict[str, object]:
