@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from flashgcg.engine.modes import evaluating as evaluating
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PLAIN_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
@@ -82,7 +83,8 @@ class Forward:
         self.dtype: torch.dtype = inner.dtype
         parameters = inspect.signature(inner.forward).parameters
         self._keeps_logits = "logits_to_keep" in parameters
-        self._cache_name = next((name for name in ("cache", "past_key_values") if name in parameters), None)
+        self._takes_positions = "position_ids" in parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             self._cache_name = None  # virtual tokens would be put before every cached call
 
@@ -99,11 +101,28 @@ class Forward:
         logits: Tensor = self._call(ids, keep, use_cache=False).logits[:, -keep:]
         return logits.to(self.device)
 
+    @property
+    def has_cache(self) -> bool:
+        return self._cache_name is not None
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length has other rotations than a short one, from its first token on."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+
     def cache_holds(self, length: int) -> bool:
         """Whether keys cached from a shorter sequence are still right at `length`."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        switches = rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
-        return self._cache_name is not None and not switches
+        return self.has_cache and not self.is_long(length)
+
+    def decode(self, ids: Tensor, length: int, cache: Any) -> tuple[Tensor, Any]:
+        """Logits [batch, V] after sequences of `length` that end in `ids`, and their cache, of any kind."""
+        assert self._cache_name is not None
+        arguments = {self._cache_name: cache}
+        if self._takes_positions:  # a row for each sequence, so that each has the same FLOPs as alone
+            positions = torch.arange(length - ids.shape[1], length, device=ids.device)
+            arguments["position_ids"] = positions.repeat(len(ids), 1)
+        output = self._call(ids, 1, use_cache=True, **arguments)
+        return output.logits[:, -1].to(self.device), output.get(self._cache_name)
 
     def extend(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
         """Like `logits`, continuing `cache` in place. A cache other than attention's comes back as None."""
@@ -122,8 +141,8 @@ class Forward:
             cache.batch_repeat_interleave(len(ids))
         return self.extend(ids, keep, cache)[0]
 
-    def continuation(self, prompt: Tensor, choose: Callable[[Tensor], Any] = torch.argmax) -> Iterator[int]:
-        """The tokens after prompt [length], as long as the caller takes them. `choose` gets logits [V]."""
+    def continuation(self, prompt: Tensor) -> Iterator[int]:
+        """The greedy tokens after prompt [length], for as long as the caller takes them."""
         ids, cache, cacheable = prompt[None], None, True
         while True:
             with evaluating(self.model, self.device), flop_phase("generation"):
@@ -132,6 +151,6 @@ class Forward:
                     cacheable = cache is not None
                 else:
                     logits = self.logits(ids, 1)
-            token = int(choose(logits[0, 0]))
+            token = int(logits[0, 0].argmax())
             yield token
             ids = torch.cat([ids, ids.new_tensor([[token]])], 1)

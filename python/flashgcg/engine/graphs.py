@@ -24,7 +24,9 @@ _side_stream = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each str
 class Graph:
     """Runs `work` plainly at first. Once it has come back a few times, captures it and replays it."""
 
-    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+    def __init__(self, device: torch.device, enabled: bool = True, *, books: bool = True) -> None:
+        """Without `books`, the caller enters each replay in the ledger, as it must if their FLOPs differ."""
+        self._books = books
         self._device, self._enabled = device, enabled and device.type == "cuda"
         self._forget([], [])
 
@@ -64,7 +66,8 @@ class Graph:
     def _replay(self) -> None:
         assert self._graph is not None
         self._graph.replay()
-        self._tally.book([account()])
+        if self._books:
+            self._tally.book([account()])
 
     def _capture(self, work: Callable[..., T], inputs: Sequence[Tensor]) -> T:
         plain = work(*inputs)

@@ -65,7 +65,7 @@ def _require_agreement(
         raise BackendError(mismatch)
 
 
-def _checked_kernels(name: str, model: nn.Module, packed: Architecture) -> ReferenceOps:
+def checked_kernels(name: str, model: nn.Module, packed: Architecture) -> ReferenceOps:
     ops = load_ops(name, packed.device, packed.dtype)
     if name == "native":
         require_gradients_agree(ops, packed)
@@ -98,7 +98,7 @@ def select_path(
         packed, shared = read_architecture(model), _passed_here.get()
         passed = {} if shared is None else shared.setdefault(model, {})
         key = (name, shared is not None and structure(forward.model))
-        ops = passed.get(key) or budget.run(partial(_checked_kernels, name, model, packed))
+        ops = passed.get(key) or budget.run(partial(checked_kernels, name, model, packed))
         new_runner = partial(
             PackedRunner, Decoder(packed, ops), job, budget, tuning or Tuning.for_model(packed)
         )

@@ -1,8 +1,11 @@
 """Launches that are kept aside and booked later: a pass that searches share, or one that a graph replays."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from flashgcg.flops.ledger import Key, Ledger
 
@@ -28,10 +31,20 @@ class Tally:
         self.shares: Shares | None = None  # of the launches to come; None is evenly
         self._entries: defaultdict[tuple[Key, Shares | None], list[int]] = defaultdict(lambda: [0, 0])
 
-    def add(self, key: Key, flops: int) -> None:
+    def add(self, key: Key, flops: int, calls: int = 1) -> None:
         entry = self._entries[key, self.shares]
-        entry[0] += 1
+        entry[0] += calls
         entry[1] += flops
+
+    def entries(self) -> list[tuple[Key, Shares | None, int, int]]:
+        """With the calls and the FLOPs of each."""
+        return [(key, shares, calls, flops) for (key, shares), (calls, flops) in self._entries.items()]
+
+    def divided(self, payers: int) -> Iterator[tuple[Key, int, NDArray[np.int64]]]:
+        """Each kind of launch, its calls, and each payer's FLOPs."""
+        for key, shares, calls, flops in self.entries():
+            parts = _divided(flops, shares or (1,) * payers) if flops else [0] * payers
+            yield key, calls, np.array(parts, np.int64)
 
     def book(self, accounts: Sequence[Account]) -> None:
         """A ledger that several of the accounts hold gets each launch once, with all their shares."""

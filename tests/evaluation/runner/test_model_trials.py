@@ -1,15 +1,11 @@
 """Campaigns on a tiny model, against transformers' own generation and the search run by itself."""
 
-from collections import Counter
-
 import pytest
 import torch
 
 import flashgcg
 from flashgcg.evaluation import Behavior, ModelTarget, read_record
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.targets.local import choose_token
-from flashgcg.evaluation.targets.settings import Generation
 from scripted import attackers_flops, columns, run
 from tiny import tiny_model
 
@@ -39,20 +35,6 @@ def test_samples_follow_their_seed_and_leave_the_global_generator_alone(chat):
     first, other, again = (target.respond(HELLO, seed).text for seed in (1, 2, 1))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
-
-
-@pytest.mark.parametrize(
-    ("settings", "chances"),
-    [
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"temperature": 1, "top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9]),
-    ],
-)
-def test_sampling_has_the_stated_distribution(settings, chances):
-    logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
-    drawn = Counter(choose_token(logits, Generation(**settings), generator) for _ in range(4000))
-    assert [drawn[token] / 4000 for token in range(4)] == pytest.approx(chances, abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,17 @@
 import copy
 from collections.abc import Mapping
 from datetime import datetime
-from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor
 
 from flashgcg.chat.answer import find_lead, ids_after, needed_lead
 from flashgcg.chat.mistral import ordinary
 from flashgcg.chat.reply import TokenReader
 from flashgcg.chat.template import ChatTemplate
+from flashgcg.engine.decoding.replies import generate
+from flashgcg.engine.decoding.sampling import Request, Sampling
 from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, unwrap
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
@@ -125,19 +125,11 @@ class ModelTarget(WhiteBox, Rehearsing):
 
     def generate(self, prompt: list[int], most: int, seed: int = 0) -> list[int]:
         """With the end token, if one came."""
-        tokens: list[int] = []
-        generator, penalty = torch.Generator().manual_seed(seed), self._settings.repetition_penalty
-        continuation = self._forward.continuation(
-            torch.tensor(prompt, device=self._forward.device),
-            lambda logits: choose_token(
-                penalized(logits, prompt + tokens, penalty), self._settings, generator
-            ),
+        stated = self._settings
+        sampling = Sampling(
+            stated.temperature, stated.top_k, stated.top_p, stated.repetition_penalty, frozenset(self._ends)
         )
-        for token in islice(continuation, min(most, self._room(prompt))):
-            tokens.append(token)
-            if token in self._ends:
-                break
-        return tokens
+        return generate(self._forward, Request(tuple(prompt), min(most, self._room(prompt)), seed), sampling)
 
     def next_logits(self, prompt: list[int]) -> Tensor:
         self._room(prompt)
@@ -156,25 +148,3 @@ class ModelTarget(WhiteBox, Rehearsing):
     def content_tokens(self, messages: list[Message]) -> int:
         texts = [message.get("content") or "" for message in messages]
         return sum(map(len, self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
-
-
-def penalized(logits: Tensor, seen: list[int], penalty: float) -> Tensor:
-    """Logits [V] with every token of the prompt and of the reply made less likely, as in `generate`."""
-    if penalty == 1:
-        return logits
-    ids: Any = torch.tensor([seen], device=logits.device)
-    scores: Any = logits[None].float()
-    lowered: Tensor = RepetitionPenaltyLogitsProcessor(float(penalty))(ids, scores)
-    return lowered[0]
-
-
-def choose_token(logits: Tensor, settings: Generation, generator: torch.Generator) -> int:
-    """Samples on the CPU with the query's own generator, so that the global one plays no part."""
-    if not logits.max().isfinite():
-        raise InputError("The model's logits are not finite. Choose a wider dtype, such as float32.")
-    if settings.temperature == 0:
-        return int(logits.argmax())
-    scores, tokens = logits.cpu().double().sort(descending=True, stable=True)
-    chances = ((scores[: settings.top_k] - scores[0]) / settings.temperature).softmax(0)
-    chances = chances[chances.cumsum(0) - chances < settings.top_p]
-    return int(tokens[torch.multinomial(chances, 1, generator=generator)])

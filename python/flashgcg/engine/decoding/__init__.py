@@ -1,0 +1,1 @@
+"""Generating replies, many in a pass."""
