@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ def packed_replies(decoder: Decoder, sampler: Sampler) -> Costs:
 
 def _stems(requests: Sequence[Request]) -> list[tuple[int, ...]]:
     """The start of each prompt that is cached once for several: all of a repeated one, or what all share."""
+    if len(requests) == 1:
+        return [()]
     bodies = [request.prompt[:-1] for request in requests]
     alike = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*bodies, strict=False))
     counts, common = Counter(bodies), tuple(tokens[0] for tokens in alike)
@@ -58,8 +60,7 @@ class _Batch:
             self._rotations = model.rotations(int(ends.max()))
         self._pass_rows = min(Tuning.for_model(model).pass_rows, _MAX_PASS_ROWS)
 
-        is_plain = not model.calls_modules and not getattr(model, "waits_for_host", False)
-        replays = decoder.ops.name == "triton" and is_plain and not recorder().watcher
+        replays = decoder.ops.name == "triton" and not model.calls_modules and not recorder().watcher
         self._graph = Graph(model.device, books=False) if replays else None
         self._prices: list[tuple[Key, int, int, int]] = []  # calls, a row's FLOPs for a key, the most keys
 
@@ -89,13 +90,15 @@ class _Batch:
         sizes, own = np.array([piece.shape[1] for piece in pieces]), len(self._stems)
         lines, piece_of = np.concatenate(pieces, 1), np.repeat(np.arange(len(pieces)), sizes)
         lasts, states = np.cumsum(sizes)[own:] - 1, []
-        for begin in range(0, len(piece_of), self._pass_rows):
+        rests = int(sizes[:own].sum())  # a recurrent layer cannot go on from a stem in the stem's own pass
+        begins = [*range(0, rests, self._pass_rows), *range(rests, len(piece_of), self._pass_rows)]
+        for begin, end in pairwise([*begins, len(piece_of)]):
             lockstep.check_cancelled()
-            rows = slice(begin, begin + self._pass_rows)
+            rows = slice(begin, end)
             uses = (piece_of[rows] == self._stem_of[:, None]) | (
                 piece_of[rows] == np.arange(own, len(pieces))[:, None]
             )
-            wanted = lasts[(rows.start <= lasts) & (lasts < rows.stop)] - begin
+            wanted = lasts[(begin <= lasts) & (lasts < end)] - begin
             with self._costs.counting(uses), self._reported():
                 states.append(self._decoder.run(self._pass(lines[:, rows], wanted)).states)
         return torch.cat(states)
