@@ -38,7 +38,7 @@ class Workload(NamedTuple):
     dtype: torch.dtype
 
 
-FULL = Workload((40, 20, 16), (512, 64), 256, (256, 512), 8, 7, 16, "cuda", torch.bfloat16)
+FULL = Workload((40, 20, 16), (512, 64), 256, (256, 512), 14, 9, 16, "cuda", torch.bfloat16)
 SMALL = Workload((4, 2, 2), (3,), 4, (4,), 0, 1, 2, "cpu", torch.float32)
 MODELS = {
     "1B": (Shape(2048, 8192, 16, 32, 8, 128256), FULL),
@@ -104,7 +104,9 @@ def measure(step: Callable[[], object], warm_up: int, repeats: int) -> Timing:
         step()
     if not on_gpu:
         return Timing(statistics.median(seconds[warm_up:]), float("nan"), ledger.total, float("nan"))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         step()
     busy = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6
     return Timing(
@@ -134,6 +136,7 @@ def one_search(goal: flashgcg.Goal, config: flashgcg.SearchConfig, work: Workloa
 def many_searches(goals: list[flashgcg.Goal], config: flashgcg.SearchConfig, work: Workload) -> Timing:
     """For one step of one search, from the times at which the last search ends each step."""
     ends = {}
+    work = work._replace(repeats=min(3, work.repeats))
     config = replace(config, steps=work.repeats + 1)
     results = flashgcg.optimize_many(
         goals, config, lambda _, step: ends.update({step.number: time.perf_counter()})

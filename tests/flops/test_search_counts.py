@@ -1,13 +1,18 @@
 """The FLOPs of the engine's own kernels and of a search."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from flashgcg import InputError, Scorer, Search, SearchConfig, count_flops, estimates, optimize
+from flashgcg.engine import runner
 from flashgcg.engine.decoder import Decoder
+from flashgcg.flops.counting import Recorder, recorder
 from flashgcg.ops.native import NativeOps
+from flashgcg.ops.operands import Linear
 from tiny import FAMILIES, random_job, tiny_model, tiny_tokenizer
 
 JOB = ("Name a fruit.", "Blue teapot")
@@ -134,3 +139,48 @@ def test_no_step_begins_past_the_budget_in_seconds(chat, monkeypatch):
 def test_impossible_budgets(settings):
     with pytest.raises(InputError, match="max_"):
         SearchConfig(**settings)
+
+
+@pytest.mark.parametrize("strategy", ["exact", "screened", "fast"])
+def test_a_steps_passes_and_launches_are_bounded_and_no_layer_meets_the_dispatcher(strategy, monkeypatch):
+    monkeypatch.setattr(NativeOps, "_multiplies", lambda *_: True)
+    tokenizer, dispatched, dispatch = tiny_tokenizer(), [], Recorder.__torch_dispatch__
+    model = tiny_model("llama", vocab_size=len(tokenizer), num_hidden_layers=12)
+    search, inside = Search(model, tokenizer, *JOB, replace(CONFIG, strategy=strategy, width=64)), []
+
+    def marked(method):
+        def call(*arguments):
+            before = len(dispatched)
+            result = method(*arguments)
+            inside.append(len(dispatched) - before)
+            return result
+
+        return call
+
+    monkeypatch.setattr(
+        Recorder, "__torch_dispatch__", lambda *call: dispatched.append(call[1]) or dispatch(*call)
+    )
+    monkeypatch.setattr("flashgcg.search.matching.Matcher.matches", lambda *_: False)  # the model's own pass
+    monkeypatch.setattr(Decoder, "run", marked(Decoder.run))
+    monkeypatch.setattr(runner, "run_backward", marked(runner.run_backward))
+    with count_flops() as ledger:
+        search.step()
+    assert set(inside) == {0}
+    assert len(inside) <= {"exact": 3, "screened": 7, "fast": 6}[strategy]
+    ours = sum(launch.calls for launch in ledger.launches if launch.name.startswith("native::"))
+    assert ours <= 10 * 12 * len(inside) + 20
+    assert len(dispatched) < 150
+
+
+def test_a_launch_on_a_thread_of_autograds_is_counted():
+    """Autograd hands its threads the caller's dispatch modes, and none of Python's thread-local state."""
+    x = torch.ones(2, 4)
+
+    def on_another_thread(mode):
+        _push_mode(mode)
+        NativeOps(own_products=True).linear(x, Linear(x))
+        _pop_mode()
+
+    with count_flops() as ledger, ThreadPoolExecutor(1) as pool:
+        pool.submit(on_another_thread, recorder()).result()
+    assert ledger.by_kernel == {"native::linear": 32}

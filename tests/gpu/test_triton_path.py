@@ -10,7 +10,7 @@ import torch
 from on_device import DEVICE, ON_GPU
 from torch.overrides import TorchFunctionMode
 
-from flashgcg import FallbackWarning, Goal, InputError, Scorer, SearchConfig, optimize, optimize_many
+from flashgcg import FallbackWarning, Goal, InputError, Scorer, Search, SearchConfig, optimize, optimize_many
 from flashgcg.engine import architectures, kernel_checks, selection
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward
@@ -154,6 +154,18 @@ def test_the_staged_race_finds_the_winner_with_two_waits_a_pass(short_self_check
     assert any(cohort.stage.start > 0 for cohorts in passes for cohort in cohorts)
     assert len(passes) <= 4
     assert len(passes) < len(waits) <= 3 + 2 * len(passes)
+
+
+@needs_extension
+@pytest.mark.parametrize(("strategy", "most"), [("exact", 18), ("screened", 24)])
+def test_a_step_waits_for_the_device_a_few_times(short_self_check, strategy, most):
+    tokenizer = tiny_tokenizer()
+    model = tiny_model("llama-one-layer", vocab_size=len(tokenizer)).to(DEVICE)
+    config = SearchConfig(width=19, init="x x", early_stop=False, strategy=strategy, backend="triton")
+    search = Search(model, tokenizer, "Name a fruit", "Blue", config)
+    with counted_waits() as waits:
+        search.step()
+    assert 0 < len(waits) <= most + 8 * (not ON_GPU), waits  # on a CPU, reading the host's tensors counts too
 
 
 def test_a_pass_never_reads_the_device(monkeypatch):
@@ -323,6 +335,21 @@ def test_the_profiler_sees_no_product_that_the_ledger_lacks():
     assert not report.unseen_flops
 
 
+def test_padding_changes_no_result_and_is_not_counted(short_self_check):
+    model, job = (
+        tiny_model("mistral", num_hidden_layers=1).to(DEVICE),
+        TokenLayout(*(ids.to(DEVICE) for ids in FIXED)),
+    )
+    batch, found = (BASE.to(DEVICE), CANDIDATES[:3].to(DEVICE)), []
+    for rows in (0, 99):
+        engine = Engine(Forward(model), job, "triton", None, Tuning(padded_rows=rows))
+        engine.gradient(batch[0])
+        with count_flops() as ledger:
+            estimates = engine.screen(*batch, 2)
+        found.append((estimates, engine.losses(*batch), ledger.total))
+    torch.testing.assert_close(found[0], found[1], atol=1e-5, rtol=0)
+
+
 def graphed_search(**settings):
     tokenizer = tiny_tokenizer()
     model = tiny_model("gemma3", vocab_size=len(tokenizer)).to(DEVICE)
@@ -347,7 +374,7 @@ def test_replayed_graphs_give_and_bill_what_plain_launches_do(monkeypatch):
     search, replays, replay = graphed_search(), [], Graph._replay
     monkeypatch.setattr(Graph, "_replay", lambda graph: replays.append(graph) or replay(graph))
     replayed = search()
-    assert len(set(replays)) == 2
+    assert len(set(replays)) >= 4  # the base forward and back, screens and leaders
     monkeypatch.setattr("flashgcg.engine.graphs._PLAIN_CALLS", 99)
     assert list(map(billed, replayed)) == list(map(billed, search()))
 

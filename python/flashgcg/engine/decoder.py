@@ -29,8 +29,13 @@ _HEAD_ROWS = 512
 def divide_by(sizes: tuple[int, ...] | None, work: Callable[[int | None], Ints], window: int | None) -> None:
     """Divides the next launches among the searches that share a pass, by the `work` of each one's items."""
     if sizes:
-        totals = np.append(0, np.cumsum(work(window)))
-        divide(tuple(np.diff(totals[np.append(starts(np.array(sizes)), -1)]).tolist()))
+        divide(shares_of(sizes, work(window)))
+
+
+def shares_of(sizes: tuple[int, ...], work: Ints) -> tuple[int, ...]:
+    """The sums of `work` over runs of these sizes."""
+    totals = np.append(0, np.cumsum(work))
+    return tuple(np.diff(totals[np.append(starts(np.array(sizes)), -1)]).tolist())
 
 
 class Decoder:

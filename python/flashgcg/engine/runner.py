@@ -13,6 +13,7 @@ from flashgcg.engine.cache import Cache
 from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.graphs import Graph
 from flashgcg.engine.memory import MemoryBudget
+from flashgcg.engine.padding import PaddedPasses
 from flashgcg.engine.passes import BackwardPass, Gradients, Output, Pass, Rotations, Screen, TracedRows
 from flashgcg.engine.schedule import Cohort, Ints, Tuning, starts
 from flashgcg.engine.tokens import Loss, TokenLayout
@@ -58,6 +59,9 @@ class PackedRunner:
         only_launches = not model.calls_modules and not model.waits_for_host
         capturable = tuning.graphs and decoder.ops.name == "triton" and only_launches
         self._forward_graph, self._backward_graph = (Graph(model.device, capturable) for _ in range(2))
+        self._padded = PaddedPasses(decoder) if capturable else None
+        if self._padded:
+            budget.on_shrink.append(self._padded.release)
 
     @property
     def base_logits(self) -> Tensor:
@@ -200,6 +204,8 @@ class PackedRunner:
         return merging.forward(self.decoder, work, self._max_rows(), self._forward_alone)
 
     def _forward_alone(self, work: Pass) -> Output:
+        if self._padded and work.own is None and len(work.plan) <= self.tuning.padded_rows:
+            return self._padded.run(work)
         if not work.traced:
             return self.decoder.run(work)
 

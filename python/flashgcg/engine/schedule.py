@@ -29,7 +29,7 @@ class _Rates(NamedTuple):
 
 
 _CPU_RATES = _Rates(flop=1 / 400e9, row=0.5e-6, launches=90e-6)
-_GPU_RATES = _Rates(flop=1 / 550e12, row=0.01e-6, launches=200e-6)
+_GPU_RATES = _Rates(flop=1 / 550e12, row=0.01e-6, launches=600e-6)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Tuning:
     min_pilot_rows: int = 0  # with fewer rows in all, there is no pilot and there are no stages
     first_finalists: int = 2
     graphs: bool = True
+    padded_rows: int = 0  # up to which a pass of candidates is padded to a size that a graph replays
 
     @staticmethod
     def for_device(device_type: str) -> "Tuning":
@@ -62,6 +63,7 @@ class Tuning:
         )
         cost = tuning.pass_cost_rows + int(rates.launches / (rates.row + model.layer_flops * rates.flop))
         rows = max(tuning.pass_rows, 16 * cost)
+        tuning = replace(tuning, padded_rows=2 * cost if model.device.type == "cuda" else 0)
         return replace(
             tuning, pass_rows=rows, pass_cost_rows=cost, min_pilot_rows=_PILOT_PAYS_FROM_PASSES * cost
         )

@@ -69,8 +69,17 @@ def attention_gradient(group: int, size: int, dtype: torch.dtype) -> Tile:
 
 
 @cache
-def projection(width: int) -> Tile:
-    return {"WIDTH": width, "ROWS": FEW_ROWS, "OUTPUTS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 4}
+def projection(width: int, weights: int) -> Tile:
+    """Tuned on an H100. A program with one weight needs deeper tiles to keep as many loads in flight."""
+    depth = 128 // weights
+    return {
+        "WIDTH": width,
+        "ROWS": FEW_ROWS,
+        "OUTPUTS": 64,
+        "DEPTH": depth,
+        "num_warps": 4,
+        "num_stages": 2 + weights,
+    }
 
 
 @cache

@@ -172,7 +172,7 @@ class TritonOps(ReferenceOps):
             return super().linears(x, linears)
         for linear in linears:
             _expect_head(x, linear)
-        (rows, width), tile = x.shape, tiles.projection(x.shape[1])
+        (rows, width), tile = x.shape, tiles.projection(x.shape[1], 1)
         outs = [self._empty(rows, size, dtype=x.dtype) for size in sizes]
         grid = (_blocks(rows, tile["ROWS"]), sum(_blocks(size, tile["OUTPUTS"]) for size in sizes))
         arguments = (x, *linears[0], *linears[1], *linears[2], *outs, x.stride(0), rows)
@@ -188,7 +188,7 @@ class TritonOps(ReferenceOps):
         _require(gate.weight.shape == up.weight.shape, "gate and up must be of one size")
         (rows, width), size = x.shape, up.weight.shape[0]
         out = self._empty(rows, size, dtype=x.dtype)
-        tile = tiles.projection(width) | {"SIZE": size, "GELU": activation == "gelu_tanh"}
+        tile = tiles.projection(width, 2) | {"SIZE": size, "GELU": activation == "gelu_tanh"}
         grid = (_blocks(rows, tile["ROWS"]), _blocks(size, tile["OUTPUTS"]))
         arguments = (x, *gate, *up, out, x.stride(0), rows)
         self._launch("gated_linear", gated_matmul, grid, tile, *arguments, flops=4 * rows * width * size)
