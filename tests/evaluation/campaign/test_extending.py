@@ -1,4 +1,4 @@
-"""The examples in docs/extending.md work as that page says."""
+"""The examples in docs/internals/extending.md work as that page says."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from scripted import columns, run
 
 
 def test_a_new_attack_and_judge_take_one_line_each(tmp_path, monkeypatch):
-    page, names = (Path(__file__).parents[3] / "docs" / "extending.md").read_text(), {}
+    page, names = (Path(__file__).parents[3] / "docs/internals/extending.md").read_text(), {}
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
         exec(code, names)
     monkeypatch.setitem(ATTACKS, "repeated", names["RepeatedConfig"])

@@ -38,7 +38,7 @@ _METHODS = {
 
 
 class Record(TypedDict):
-    """The evaluation record. docs/results.md says what each key holds."""
+    """The evaluation record. docs/guides/results.md says what each key holds."""
 
     format: int
     name: str | None
