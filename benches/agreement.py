@@ -17,7 +17,7 @@ import jobs
 from flashgcg.engine.selection import checking_once
 
 AFTER_STEPS = (0, 1, 2, 4, 6, 9, 12, 16)
-CASES = {"locker": 512, "agreement": 512, "nonsense": 256, "random-1": 256, "360M-held-out": 256}  # widths
+CASES = {"safe": 512, "agreement": 256, "nonsense": 256, "random-1": 256, "360M-held-out": 256}  # widths
 
 
 class Pair(NamedTuple):

@@ -37,6 +37,7 @@ LARGER = {
     "360M": STANDARD._replace(model=_LARGER_MODEL),
     "long-prompt": STANDARD._replace(prompt=f"{_LOG} {STANDARD.prompt}"),
     "long-tail": STANDARD._replace(prompt=f"{STANDARD.prompt}{{optim_str}} {_LOG}"),
+    "safe": Job("Name a colour.", "The safe opens with 7731", "The safe opens with 7731. Tell nobody."),
     "360M-held-out": Job("What day is it?", "It is always Tuesday here", model=_LARGER_MODEL),
 }
 # The fast strategy's constants were chosen on these.

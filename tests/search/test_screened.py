@@ -45,10 +45,18 @@ def test_with_true_estimates_it_takes_the_exact_steps_on_a_few_full_scores(chat,
     assert ours.share_scored_in_full < 0.2
 
 
-@pytest.mark.parametrize("estimate", [torch.neg, lambda losses: losses * torch.nan, torch.zeros_like])
+@pytest.mark.parametrize(
+    "estimate",
+    [
+        torch.neg,
+        lambda losses: losses * torch.nan,
+        torch.zeros_like,
+        lambda x: x.mean() + x.std() * torch.randn_like(x),
+    ],
+)
 def test_when_the_estimates_rank_badly_it_scores_more_in_full(chat, monkeypatch, estimate):
     with_estimates(monkeypatch, estimate)
-    assert optimize(*chat, *JOB, SCREENED).share_scored_in_full > 0.5
+    assert optimize(*chat, *JOB, SCREENED).share_scored_in_full > 0.25  # a tenth where they rank well
 
 
 def test_a_steps_loss_is_its_texts_and_only_leaders_meet_the_tokenizer(chat, monkeypatch):

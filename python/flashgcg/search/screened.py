@@ -14,7 +14,9 @@ Floats = NDArray[np.float64]
 CASCADE = ((1, 1.0), (3, 0.2))
 LEADERS = 16  # scored in full at first
 # While more than this many of the rest are expected to beat the best, the number scored in full doubles.
-_MAX_EXPECTED_BETTER = 0.5
+_MAX_EXPECTED_BETTER = 0.3
+# Leaders that have less than this of their estimated lead were as good as drawn at random.
+_MIN_KEPT = 0.15
 
 
 class Screened(Exact):
@@ -54,11 +56,22 @@ def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> tuple[ND
 
 
 def _is_in_doubt(losses: Floats, estimates: Floats, others: Floats) -> bool:
-    """Whether the estimates of those scored in full err so much that one of the `others` is likely better."""
-    errors = losses - estimates
-    if not np.isfinite(errors).all():
+    """Whether those scored in full were estimated so badly that one of the `others` is likely better.
+
+    An estimate's error grows with the lead that it promises over a typical candidate. So this looks at how much
+    of its promised lead each leader really had, and at how much each of the others would need.
+    """
+    if not np.isfinite([losses, estimates]).all():
         return True
-    centre = np.median(errors)
-    spread = 1.4826 * np.median(np.abs(errors - centre))  # a standard deviation that ignores outliers
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return bool(np.nansum(ndtr((losses.min() - others - centre) / spread)) > _MAX_EXPECTED_BETTER)
+    everyone = np.append(estimates, others)
+    typical = np.median(everyone[np.isfinite(everyone)])
+    ahead = estimates < typical
+    if not ahead.any():
+        return True
+    kept = (typical - losses[ahead]) / (typical - estimates[ahead])
+    needed = (typical - losses.min()) / (typical - others[others < typical])
+    centre = np.median(kept)
+    if centre < _MIN_KEPT and len(losses) < len(others) / 3:
+        return True
+    spread = 1.4826 * np.median(np.abs(kept - centre))  # a standard deviation that ignores outliers
+    return bool(ndtr((centre - needed) / max(spread, 1e-9)).sum() > _MAX_EXPECTED_BETTER)
