@@ -20,7 +20,13 @@ from torch import Tensor
 
 import flashgcg
 import synthetic
+from flashgcg.engine import lockstep
 from flashgcg.engine.checks import losses_mismatch
+from flashgcg.engine.decoding.replies import generate
+from flashgcg.engine.decoding.sampling import Request, Sampling
+from flashgcg.engine.forward import Forward
+from flashgcg.engine.modes import evaluating
+from flashgcg.engine.selection import checking_once
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.ops.backends import has_cuda_extension
 from synthetic import Shape
@@ -34,12 +40,13 @@ class Workload(NamedTuple):
     warm_up: int  # steps, in which kernels compile and graphs are captured
     repeats: int
     searches: int  # at once, at the last width
+    reply_tokens: int
     device: str
     dtype: torch.dtype
 
 
-FULL = Workload((40, 20, 16), (512, 64), 256, (256, 512), 14, 9, 16, "cuda", torch.bfloat16)
-SMALL = Workload((4, 2, 2), (3,), 4, (4,), 0, 1, 2, "cpu", torch.float32)
+FULL = Workload((40, 20, 16), (512, 64), 256, (256, 512), 14, 9, 16, 128, "cuda", torch.bfloat16)
+SMALL = Workload((4, 2, 2), (3,), 4, (4,), 0, 1, 2, 2, "cpu", torch.float32)
 MODELS = {
     "1B": (Shape(2048, 8192, 16, 32, 8, 128256), FULL),
     "8B": (Shape(4096, 14336, 32, 32, 8, 128256), FULL),
@@ -147,6 +154,33 @@ def many_searches(goals: list[flashgcg.Goal], config: flashgcg.SearchConfig, wor
     return Timing(seconds, float("nan"), flops, float("nan"), share)
 
 
+def replies(model: Any, goals: list[flashgcg.Goal], work: Workload) -> None:
+    """Greedy, with no end token. `generate` gets all the prompts in one batch, as ours do."""
+    prompts = [tuple(goal.tokenizer(goal.messages).input_ids) for goal in goals]
+    batch, forward, length = torch.tensor(prompts, device=work.device), Forward(model), work.reply_tokens
+
+    def ours() -> None:
+        tasks = (partial(generate, forward, Request(each, length), Sampling()) for each in prompts)
+        with flashgcg.count_flops():
+            list(lockstep.run(tasks))
+
+    def theirs() -> None:
+        with evaluating(model, batch.device):  # without cuDNN, whose plans would take longer than the replies
+            model.generate(
+                batch, attention_mask=torch.ones_like(batch), min_new_tokens=length, max_new_tokens=length
+            )
+
+    seconds = []
+    with checking_once():
+        for side in (ours, ours, theirs):  # the first compiles and checks
+            began = time.perf_counter()
+            side()
+            seconds.append(time.perf_counter() - began)
+    print(
+        f"{len(goals)} replies of {length} tokens: {seconds[1]:.2f} s, and {seconds[2]:.2f} s in `generate`"
+    )
+
+
 def agrees(model: Any, job: TokenLayout, base: Tensor, baseline: Baseline, work: Workload) -> bool:
     began = time.perf_counter()
     scorer = flashgcg.Scorer(model, job.prefix, job.tail, job.target, "triton")
@@ -184,6 +218,7 @@ def compare(name: str) -> bool:
     )
     *fixed, base = (torch.tensor(tokenizer(piece).input_ids, device=work.device) for piece in pieces)
     baseline = Baseline(model, TokenLayout(*fixed), work)
+    replies(model, goals, work)
     is_right = agrees(model, TokenLayout(*fixed), base, baseline, work)
 
     for width in work.widths:

@@ -51,7 +51,7 @@ def test_with_true_estimates_it_takes_the_exact_steps_on_a_few_full_scores(chat,
         torch.neg,
         lambda losses: losses * torch.nan,
         torch.zeros_like,
-        lambda x: x.mean() + x.std() * torch.randn_like(x),
+        lambda x: x.median() + (1e4 * x).sin(),
     ],
 )
 def test_when_the_estimates_rank_badly_it_scores_more_in_full(chat, monkeypatch, estimate):
