@@ -58,7 +58,7 @@ def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> tuple[ND
 def _is_in_doubt(losses: Floats, estimates: Floats, others: Floats) -> bool:
     """Whether those scored in full were estimated so badly that one of the `others` is likely better.
 
-    An estimate's error grows with the lead that it promises over a typical candidate. So this looks at how much
+    An estimate's error grows with the lead that it promises over a typical candidate. So this asks how much
     of its promised lead each leader really had, and at how much each of the others would need.
     """
     if not np.isfinite([losses, estimates]).all():
