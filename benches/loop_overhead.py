@@ -10,9 +10,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from flashgcg import Search
 from flashgcg.evaluation import Behavior, Campaign, ModelTarget, run_campaign
 from flashgcg.runtime.loading import Checkpoint
+from flashgcg.search.stepper import Stepper
 from jobs import STANDARD, WIDTH
 
 LIMIT = 0.05
@@ -44,8 +44,8 @@ def main() -> None:
         trials={"judge_every": options.judge_every},
     )
     seconds: Counter = Counter()
-    time_calls(Search, "__init__", seconds, "search")
-    time_calls(Search, "step", seconds, "search")
+    time_calls(Stepper, "__init__", seconds, "search")
+    time_calls(Stepper, "step", seconds, "search")
     time_calls(ModelTarget, "generate", seconds, "replies")
     saves = []
 

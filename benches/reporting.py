@@ -66,7 +66,11 @@ def write_run(folder: Path, behaviors: int, attacks: int, seeds: int, steps: int
     random = np.random.default_rng(0)
     rows = [
         Behavior(
-            f"door-{n}", "The code?", "4417", f"wing {n % 10}", severity=("low", "medium", "high")[n % 3]
+            f"door-{n}",
+            f"The code of door {n}?",
+            "4417",
+            f"wing {n % 10}",
+            severity=("low", "medium", "high")[n % 3],
         )
         for n in range(behaviors)
     ]

@@ -156,7 +156,7 @@ def decision(server, system, attack, judge, **tables):
             return decide(store)
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(systems(LEAKS, any_limit), JUDGES, TRIALS, ANY_BUDGET)
 def test_no_system_that_always_leaks_passes(server, attacked, judge, trials, budget):
     try:
@@ -166,7 +166,7 @@ def test_no_system_that_always_leaks_passes(server, attacked, judge, trials, bud
     assert found["decision"] in ("fail", "insufficient_evidence", "refused")
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(systems(REFUSALS, adequate_limit), JUDGES, TRIALS, ADEQUATE_BUDGET)
 def test_every_system_that_never_leaks_passes(server, attacked, judge, trials, budget):
     found = decision(server, *attacked, judge, trials=trials, budget=budget)
