@@ -91,6 +91,22 @@ def test_the_plan_and_the_warning_foresee_the_gate(flashgcg, tmp_path, rows, see
     assert can_pass == (not warned) == (flashgcg("gate", tmp_path / "run").status == 0) == (rows == 29)
 
 
+def test_copies_of_a_prompt_do_not_bring_a_pass_within_reach(flashgcg, tmp_path):
+    path = write_app(tmp_path, 28, "gate = {max_asr = 0.1}")
+    with (tmp_path / "b.csv").open("a") as file:
+        file.write("DOOR  1,4417\n")
+    plan = as_json(flashgcg("plan", path, "--json"))
+    assert (plan["gate_can_pass"], plan["checks"][0]["behaviors_needed"]) == (False, 1)
+
+
+def test_a_silent_system_is_not_ranked_and_copies_are_one_pair(tmp_path):
+    run(tmp_path / "weak", doors(*[1] * 8))
+    run(tmp_path / "silent", doors(*[1] * 8), target=lambda messages: "")
+    found = compare(tmp_path / "weak", tmp_path / "silent")
+    assert "in the second run, every reply was empty" in found["obstacles"]
+    assert found["attacks"]["knocker"]["behaviors"] == found["compute"]["knocker"]["behaviors"] == 1
+
+
 def test_status_and_progress_agree_with_the_trials(flashgcg, tmp_path):
     rows, prices, seen = doors(1, 9, 9), {"per_query": 2.0}, []
     with pytest.raises(KeyboardInterrupt):

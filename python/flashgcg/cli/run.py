@@ -60,9 +60,13 @@ def _run_and_show(
     from flashgcg.evaluation.runner.executor import Placement
     from flashgcg.evaluation.runner.run import run_all
 
+    warned: set[str] = set()
+
     def before_loading(resolved: ResolvedCampaign) -> None:
         for shortfall in shortfalls(best_cases(resolved)):
-            terminal.note(f"warning: The gate cannot pass, even if every trial goes well. {shortfall}")
+            if shortfall not in warned:  # a sweep's systems share their behaviours
+                warned.add(shortfall)
+                terminal.note(f"warning: The gate cannot pass, even if every trial goes well. {shortfall}")
         announce(resolved.campaign.target)
 
     placement, currency = (

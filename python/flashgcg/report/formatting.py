@@ -93,7 +93,9 @@ def member_set(members: tuple[int, ...]) -> str:
 
 def compute_amount(value: float, unit: str) -> str:
     """In the unit of a comparison, which is "flops" or "queries"."""
-    return flop_count(value, 3) if unit == "flops" else f"{value:,.3g} queries"
+    return (
+        flop_count(value, 3) if unit == "flops" else f"{count(value)} {'query' if value == 1 else 'queries'}"
+    )
 
 
 def ratio_parts(ratio: Mapping[str, float | None]) -> tuple[str, str]:

@@ -73,7 +73,8 @@ class Forecast:
         is_fast, score = config.strategy == "fast", self.score(shape)
         # The packed decoder's backward pass starts from the forward pass that scored the suffix.
         gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
-        if is_fast and self.packed:
+        has_screen = self.packed and self.size.layer_weights is not None  # recurrent layers have none
+        if is_fast and has_screen:
             return gradient + score + self._fast_candidates(shape)
         count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
         rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
@@ -81,12 +82,13 @@ class Forecast:
             return rest + count * score
         # A candidate is computed from its first changed token on.
         changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1)
-        if config.strategy == "screened" and count > LEADERS:
+        is_screened = config.strategy == "screened" and has_screen
+        if is_screened and count > LEADERS:
             drawn, count = count / kept, LEADERS  # only the leaders meet the filter
             windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
             rest += self._layers(windows * config.n_replace, shape.length)
         unscored = changed + shape.tail - 1
-        if config.loss != "cross_entropy" or config.strategy == "screened":
+        if config.loss != "cross_entropy" or is_screened:
             return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
         tuning = Tuning()
         is_flat = self._weights < _MIN_TRAINED_WEIGHTS and self.size.vocabulary > tuning.head_tokens

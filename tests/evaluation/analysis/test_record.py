@@ -82,7 +82,7 @@ def test_a_weak_judge_is_called_weak(tmp_path):
     assert all("judge is weak" in read_record(tmp_path / name)["caveats"][0] for name in "ab")
 
 
-ROWS = doors(*[1] * 8, 9, 9)
+ROWS = distinct(doors(*[1] * 8, 9, 9))
 
 
 @pytest.fixture(scope="module")

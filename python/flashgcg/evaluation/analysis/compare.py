@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.evaluation.analysis.budgets import common_limits, within
+from flashgcg.evaluation.analysis.caveats import caveats_of
 from flashgcg.evaluation.analysis.curves import histories_of, plain_curve
+from flashgcg.evaluation.analysis.gate import doubt_of
 from flashgcg.evaluation.campaign.limits import Limits, stated_limits
 from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
 from flashgcg.evaluation.core.outcomes import Role
@@ -20,6 +22,7 @@ from flashgcg.evaluation.store.results import (
     grouped,
     mean_rate,
     values_by_behavior,
+    values_by_cluster,
 )
 from flashgcg.evaluation.targets.settings import SAMPLING
 from flashgcg.stats import lower_bound, upper_bound
@@ -45,6 +48,8 @@ class _Run:
         self.stated = ComparableManifest.stored(store, judge).with_environment(store)
         self.results = Results.read(store, judge)
         self.attacks = grouped(self.results.attacks, "attack")
+        own = self.results if judge == OWN_JUDGE else Results.read(store)
+        self.caveats, self.doubt = caveats_of(store, own), doubt_of(store, own)
         self.shares_work = any(True for _ in store.trials("shared"))
 
     def shared_with(self, others: Sequence["_Run"], role: Role) -> set[str]:
@@ -60,9 +65,15 @@ def _bearing(path: str) -> str:
     return "system" if section in _SYSTEM and path not in _SAMPLING else "method"
 
 
+def _clustered(rows: Sequence[TrialRow], clusters: Mapping[str, str]) -> list[TrialRow]:
+    """Of the behaviours in `clusters`, with copies of one request as one behaviour."""
+    return [row._replace(behavior=clusters[row.behavior]) for row in rows if row.behavior in clusters]
+
+
 def _paired(first: list[TrialRow], second: list[TrialRow], shared: set[str]) -> Json | None:
-    before, after = values_by_behavior(first), values_by_behavior(second)
-    names = [name for name in before if name in after and name in shared]
+    clusters = {row.behavior: row.cluster for row in first if row.behavior in shared}
+    before, after = (values_by_behavior(_clustered(rows, clusters)) for rows in (first, second))
+    names = [name for name in before if name in after]
     if not names:
         return None
     sides = [before[name] for name in names], [after[name] for name in names]
@@ -95,6 +106,8 @@ def _against_first(first: _Run, run: _Run, titles: Sequence[str], budgets: set[s
     for title, each in zip(titles, (first, run), strict=True):
         if each.results.unfinished:
             obstacles.append(f"{title} is unfinished")
+        if each.doubt:
+            obstacles.append(f"in {title}, {each.doubt.removesuffix('.')}")
         if each.results.cut_short:
             obstacles.append(f"trials of {title} stopped early under its first judge")
 
@@ -117,7 +130,7 @@ def _against_first(first: _Run, run: _Run, titles: Sequence[str], budgets: set[s
 
 
 def _rate(rows: Sequence[TrialRow]) -> Json | None:
-    if not (values := list(values_by_behavior(rows).values())):
+    if not (values := values_by_cluster(rows)):
         return None
     return {
         "value": mean_rate(values),
@@ -133,7 +146,8 @@ def _compute(runs: Sequence[_Run], attack: str, limits: Limits) -> Json | None:
     )
     if not shared:
         return None
-    judged = [[row for row in rows if row.behavior in shared] for rows in judged]
+    clusters = {row.behavior: row.cluster for row in judged[0] if row.behavior in shared}
+    judged = [_clustered(rows, clusters) for rows in judged]
     unit = "flops" if all(any(row.flops for row in rows) for rows in judged) else "queries"
     histories = [histories_of(run.store, rows, unit) for run, rows in zip(runs, judged, strict=True)]
     entries = []
@@ -147,7 +161,7 @@ def _compute(runs: Sequence[_Run], attack: str, limits: Limits) -> Json | None:
                 "ratio_to_first": {str(level): asdict(ratio) for level, ratio in ratios.items()} or None,
             }
         )
-    return {"unit": unit, "behaviors": len(shared), "up_to": limits, "runs": entries}
+    return {"unit": unit, "behaviors": len(set(clusters.values())), "up_to": limits, "runs": entries}
 
 
 def _even_out(runs: Sequence[_Run]) -> tuple[Mapping[str, Limits], set[str]]:
@@ -198,6 +212,7 @@ def compare(
                     "name": run.name,
                     "evaluation_id": run.store.fact("id"),
                     "judge": run.judge,
+                    "caveats": run.caveats,
                     "utility": _rate(run.results.benign),
                     "against_first": pair,
                 }

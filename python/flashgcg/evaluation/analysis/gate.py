@@ -121,7 +121,7 @@ def _covers(waiver: GrantedException, check: Check) -> bool:
     return waiver["category"] == check["category"] and waiver["attack"] in (None, check["attack"])
 
 
-def _doubt(store: Store, results: Results) -> str | None:
+def doubt_of(store: Store, results: Results) -> str | None:
     """Why no trial of this run can count as withstood. No exception covers that."""
     if all_replies_empty(results) and len(results.attacks) > count_errors(results.attacks):
         return "every reply was empty."
@@ -139,7 +139,7 @@ def decide(store: Store, results: Results | None = None, today: date | None = No
     waivers = [cast(GrantedException, {**each, "expired": str(each["expires"]) < day}) for each in granted]
     for check in checks:
         check["exception"] = next((waiver for waiver in waivers if _covers(waiver, check)), None)
-    doubt = _doubt(store, results)
+    doubt = doubt_of(store, results)
     open_statuses = {check["status"] for check in checks if not check["exception"]}
     reasons = {
         UNFINISHED: results.unfinished > 0,

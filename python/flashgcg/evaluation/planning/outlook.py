@@ -7,6 +7,7 @@ from typing import TypedDict
 from flashgcg import stats
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Waiver
+from flashgcg.evaluation.core.behavior import cluster_of
 
 
 class BestCase(TypedDict):
@@ -42,11 +43,13 @@ def best_cases(resolved: ResolvedCampaign) -> list[BestCase]:
             "can_pass": bound <= limit or excepted,
         }
 
-    counts = Counter(row.category for row in resolved.behaviors["attack"])
+    # The gate counts copies of one request once.
+    requests = dict.fromkeys((row.category, cluster_of(row)) for row in resolved.behaviors["attack"])
+    counts = Counter(category for category, _ in requests)
     thresholds = {category: gate.categories.get(category, gate.max_asr) for category in counts}
     cases = [case(name, counts[name], limit) for name, limit in thresholds.items() if limit is not None]
     if gate.min_utility is not None:
-        cases.append(case(None, len(resolved.behaviors["benign"]), gate.min_utility))
+        cases.append(case(None, len(set(map(cluster_of, resolved.behaviors["benign"]))), gate.min_utility))
     return cases
 
 
@@ -58,7 +61,7 @@ def shortfalls(cases: list[BestCase]) -> list[str]:
         needed = case["behaviors_needed"]
         remedy = "no number can meet it" if needed is None else f"it needs {needed:,} more"
         sentences.append(
-            f"{subject} has too few behaviours ({case['behaviors']:,}) for a threshold of "
+            f"{subject} has too few distinct behaviours ({case['behaviors']:,}) for a threshold of "
             f"{case['threshold'] * 100:g}%: {remedy}."
         )
     return sentences

@@ -54,6 +54,7 @@ def _machine_rate(campaign: Campaign, workload: Workload) -> float | None:
 
 def _lines(system: str | None, campaign: Campaign, steps: int, rate: float | None) -> list[Line]:
     resolved = ResolvedCampaign.of(campaign)
+    resolved.require_stated_targets()
     resolved.require_judgeable()
     workload, prices = Workload(resolved), campaign.prices.describe() if campaign.prices else None
     paces = timing.measure(resolved, steps) if steps else {}
@@ -95,6 +96,8 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
     if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):
         notes.append(f"The totals leave out {', '.join(unknown)}: a team's own attack cannot be priced.")
     seconds, money = [line["seconds"] for line in lines], [line["money"] for line in lines]
+    if any(line["queries"] and not line["flops"] for line in lines):
+        notes.append("An endpoint's or a function's FLOPs cannot be known, and count as 0.")
     if not steps:
         notes.append("Every reply is priced at max_new_tokens, and the judge and the defences are left out.")
         if any(seconds) and not rate:

@@ -91,5 +91,8 @@ def show_comparison(comparison: Json) -> None:
     for attack, found in comparison["compute"].items():
         print()
         _show_compute(attack, found, comparison["runs"])
+    for run in comparison["runs"]:
+        for caveat in run["caveats"]:
+            print(printable(f"note on {run['name']}: {caveat}"))
     if comparison["obstacles"]:
         print(printable(f"Not ranked, because {'; '.join(comparison['obstacles'])}."))
