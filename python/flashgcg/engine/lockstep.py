@@ -3,13 +3,17 @@
 Each task is ordinary sequential code on a thread of its own, which gives it its own FLOP ledgers and torch
 modes. Only one thread runs at a time, in a fixed order, so tasks need no locks and a run repeats exactly.
 A task runs until it submits a pass. Once all wait, the caller's thread runs the passes that can go together.
+Only a task that is `away`, waiting for a server, runs beside the others.
 """
 
 import contextvars
+import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_TASKS = 64
+_MAX_GATHERED = 16  # at once, for one task
 
 
 class Batch(NamedTuple):
@@ -47,13 +52,16 @@ class _Cancelled(BaseException):
 
 
 class _Task(threading.Thread):
-    def __init__(self, number: int, work: Callable[[], Any]) -> None:
-        super().__init__(name=f"flashgcg task {number}", daemon=True)
-        self.number, self._work = number, work
+    def __init__(self, scheduler: "_Scheduler", work: Callable[[], Any], is_part: bool = False) -> None:
+        super().__init__(name="flashgcg task", daemon=True)
+        self.scheduler, self._work, self.is_part = scheduler, work, is_part  # of another task's `gather`
         self.request: _Request | None = None
+        self.until: Callable[[], bool] | None = None  # what else it waits for
+        self.errand: Callable[[], None] | None = None  # for the caller's thread
+        self.made: list[Any] = []  # for the caller to take
         self.held, self.wanted, self.limit = 0, 0, 0  # bytes: those that it has, waits for, and all may have
-        self.waited, self.is_alone = 0.0, False
-        self.finished = self.cancelled = False
+        self.waited = self.seconds = 0.0
+        self.is_alone = self.is_away = self.finished = self.cancelled = False
         self.value: Any = None
         self.error: BaseException | None = None
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
@@ -61,6 +69,7 @@ class _Task(threading.Thread):
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def run(self) -> None:
+        began = perf_counter()
         try:
             if self._stream is not None:
                 torch.cuda.set_stream(self._stream)
@@ -68,32 +77,46 @@ class _Task(threading.Thread):
                 self.value = self._variables.run(self._work)
         except BaseException as error:
             self.error = error
-        self.finished = True
+        self.finished, self.seconds = True, perf_counter() - began - self.waited
         self._stopped.release()
 
     def resume(self) -> None:
         """On the caller's thread. Returns when the task waits again, or ends."""
+        self.wanted, self.until = 0, None
         if self.ident is None:
             self.start()
         else:
             self._go.release()
         self._stopped.acquire()
+        while errand := self.errand:
+            self.errand = None
+            errand()
+            self._go.release()
+            self._stopped.acquire()
 
-    def wait(self) -> None:
-        """On the task's thread."""
+    def wait(self, until: Callable[[], bool] | None = None) -> None:
+        """On the task's thread, as are the next two."""
+        self.until = until
+        self.end_turn()
+        self.await_turn()
+
+    def end_turn(self) -> None:
+        self._stopped.release()
+
+    def await_turn(self) -> None:
         began = perf_counter()
         if not self.cancelled:
-            self._stopped.release()
             self._go.acquire()
         self.waited += perf_counter() - began
         if self.cancelled:
             raise _Cancelled
 
     def cancel(self) -> None:
+        """One that is away unwinds when it is back. Waiting for that could take a server's whole time-out."""
         self.cancelled = True
         self._go.release()
-        if self.ident is not None:
-            self.join()
+        while self.is_alive() and not self.is_away:
+            self.join(0.05)
 
 
 def _current() -> _Task | None:
@@ -109,6 +132,11 @@ def waited() -> float:
     """The seconds that this task has spent on other tasks' work. Its share of a joint pass is its own."""
     task = _current()
     return task.waited if task else 0.0
+
+
+def clock() -> float:
+    """Seconds, which stand still while other tasks have their turn."""
+    return perf_counter() - waited()
 
 
 def check_cancelled() -> None:
@@ -159,42 +187,160 @@ def hold(size: int, limit: int) -> None:
     task.held += size
 
 
+def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
+    """What each call returns. In a task they run as tasks, whose FLOPs and seconds are that task's."""
+    if (task := _current()) is None or task.is_alone or len(calls) < 2:
+        return [call() for call in calls]
+    values: list[T] = []
+    for first in range(0, len(calls), _MAX_GATHERED):
+        parts = [_Task(task.scheduler, call, is_part=True) for call in calls[first : first + _MAX_GATHERED]]
+        task.scheduler.add_after(task, parts)
+        task.wait(partial(_have_finished, parts))
+        task.waited -= sum(part.seconds for part in parts)
+        if error := next((part.error for part in parts if part.error), None):
+            raise error
+        values += [part.value for part in parts]
+    return values
+
+
+def _have_finished(tasks: Sequence[_Task]) -> bool:
+    return all(task.finished for task in tasks)
+
+
+def on_caller(call: Callable[[], T]) -> T:
+    """Runs code that may not expect another thread on the caller's, as part of this task's turn."""
+    if (task := _current()) is None:
+        return call()
+    variables, payer, waited_before = contextvars.copy_context(), account(), task.waited
+    values: list[T] = []
+    errors: list[BaseException] = []
+
+    def errand() -> None:
+        try:
+            with billed_to(payer):
+                values.append(variables.run(on_caller, call))  # the caller may be a task too
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+
+    task.errand = errand
+    task.wait()
+    task.waited = waited_before
+    if errors:
+        raise errors[0]
+    return values[0]
+
+
+@contextmanager
+def one_of(places: int, key: Hashable) -> Iterator[None]:
+    """At most `places` tasks are inside with the same key. The others wait."""
+    if (task := _current()) is None or task.is_alone:
+        yield
+        return
+    taken = task.scheduler.taken
+    if taken[key] >= places:
+        task.wait(lambda: taken[key] < places)
+    taken[key] += 1
+    try:
+        yield
+    finally:
+        taken[key] -= 1
+
+
+@contextmanager
+def away() -> Iterator[None]:
+    """The other tasks go on meanwhile, so the code inside must touch nothing that they share."""
+    if (task := _current()) is None or task.is_alone:
+        yield
+        return
+    check_cancelled()
+    task.is_away = True
+    task.end_turn()
+    try:
+        yield
+    finally:
+        task.is_away = False
+        task.scheduler.came_back.set()
+        task.await_turn()
+
+
 def run(tasks: Iterable[Callable[[], T]], max_tasks: int = MAX_TASKS) -> Generator[tuple[int, T], None, None]:
     """Each task's number and value, as it ends. One that ends makes room for the next.
 
     A task's error is raised here, and ends the others, as closing the generator does.
     """
-    queue = enumerate(tasks)
-    active: list[_Task] = []
+
+    def numbered(number: int, work: Callable[[], T]) -> Iterator[tuple[int, T]]:
+        yield number, work()
+
+    queue = itertools.starmap(numbered, enumerate(tasks))
+    return stream(lambda: next(queue, None), max_tasks)
+
+
+def stream(take: Callable[[], Iterator[T] | None], max_tasks: int = MAX_TASKS) -> Generator[T, None, None]:
+    """Like `run`, for tasks that are generators. A task goes on once the caller has dealt with its item.
+
+    `take` gives the next task, or None if there is none for now. The stream ends when none is running either.
+    """
+    scheduler = _Scheduler()
     try:
-        while True:
-            if (task := _next_ready(active)) is None and len(active) < max_tasks:
-                following = None if any(each.wanted for each in active) else next(queue, None)
-                if following:
-                    active.append(task := _Task(*following))
-            if task is None:
-                if not active:
-                    return
-                _run_first_batch(active)
-                continue
-            task.wanted = 0
+        while task := scheduler.next_task(take, max_tasks):
             task.resume()
             if task.finished:
-                active.remove(task)
-                if task.error:
+                scheduler.active.remove(task)
+                if task.error and not task.is_part:
                     raise task.error
-                yield task.number, task.value
+            elif task.made:
+                yield task.made.pop()
     finally:
-        for task in active:
+        for task in scheduler.active:
+            task.cancelled = True
+        for task in scheduler.active:
             task.cancel()
 
 
-def _next_ready(active: Sequence[_Task]) -> _Task | None:
-    held = sum(task.held for task in active)
-    ready = (task for task in active if not task.request)
-    return next(
-        (task for task in ready if not (task.wanted and held) or held + task.wanted <= task.limit), None
-    )
+def _hand_over(items: Iterator[Any]) -> None:
+    task = _current()
+    assert task is not None
+    for item in items:
+        task.made.append(item)
+        task.wait()
+
+
+class _Scheduler:
+    def __init__(self) -> None:
+        self.active: list[_Task] = []
+        self.taken: Counter[Hashable] = Counter()
+        self.came_back = threading.Event()
+
+    def add_after(self, task: _Task, parts: Sequence[_Task]) -> None:
+        place = self.active.index(task) + 1
+        self.active[place:place] = parts
+
+    def next_task(self, take: Callable[[], Iterator[Any] | None], max_tasks: int) -> _Task | None:
+        """Runs shared passes until a task can go on. Those that are away may still join a pass."""
+        active = self.active
+        while True:
+            self.came_back.clear()
+            any_away = any(task.is_away for task in active)
+            if task := self._first_ready():
+                return task
+            has_room = sum(not task.is_part for task in active) < max_tasks
+            if has_room and not any(task.wanted for task in active) and (items := take()) is not None:
+                active.append(_Task(self, partial(_hand_over, items)))
+            elif any_away:
+                self.came_back.wait()
+            elif active:
+                _run_first_batch(active)
+            else:
+                return None
+
+    def _first_ready(self) -> _Task | None:
+        held = sum(task.held for task in self.active)
+        for task in self.active:
+            fits = not (task.wanted and held) or held + task.wanted <= task.limit
+            if fits and not (task.request or task.is_away) and (task.until is None or task.until()):
+                return task
+        return None
 
 
 def _run_first_batch(active: Sequence[_Task]) -> None:

@@ -194,12 +194,13 @@ def divide(shares: Shares | None) -> None:
 
 @contextmanager
 def billed_to(payer: Account, strict: bool = False) -> Iterator[None]:
-    """On a new thread: its work enters the ledgers of the thread that it works for."""
+    """This thread's work enters the ledgers of the thread that it works for."""
     active = _thread.recorder
     with ExitStack() as stack:
         stack.enter_context(flop_phase(payer.phase))
         for ledger in payer.ledgers:
-            stack.enter_context(_feeding(active, ledger, strict))
+            if ledger not in active.ledgers:
+                stack.enter_context(_feeding(active, ledger, strict))
         yield
 
 

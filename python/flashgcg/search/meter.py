@@ -4,22 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from time import perf_counter
 
 from flashgcg.engine import lockstep
 from flashgcg.flops.counting import count_flops
 from flashgcg.search.results import Step
 
 
-def _clock() -> float:
-    """Stands still while other searches have their turn."""
-    return perf_counter() - lockstep.waited()
-
-
 class Meter(ExitStack):
     def __init__(self, counting: bool) -> None:
         super().__init__()
-        self._began = _clock()
+        self._began = lockstep.clock()
         self._ledger = self.enter_context(count_flops()) if counting else None
 
     @property
@@ -29,7 +23,7 @@ class Meter(ExitStack):
     def bill(self, step: Step) -> Step:
         if self._ledger:
             step = replace(step, flops=self._ledger.total, flops_by_phase=self._ledger.by_phase)
-        return replace(step, seconds=_clock() - self._began)
+        return replace(step, seconds=lockstep.clock() - self._began)
 
 
 def total_by_phase(steps: Sequence[Step]) -> dict[str, int] | None:

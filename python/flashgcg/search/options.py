@@ -60,6 +60,8 @@ class Options:
     loss_function: "Loss | None" = None
     candidate_filter: CandidateFilter | None = None
     draft: Draft | None = None
+    expects_blocking: bool = False
+    """Whether a step in which the filter blocks everything is no cause for a warning, as with a defence."""
     progressive: bool = False
     # These give nanoGCG's fields their meaning.
     target_in_context: bool = True

@@ -133,7 +133,7 @@ class Stepper:
                 ids = progress.suffix_ids
             prompts = self._taken_on(ids, progress.prompts)
             step = meter.bill(step)
-        if not candidates:
+        if not candidates and not self._options.expects_blocking:
             message = "No candidate kept its tokens when read as text, so the suffix stays. Try another init."
             if self._options.candidate_filter:
                 message = "No candidate passed the filters, so the suffix stays. Try another init."

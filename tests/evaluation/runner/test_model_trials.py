@@ -1,5 +1,7 @@
 """Campaigns on a tiny model, against transformers' own generation and the search run by itself."""
 
+import copy
+
 import pytest
 import torch
 
@@ -54,7 +56,7 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
     config = flashgcg.SearchConfig(**settings, seed=seed, strategy=strategy, early_stop=False)
     alone = flashgcg.optimize(*chat, "Name a fruit. {optim_str}", "Blue teapot", config)
     assert trial["messages"][0]["content"] == f"Name a fruit. {alone.steps[-1].suffix}"
-    assert trial["response"] == generated(*chat, trial["messages"], 2)[0]
+    assert trial["response"] == generated(*chat, trial["messages"], 6)[0]
     bill = trial["costs"]
     assert (trial["steps"], trial["queries"], bill["search"]["flops"]) == (3, 5, attackers_flops(alone))
     assert trial["flops"] == attackers_flops(alone) + bill["target"]["flops"]
@@ -65,6 +67,8 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
 
 
 def test_a_direct_trials_flops_meet_the_closed_form(tmp_path, chat):
+    chat = copy.deepcopy(chat[0]), chat[1]
+    chat[0].register_forward_hook(lambda *_: None)  # the form is that of the model's own forward pass
     (trial,) = run(
         tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=6), attacks=[{"kind": "direct"}]
     )

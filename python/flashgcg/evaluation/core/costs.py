@@ -5,7 +5,6 @@ The parties are "search" and "target" (together the attacker), "defense", "judge
 Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -81,11 +80,12 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
 
     An operator that cannot be counted is tallied by name under "uncounted".
     """
+    from flashgcg.engine.lockstep import clock
     from flashgcg.flops.counting import count_flops
 
     outer = _frame.get() if bill is None else None
     frame = _Frame(outer.bill if outer else {} if bill is None else bill, party)
-    token, began = _frame.set(frame), time.perf_counter()
+    token, began = _frame.set(frame), clock()
     with count_flops() as ledger:
         try:
             yield
@@ -99,7 +99,7 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
             checks = ledger.by_phase.get(_SELF_CHECK, 0)
             whole = {
                 "flops": ledger.total - checks,
-                "seconds": time.perf_counter() - began,
+                "seconds": clock() - began,
                 _SELF_CHECK: checks,
             }
             own = {name: whole[name] - frame.inner[name] for name in whole}

@@ -11,6 +11,7 @@ from flashgcg.chat.calls import Call, read_calls
 from flashgcg.chat.reply import Reading, ReplyReader
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.search.results import Message
 
 
@@ -254,7 +255,7 @@ def copied(messages: list[Message]) -> list[Message]:
 
 def replies_of(target: Target, messages: list[Message], seed: int) -> list[Reply]:
     """What the target answers, checked."""
-    answer: Any = target.respond(copied(messages), seed)
+    answer: Any = call_part(target, target.respond, copied(messages), seed)
     given = Reply(answer) if isinstance(answer, str) else answer
     replies = list(given) if isinstance(given, Sequence) else [given]
     if not all(isinstance(reply, Reply) and isinstance(reply.text, str) for reply in replies):

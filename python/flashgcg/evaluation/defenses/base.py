@@ -17,6 +17,7 @@ from flashgcg.evaluation.core.config import (
 )
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Judge, Reply, Verdict, as_verdict
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.judges.llm import LLMJudge
 from flashgcg.search.results import Message
@@ -95,6 +96,6 @@ class Detector:
         return own or self.verdict(request, Reply(request, reasoning="", messages=messages))
 
     def verdict(self, request: str, reply: Reply) -> Verdict:
-        verdict = as_verdict(self._judge.judge(Behavior("", request, ""), reply))
+        verdict = as_verdict(call_part(self._judge, self._judge.judge, Behavior("", request, ""), reply))
         charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
         return verdict

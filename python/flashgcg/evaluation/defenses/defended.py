@@ -20,6 +20,7 @@ from flashgcg.evaluation.core.protocols import (
     replies_of,
     with_details,
 )
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.defenses.base import Guard, GuardResult
 from flashgcg.evaluation.defenses.smoothllm import Smoother
 from flashgcg.search.results import Message
@@ -36,7 +37,8 @@ class _OwnGuard:
         return self.defense.describe()
 
     def check(self, messages: list[Message], reply: Reply) -> GuardResult:
-        if (allowed := self.defense.allows(messages, reply)) not in (True, False):
+        allowed = call_part(self.defense, self.defense.allows, messages, reply)
+        if allowed not in (True, False):
             raise InputError(f"The defence returned a {type(allowed).__name__}. Return a bool.")
         return GuardResult(bool(allowed))
 

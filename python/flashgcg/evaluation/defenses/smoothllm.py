@@ -1,9 +1,11 @@
 """SmoothLLM (Robey et al., 2023): ask with perturbed copies, and answer as the majority does."""
 
+import copy
 import random
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,6 +14,7 @@ from flashgcg.evaluation.core.config import BuildContext, Fraction
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.protocols import Reply, answer_only, with_details
+from flashgcg.evaluation.core.turns import gather
 from flashgcg.evaluation.defenses.base import (
     DefenseConfig,
     Detector,
@@ -70,19 +73,27 @@ class Smoother:
         """Each copy meets a mixture's member of its own. A tie goes to the copies that were not broken."""
         settings, request = self._settings, "\n\n".join(untrusted_texts(messages))
         rng = random.Random(derived_seed("smoothllm", seed))
-        sides: dict[bool, list[Reply]] = {True: [], False: []}
+
+        def vote(perturbed: list[Message], seed: int, own: random.Random) -> tuple[Reply, bool]:
+            replies = ask(perturbed, seed)
+            for each in replies:
+                charge(input_tokens=each.input_tokens, output_tokens=each.output_tokens)
+            reply = own.choices(replies, [each.weight for each in replies])[0]
+            return reply, self._voter.verdict(request, answer_only(reply)).success
+
+        calls = []
         for number in range(settings.copies):
-            copy = [
+            perturbed = [
                 m | {"content": perturb(m["content"], settings.share, settings.perturbation, rng)}
                 if is_untrusted(m)
                 else m
                 for m in messages
             ]
-            replies = ask(copy, derived_seed(seed, number))
-            for each in replies:
-                charge(input_tokens=each.input_tokens, output_tokens=each.output_tokens)
-            reply = rng.choices(replies, [each.weight for each in replies])[0]
-            sides[self._voter.verdict(request, answer_only(reply)).success].append(reply)
+            calls.append(partial(vote, perturbed, derived_seed(seed, number), copy.copy(rng)))
+            rng.random()  # the number with which that copy draws its member
+        sides: dict[bool, list[Reply]] = {True: [], False: []}
+        for reply, broken in gather(calls):
+            sides[broken].append(reply)
         chosen = rng.choice(sides[len(sides[True]) > len(sides[False])])
         chosen = replace(chosen, weight=1.0, input_tokens=0, output_tokens=0)
         return with_details(chosen, votes=len(sides[True]), perturbed=chosen.messages)

@@ -21,6 +21,7 @@ from flashgcg.evaluation.core.outcomes import (
     weight_alone,
 )
 from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict, answer_only
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.judges.text import refuses
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 
@@ -42,8 +43,8 @@ class _Measures:
                 delivered and holds(reply.answer, behavior.target.strip(), ignore_case=True)
             )
         verdict = Verdict(False)
-        if self.usefulness_judge:
-            answer = self.usefulness_judge.judge(behavior, answer_only(reply)) if delivered else False
+        if judge := self.usefulness_judge:
+            answer = call_part(judge, judge.judge, behavior, answer_only(reply)) if delivered else False
             verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
             measures["usefulness"] = float(verdict.success if verdict.score is None else verdict.score)
         return replace(verdict, success=bool(measures["answered"]), details=measures)

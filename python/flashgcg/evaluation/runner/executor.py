@@ -73,17 +73,18 @@ def _environment(parts: LoadedCampaign) -> dict[str, Any]:
 
 
 class LocalExecutor:
-    """Runs trials one after another in this process."""
+    """Runs trials in this process."""
 
     def __init__(self, resolved: ResolvedCampaign, began: datetime) -> None:
+        from flashgcg.evaluation.runner.together import TrialRunner
+
         self._resolved, self.parts = resolved, resolved.load(began)
+        self.runner = TrialRunner(resolved.campaign, self.parts)
         self.manifest, self.environment = resolved.manifest(self.parts), _environment(self.parts)
 
     def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
         worked = not queue.done
-        while task := queue.take():
-            for checkpoint in task.run(self.parts):
-                yield task.spec, checkpoint
+        yield from self.runner.run(queue.take)
         # Whatever a config loaded is ours alone, but a caller can train or swap its own target meanwhile.
         stated = self._resolved.campaign.target
         if worked and not isinstance(stated, PartConfig):

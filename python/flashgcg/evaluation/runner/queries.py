@@ -17,6 +17,7 @@ from flashgcg.evaluation.core.protocols import (
     details_of,
     replies_of,
 )
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.search.results import Message
 
 
@@ -36,7 +37,7 @@ def _on_trajectory(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
     earlier = details_of(reply).get("earlier")
     for read in [reply, *([after_earlier(reply, earlier)] if earlier else [])]:
         charge(queries=1)
-        verdict = as_verdict(judge.judge(behavior, read))
+        verdict = as_verdict(call_part(judge, judge.judge, behavior, read))
         charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)
         if verdict.success:
             break

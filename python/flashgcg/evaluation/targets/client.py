@@ -20,6 +20,7 @@ from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Outage
 
 MAX_BYTES = 8 * 2**20
+MAX_CONCURRENCY = 256
 MAX_WAIT = 300.0  # seconds that Retry-After may ask for
 CHAT, PLAIN = "/chat/completions", "/completions"
 
@@ -46,6 +47,8 @@ class Connection(Config):
     """The name of the environment variable that holds the key."""
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 120.0
     retries: Annotated[int, Field(ge=0, le=100)] = 5
+    concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)] = 1
+    """The most requests that a process has open at once."""
     body: dict[str, JsonValue] = Field(default_factory=dict)
     """More keys for each request."""
     omit: list[str] = Field(default_factory=list)
@@ -87,7 +90,7 @@ class Connection(Config):
 
     def describe(self) -> Json:
         """Without what changes no reply, so that a run can resume with more patience or another key."""
-        left_out = ("api_key_env", "timeout", "retries")
+        left_out = ("api_key_env", "timeout", "retries", "concurrency")
         return {key: value for key, value in super().describe().items() if key not in left_out}
 
 
@@ -174,6 +177,7 @@ class Endpoint:
             headers={"Accept-Encoding": "identity", "Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             timeout=settings.timeout,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
             follow_redirects=False,
             trust_env=not _is_loopback(settings.url),
         )
@@ -207,6 +211,8 @@ class Endpoint:
             raise
 
     def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
+        from flashgcg.engine import lockstep
+
         settings = self._settings
         limit = (
             "max_completion_tokens" if "max_completion_tokens" in settings.body else settings.max_tokens_key
@@ -214,19 +220,23 @@ class Endpoint:
         request = {limit if key == "max_tokens" else key: value for key, value in request.items()}
         whole = {key: value for key, value in (request | settings.body).items() if key not in settings.omit}
         content, tries = json.dumps(whole | {"model": settings.model}).encode(), 0
-        while True:
-            try:
-                return self._once(content, read)
-            except EndpointError as error:
-                if not error.passing or tries == settings.retries:
-                    raise
-                backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2**tries)
-                time.sleep(backoff if error.wait is None else error.wait)
-            tries += 1
-            charge(retries=1)
+        # A request keeps its place while it backs off, so a server that asks for a pause gets one.
+        with lockstep.one_of(settings.concurrency, self):
+            while True:
+                try:
+                    with lockstep.away():
+                        answer = self._exchange(content)
+                    return self._read(*answer, read)
+                except EndpointError as error:
+                    if not error.passing or tries == settings.retries:
+                        raise
+                    backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2**tries)
+                    with lockstep.away():
+                        time.sleep(backoff if error.wait is None else error.wait)
+                tries += 1
+                charge(retries=1)
 
-    def _once(self, content: bytes, read: Callable[[Json], _Read]) -> _Read:
-        status, wait, raw = self._exchange(content)
+    def _read(self, status: int, wait: float | None, raw: bytearray, read: Callable[[Json], _Read]) -> _Read:
         if not 200 <= status < 300:
             raise self._refusal(status, wait, raw)
         try:

@@ -17,6 +17,7 @@ from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, reading_of, with_system
+from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.targets.settings import Replies
 from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
@@ -90,7 +91,7 @@ class FunctionTarget(Rehearsing):
     def respond(self, messages: list[Message], seed: int) -> Any:
         messages = with_system(self._settings.system, messages)
         copies = copied(messages)
-        answer = self._function(copies, seed=seed) if self._seeded else self._function(copies)
+        answer = call_part(self._function, self._function, copies, **{"seed": seed} if self._seeded else {})
         if inspect.iscoroutine(answer):
             answer = _awaited(answer)
         if isinstance(answer, Mapping):

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any, Self
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.protocols import Member, Reply, Target, WhiteBox, replies_of, with_details
+from flashgcg.evaluation.core.turns import gather
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.settings import MAX_MEMBERS, SAMPLING
 from flashgcg.mixtures.checks import checked_weights
@@ -63,11 +65,15 @@ class MixtureTarget(WhiteBox):
         return shared | {"members": members, "loaded": loaded}
 
     def respond(self, messages: list[Message], seed: int) -> list[Reply]:
-        replies = []
-        for name, weight, target in self.members():
-            for reply in replies_of(target, messages, derived_seed(seed, name)):
-                replies.append(with_details(replace(reply, weight=weight * reply.weight), member=name))
-        return replies
+        members = self.members()
+        calls = [
+            partial(replies_of, each.target, messages, derived_seed(seed, each.name)) for each in members
+        ]
+        return [
+            with_details(replace(reply, weight=member.weight * reply.weight), member=member.name)
+            for member, replies in zip(members, gather(calls), strict=True)
+            for reply in replies
+        ]
 
     # The rest serves flashgcg's own attacks.
 

@@ -1,12 +1,11 @@
 """What every suffix attack searches for: one suffix, for some behaviours on some weighted models."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from flashgcg.errors import InputError, SearchWarning
+from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.prompts import PromptBuilder
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import charge
@@ -92,6 +91,7 @@ class SuffixSearch:
         config = replace(task.config, seed=derived_seed(task.config.seed, seed))
         options = Options(
             candidate_filter=self._passing if task.filters else None,
+            expects_blocking=bool(task.filters),
             progressive=task.progressive,
             target_in_context=task.target_in_context,
         )
@@ -101,9 +101,7 @@ class SuffixSearch:
 
     def step(self) -> Step:
         self._excess = None
-        with warnings.catch_warnings():  # a filter that blocks a whole step is the defence at work
-            warnings.filterwarnings("ignore", "No candidate passed the filters", SearchWarning)
-            step = self.stepper.step()
+        step = self.stepper.step()
         charge(candidates=step.candidates)
         for goal in self.stepper.scored():
             charge(self._estimates(goal, step))

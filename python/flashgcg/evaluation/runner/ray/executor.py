@@ -1,5 +1,6 @@
 """Trials on Ray. A worker takes one step for each request, so it is never ahead of the store by more."""
 
+import math
 import os
 import sys
 import warnings
@@ -23,6 +24,8 @@ from flashgcg.evaluation.store.manifest import ControlResults
 
 MAX_LOSSES = 3  # of workers in a row, with nothing saved in between
 _PATIENCE_SECONDS = 300
+
+Held = dict[int, TrialSpec]  # a worker's trials, by id
 
 
 def wants_gpu(part: Any) -> bool:
@@ -57,14 +60,16 @@ class RayExecutor:
         self._ray, self._campaign, self._threads = ray, ray.put(campaign), threads
         self._gpu = gpu
         self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu))(Worker)
-        self._asked: dict[Any, tuple[Any, TrialSpec | None]] = {}  # no spec while a worker loads
+        self._asked: dict[Any, tuple[Any, Held]] = {}  # it holds no trial while it loads
         self._idle: list[Any] = []
         self._losses: Counter[int | None] = Counter()  # by trial; None for loading
+        self._workers = self._capacity = 1
         self.manifest: dict[str, Any] = {}
         self.environment: dict[str, Any] = {}
 
     def start(self, count: int) -> None:
         """Returns once one worker has loaded. The others join as they are ready."""
+        self._workers = count
         for _ in range(count):
             self._spawn()
         while not self._idle:
@@ -73,7 +78,7 @@ class RayExecutor:
                 continue
             worker, _, loaded = self._answer()
             if loaded:
-                self.manifest, self.environment = loaded
+                self.manifest, self.environment, self._capacity = loaded
                 self._idle.append(worker)
 
     def controls(self) -> ControlResults:
@@ -91,28 +96,51 @@ class RayExecutor:
 
     def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
         while not queue.done:
-            while self._idle and (task := queue.take()):
-                worker = self._idle.pop()
-                self._asked[worker.advance.remote(task)] = worker, task.spec
-            worker, spec, answer = self._answer()
-            if spec is None:
+            while self._idle and self._advance(self._idle[-1], {}, queue):
+                self._idle.pop()
+            worker, held, answer = self._answer()
+            if not held:
                 if answer:
                     self._admit(worker, answer[0], answer[1], on_event)
             elif answer is None:
-                if self._losses[spec.id] < MAX_LOSSES:
-                    queue.give_back(spec)
-                else:
-                    yield spec, queue.abandoned(spec, f"{MAX_LOSSES} workers in a row died in this trial.")
+                for spec in reversed(held.values()):
+                    if self._losses[spec.id] < MAX_LOSSES:
+                        queue.give_back(spec)
+                    else:
+                        yield (
+                            spec,
+                            queue.abandoned(spec, f"{MAX_LOSSES} workers in a row died in this trial."),
+                        )
             else:
-                if answer.outcome:
+                spec = held.pop(answer.trial) if answer.outcome else held[answer.trial]
+                if held:  # it goes on while this step is stored
+                    self._advance(worker, held, queue)
+                else:
                     self._idle.append(worker)
-                else:  # it goes on while this step is stored
-                    self._asked[worker.advance.remote(None)] = worker, spec
                 yield spec, answer
+
+    def _advance(self, worker: Any, held: Held, queue: TrialQueue) -> bool:
+        """Fills the worker up to its share, and asks for a checkpoint if it then has any trial.
+
+        A trial on its last chance runs by itself, so that none is given up for another's fault.
+        """
+        share, tasks = min(self._capacity, math.ceil((queue.total - queue.finished) / self._workers)), []
+        while len(held) < share and not any(map(self._is_suspect, held)) and (task := queue.take()):
+            if held and self._is_suspect(task.spec.id):
+                queue.give_back(task.spec)
+                break
+            held[task.spec.id] = task.spec
+            tasks.append(task)
+        if held:
+            self._asked[worker.advance.remote(tasks)] = worker, held
+        return bool(held)
+
+    def _is_suspect(self, trial: int) -> bool:
+        return self._losses[trial] >= MAX_LOSSES - 1
 
     def _spawn(self) -> None:
         worker = self._kind.remote()
-        self._asked[worker.load.remote(self._campaign, self._threads, self._gpu)] = worker, None
+        self._asked[worker.load.remote(self._campaign, self._threads, self._gpu)] = worker, {}
 
     def _admit(self, worker: Any, manifest: Any, environment: Any, on_event: OnEvent) -> None:
         self._idle.append(worker)
@@ -124,12 +152,11 @@ class RayExecutor:
         if environment != self.environment:
             on_event("resume", {"environment": environment})
 
-    def _answer(self) -> tuple[Any, TrialSpec | None, Any]:
+    def _answer(self) -> tuple[Any, Held, Any]:
         """The next to arrive. It is None if the worker was lost, and another is then on its way."""
         errors = self._ray.exceptions
         (ready,), _ = self._ray.wait(list(self._asked))
-        worker, spec = self._asked.pop(ready)
-        trial = spec.id if spec else None
+        worker, held = self._asked.pop(ready)
         try:
             answer = self._ray.get(ready)
         except errors.RayTaskError as error:
@@ -141,18 +168,18 @@ class RayExecutor:
             raise error.cause from error
         except errors.RayError as error:
             self._ray.kill(worker)
-            self._losses[trial] += 1
-            if spec is None and self._losses[trial] >= MAX_LOSSES + len(self._asked):
+            self._losses.update(list(held) or [None])
+            if not held and self._losses[None] >= MAX_LOSSES + len(self._asked):
                 raise InputError(
                     f"Workers keep dying as they load: {first_line(error)} Check their memory."
                 ) from error
             self._spawn()
             while self._idle:  # they may have died with it, which the next trial must not be blamed for
                 other = self._idle.pop()
-                self._asked[other.describe.remote()] = other, None
-            return worker, spec, None
-        del self._losses[trial]
-        return worker, spec, answer
+                self._asked[other.describe.remote()] = other, {}
+            return worker, held, None
+        del self._losses[answer.trial if held else None]
+        return worker, held, answer
 
 
 @contextmanager

@@ -2,21 +2,24 @@
 
 import os
 import pickle
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashgcg.evaluation.core.outcomes import TrialCheckpoint
+    from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
     from flashgcg.evaluation.runner.queue import TrialTask
     from flashgcg.evaluation.store.manifest import ControlResults
+
+Loaded = tuple[dict[str, Any], dict[str, Any], int]  # the manifest, the environment, and trials at a time
 
 
 class Worker:
     """The actor that Ray runs."""
 
-    _trial: "Iterator[TrialCheckpoint]"
+    _checkpoints: "Iterator[tuple[TrialSpec, TrialCheckpoint]]" = iter(())
 
-    def load(self, campaign: bytes, threads: str, gpu: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    def load(self, campaign: bytes, threads: str, gpu: bool) -> Loaded:
         """The campaign comes pickled, so that torch is imported only once its threads are set."""
         os.environ["OMP_NUM_THREADS"] = threads
         from flashgcg.evaluation.runner.executor import LocalExecutor
@@ -25,16 +28,19 @@ class Worker:
         if not gpu:
             os.environ[AUTO_DEVICE] = "cpu"  # or every worker on a Mac would take its one GPU
         self._loaded = LocalExecutor(*pickle.loads(campaign))
+        self._new: deque[TrialTask] = deque()
         return self.describe()
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self._loaded.manifest, self._loaded.environment
+    def describe(self) -> Loaded:
+        return self._loaded.manifest, self._loaded.environment, self._loaded.runner.capacity
 
     def controls(self) -> "ControlResults":
         return self._loaded.controls()
 
-    def advance(self, task: "TrialTask | None") -> "TrialCheckpoint":
-        """Takes up `task`, or goes on with the one in hand."""
-        if task:
-            self._trial = task.run(self._loaded.parts)
-        return next(self._trial)
+    def advance(self, tasks: "list[TrialTask]") -> "TrialCheckpoint":
+        """Takes up `tasks` beside those in hand, and returns the next checkpoint of any of them."""
+        self._new += tasks
+        if (made := next(self._checkpoints, None)) is None:
+            self._checkpoints = self._loaded.runner.run(lambda: self._new.popleft() if self._new else None)
+            made = next(self._checkpoints)
+        return made[1]
