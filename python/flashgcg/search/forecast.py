@@ -58,7 +58,10 @@ class Forecast:
 
     def reply(self, read: float, written: float) -> float:
         """Of generating `written` tokens after a prompt."""
-        return self._layers(read, read) + self._layers(written - 1, read + written / 2) + self._head(written)
+        prompt = self._layers(read, read)
+        if self.packed:  # causal attention sees half of the keys, and the last layer needs one row
+            prompt = self._layers(read - (read - 1) * _LAST_LAYER_SAVED / self.size.layers, read / 2)
+        return prompt + self._layers(written - 1, read + written / 2) + self._head(written)
 
     def score(self, shape: StepShape) -> float:
         """Of one suffix's full loss."""
