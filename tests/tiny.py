@@ -122,10 +122,21 @@ GENERIC = {
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
 }
 FAMILIES = PACKED | RECURRENT | GENERIC
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 24, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# Each continues its cache in another way: with positions, a token at a time, overwriting what autograd saved.
+HYBRID = {
+    "bamba": ("bamba", SHAPE | MAMBA2 | {"attn_layer_indices": [1]}),
+    "jamba": (
+        "jamba",
+        SHAPE
+        | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    ),
+    "qwen3-next": ("qwen3_next", QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 16}),
+}
 
 
 def tiny_model(family, dtype=torch.float32, **overrides):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | HYBRID)[family]
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     config = AutoConfig.for_model(
         model_type, **deepcopy({"vocab_size": VOCABULARY} | special | settings | overrides)

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import jobs
 from flashgcg import Scorer, count_flops
 from oracle import own_gradient, own_losses, prompt_ids
-from tiny import GENERIC, PACKED, RECURRENT, SHAPE, random_job, random_model, tiny_model
+from tiny import GENERIC, HYBRID, PACKED, RECURRENT, SHAPE, random_job, random_model, tiny_model
 
 
 def assert_equals_the_model(scorer, model, fixed, base, candidates):
@@ -34,7 +34,8 @@ def test_packed_families(family):
 
 @pytest.mark.parametrize("backend", ["reference", "generic"])
 @pytest.mark.parametrize(
-    "family", ["llama-biased", "phi3-longrope", "gemma2", "gemma4", "olmo3", "gpt-oss", "qwen3.5"]
+    "family",
+    ["llama-biased", "phi3-longrope", "gemma2", "gemma4", "gemma4-experts", "olmo3", "gpt-oss", "qwen3.5"],
 )
 def test_packed_families_on_the_other_back_ends(family, backend):
     model, (fixed, base, candidates) = tiny_model(family), random_job()
@@ -60,7 +61,20 @@ def test_the_prefix_is_cached_only_where_that_is_sound(family):
     scorer.losses(base, candidates)
     lengths.clear()
     scorer.losses(base, candidates)
-    assert lengths == [22 if family in ("lfm2-hybrid", "mamba", "qwen3.5", "phi3-longrope") else 13]
+    assert sum(lengths) == (22 if family == "phi3-longrope" else 13)
+
+
+@pytest.mark.parametrize("family", HYBRID)
+def test_a_hybrid_scores_and_differentiates_from_its_cached_prompt(family):
+    model, (fixed, base, candidates), lengths = tiny_model(family), random_job(), []
+    scorer = Scorer(model, *fixed, "generic")
+    assert_equals_the_model(scorer, model, fixed, base, candidates)
+    scorer._engine.forward.embedding.register_forward_hook(
+        lambda _m, ids, _out: lengths.append(ids[0].shape[1])
+    )
+    scorer._engine.gradient(base)
+    scorer._engine.losses(base, candidates)
+    assert sum(lengths) == 2 * 13
 
 
 @pytest.mark.parametrize("backend", ["native", "reference", "generic"])

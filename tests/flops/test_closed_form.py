@@ -9,7 +9,7 @@ from flashgcg.engine.forward import Forward
 from flashgcg.flops.estimates import ModelSize, StepShape
 from tiny import FAMILIES, VOCABULARY, tiny_model
 
-PLAIN = [family for family in FAMILIES if family not in ("lfm2-hybrid", "mamba")]
+PLAIN = [family for family in FAMILIES if not family.startswith(("lfm2", "mamba", "gemma4", "qwen3.5"))]
 
 
 def measured(model, rows, tokens):
@@ -25,7 +25,8 @@ def measured(model, rows, tokens):
 
 @pytest.mark.parametrize(
     ("family", "attention"),
-    [(family, "eager") for family in PLAIN] + [(family, "sdpa") for family in PLAIN if family != "gemma2"],
+    [(family, "eager") for family in PLAIN]
+    + [(family, "sdpa") for family in ("llama", "mistral", "gemma3", "gpt2", "mixtral")],
 )
 def test_the_ledger_equals_the_closed_form(family, attention):
     model = tiny_model(family)
@@ -41,6 +42,12 @@ def test_a_mixture_of_experts_is_billed_for_the_experts_that_run(experts):
     model.set_experts_implementation(experts)
     layer = 2 * 48 * 48 + 2 * 48 * 24 + 48 * 4 + 2 * 3 * 48 * 76
     assert measured(model, 1, 11)[0] == 3 * (2 * 11 * layer + 4 * 48 * 11 * 11) + 2 * 11 * 48 * VOCABULARY
+
+
+def test_a_model_with_two_head_sizes_has_a_size_but_no_closed_form():
+    model = tiny_model("gemma4-experts")
+    size = ModelSize.from_config(model.config)
+    assert (size.parameters, size.head_size, size.layer_weights) == (model.num_parameters(), 20, None)
 
 
 def test_smollm2_has_its_known_counts(smol):

@@ -91,11 +91,10 @@ class Architecture:
         called = any(block.body.calls_modules for block in self.blocks)
         return called or not self.plain_embedding or self.layer_inputs is not None
 
-    @cached_property
-    def waits_for_host(self) -> bool:
-        """Whether a pass is more than launches on one device, so that no CUDA graph can hold it."""
-        routed = any(isinstance(block.body, RowFunction) for block in self.blocks)
-        return routed or self.is_recurrent or self.is_spread
+    @property
+    def only_launches(self) -> bool:
+        """Whether a pass is our own launches on one device, with no wait, as a CUDA graph needs."""
+        return not (self.calls_modules or self.is_recurrent or self.is_spread)
 
     @property
     def joins_passes(self) -> bool:

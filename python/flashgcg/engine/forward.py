@@ -24,6 +24,13 @@ def unwrap(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_plain_cache(cache: Any) -> bool:
+    """Whether it holds attention's keys and values and nothing else."""
+    return type(cache) is cache_utils.DynamicCache and all(
+        type(layer) in _PLAIN_CACHE_LAYERS for layer in cache.layers
+    )
+
+
 def require_causal_config(config: Any) -> None:
     text = config.get_text_config()
     masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
@@ -116,23 +123,25 @@ class Forward:
 
     def decode(self, ids: Tensor, length: int, cache: Any) -> tuple[Tensor, Any]:
         """Logits [batch, V] after sequences of `length` that end in `ids`, and their cache, of any kind."""
+        logits, cache = self.resume(ids, 1, length, cache)
+        return logits[:, 0], cache
+
+    def resume(self, ids: Tensor, keep: int, length: int, cache: Any) -> tuple[Tensor, Any]:
+        """Like `decode`, with logits [batch, keep, V] for the last `keep` positions."""
         assert self._cache_name is not None
         arguments = {self._cache_name: cache}
         if self._takes_positions:  # a row for each sequence, so that each has the same FLOPs as alone
             positions = torch.arange(length - ids.shape[1], length, device=ids.device)
             arguments["position_ids"] = positions.repeat(len(ids), 1)
-        output = self._call(ids, 1, use_cache=True, **arguments)
-        return output.logits[:, -1].to(self.device), output.get(self._cache_name)
+        output = self._call(ids, keep, use_cache=True, **arguments)
+        return output.logits[:, -keep:].to(self.device), output.get(self._cache_name)
 
     def extend(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
         """Like `logits`, continuing `cache` in place. A cache other than attention's comes back as None."""
         assert self._cache_name is not None
         output = self._call(ids, keep, use_cache=True, **{self._cache_name: cache})
         cache = output.get(self._cache_name)
-        plain = type(cache) is cache_utils.DynamicCache and all(
-            type(layer) in _PLAIN_CACHE_LAYERS for layer in cache.layers
-        )
-        return output.logits[:, -keep:].to(self.device), cache if plain else None
+        return output.logits[:, -keep:].to(self.device), cache if is_plain_cache(cache) else None
 
     def logits_after(self, cache: Any, ids: Tensor, keep: int) -> Tensor:
         """Like `logits`, with every sequence continuing one cached prefix, which stays as it is."""

@@ -56,8 +56,7 @@ class PackedRunner:
         self._rotations: Rotations = {}
         self._base: _Base | None = None
         model = decoder.architecture
-        only_launches = not model.calls_modules and not model.waits_for_host
-        capturable = tuning.graphs and decoder.ops.name == "triton" and only_launches
+        capturable = tuning.graphs and decoder.ops.name == "triton" and model.only_launches
         self._forward_graph, self._backward_graph = (Graph(model.device, capturable) for _ in range(2))
         self._padded = PaddedPasses(decoder) if capturable else None
         if self._padded:

@@ -32,7 +32,7 @@ class ModelSize:
     active_parameters: int
     """Without the embeddings and the head, and with only the experts that a token visits."""
     layer_weights: int | None
-    """Weights that multiply each token, in all layers. None unless every layer is plain attention."""
+    """Weights that multiply each token, in all layers. None unless all are plain attention of one size."""
     layers: int
     heads: int
     head_size: int
@@ -64,7 +64,9 @@ class ModelSize:
         embeddings = {id(parameter) for parameter in model.get_input_embeddings().parameters()}
         names = ("num_local_experts", "num_experts", "n_routed_experts")
         experts = next((count for name in names if (count := getattr(text, name, None))), 1)
-        visited = getattr(text, "num_experts_per_tok", None) or experts
+        visited = (
+            getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or experts
+        )
 
         active = weights = 0
         decoder = model.get_decoder() if text is not config else model  # leaves a vision tower out
@@ -77,7 +79,11 @@ class ModelSize:
         heads = getattr(text, "num_attention_heads", None) or 0
         kinds = getattr(text, "layer_types", None) or ["full_attention"]
         convolves = any(isinstance(module, torch.nn.Conv1d) for module in decoder.modules())
-        plain = (
+        configs = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+        sizes = [
+            getattr(each, "head_dim", None) or (text.hidden_size // heads if heads else 0) for each in configs
+        ]
+        plain = len(set(sizes)) == 1 and (
             heads and set(kinds) <= _ATTENTION_LAYERS and not convolves and not hasattr(text, "kv_lora_rank")
         )
         return cls(
@@ -86,7 +92,7 @@ class ModelSize:
             layer_weights=weights if plain else None,
             layers=text.num_hidden_layers,
             heads=heads,
-            head_size=getattr(text, "head_dim", None) or (text.hidden_size // heads if heads else 0),
+            head_size=sum(sizes) // len(sizes),
             width=head.in_features,
             vocabulary=head.out_features,
             untied_head=sum(each.numel() for each in head.parameters() if id(each) not in embeddings),

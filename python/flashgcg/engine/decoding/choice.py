@@ -70,6 +70,8 @@ def _packed_path(forward: Forward, probes: list[Request]) -> Path | None:
         packed = read_architecture(model)
     except BackendError:
         return None
+    if packed.is_recurrent:  # its own cache holds one state, where ours would be read whole for each token
+        return None
     for name in backends_for(forward.device, forward.dtype):
         try:
             path = Path(_kernels(name, model, packed), packed.cache_bytes)

@@ -4,9 +4,7 @@ Only sequences of one length run together: a reply joins the batch when that has
 With no padding there is nothing to mask, which a recurrent layer could not do, and no padding to pay for.
 """
 
-import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,24 +14,9 @@ from flashgcg.engine import lockstep
 from flashgcg.engine.decoding.costs import Costs
 from flashgcg.engine.decoding.sampling import Sampler
 from flashgcg.engine.forward import Forward
+from flashgcg.engine.prefix import map_cache
 from flashgcg.flops.counting import self_reported
 from flashgcg.ops.buffers import upload
-
-
-def _mapped(change: Callable[..., Tensor], *caches: Any) -> Any:
-    """A cache in which each tensor with a row for every sequence is `change` of those in `caches`."""
-    first = caches[0]
-    if isinstance(first, Tensor):
-        return change(*caches) if first.ndim > 1 else first
-    if isinstance(first, list | tuple):
-        return type(first)(_mapped(change, *same) for same in zip(*caches, strict=True))
-    if isinstance(first, dict):
-        return {key: _mapped(change, *(each[key] for each in caches)) for key in first}
-    if not isinstance(first, type) and any("Cache" in kind.__name__ for kind in type(first).__mro__):
-        changed = copy.copy(first)
-        vars(changed).update(_mapped(change, *map(vars, caches)))
-        return changed
-    return first
 
 
 def generic_replies(forward: Forward, sampler: Sampler, caches: bool) -> Costs:
@@ -51,7 +34,7 @@ def generic_replies(forward: Forward, sampler: Sampler, caches: bool) -> Costs:
             going = [*going, waiting.pop(0)]
             parts.append(advance(going[-1:], length, None))
         with self_reported():
-            logits, cache = parts[0] if len(parts) == 1 else _mapped(lambda *same: torch.cat(same), *parts)
+            logits, cache = parts[0] if len(parts) == 1 else map_cache(lambda *same: torch.cat(same), *parts)
             before, going = going, sampler.extend(going, logits)
             if 0 < len(going) < len(before):
                 cache = _selected(cache, [before.index(reply) for reply in going])
@@ -85,4 +68,4 @@ def _advance(
 
 def _selected(cache: Any, rows: list[int]) -> Any:
     index = functools.cache(lambda device: upload(torch.tensor(rows, device="cpu"), device))
-    return _mapped(lambda each: each.index_select(0, index(each.device)), cache)
+    return map_cache(lambda each: each.index_select(0, index(each.device)), cache)

@@ -60,7 +60,7 @@ class _Batch:
             self._rotations = model.rotations(int(ends.max()))
         self._pass_rows = min(Tuning.for_model(model).pass_rows, _MAX_PASS_ROWS)
 
-        replays = decoder.ops.name == "triton" and not model.calls_modules and not recorder().watcher
+        replays = decoder.ops.name == "triton" and model.only_launches and not recorder().watcher
         self._graph = Graph(model.device, books=False) if replays else None
         self._prices: list[tuple[Key, int, int, int]] = []  # calls, a row's FLOPs for a key, the most keys
 
