@@ -43,6 +43,7 @@ bench: $(VENV)/.dev $(INSTALLED) .peer/.installed
 	$(BIN)/python benches/references.py
 	$(BIN)/python benches/time_to_loss.py
 	$(BIN)/python benches/savings.py
+	$(BIN)/python benches/families.py --width 128
 	$(BIN)/python benches/standard_job.py --job 360M --batches 64 --rounds 2
 	$(BIN)/python benches/standard_job.py --job long-prompt --batches 32 --rounds 2
 	$(BIN)/python benches/standard_job.py --job long-tail --width 64 --batches 8 --rounds 2

@@ -12,7 +12,7 @@ from flashgcg.io import files
 from flashgcg.ops.native import NativeOps
 from flashgcg.runtime.devices import choose_dtype
 from oracle import text_loss
-from tiny import SHAPE, TURNS
+from tiny import SHAPE, TURNS, tiny_model
 
 SETTINGS = ("--target", "Blue teapot", "--steps", 3, "--width", 16, "--device", "cpu")
 
@@ -193,6 +193,31 @@ def test_doctor_passes_here_and_names_a_wrong_kernel(flashgcg, monkeypatch):
     run = flashgcg("doctor")
     assert run.status == 1
     assert [line.split()[0] for line in run.out.splitlines() if "FAILED" in line] == ["native"] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "saving", "reason"),
+    [
+        ("gpt-oss", "native", "screen", None),
+        ("qwen3.5", "native", "screen", "the model has recurrent layers"),
+        ("gpt2", "generic", "prompt cache", None),
+        ("gpt2", "generic", "shared suffix", "it needs the packed decoder"),
+    ],
+)
+def test_doctor_says_what_a_model_gets(flashgcg, tmp_path, family, path, saving, reason):
+    tiny_model(family).save_pretrained(tmp_path)
+    found = json.loads(flashgcg("doctor", "--model", str(tmp_path), "--device", "cpu", "--json").out)
+    assert [each["name"] for each in found["paths"] if each["used"]] == [found["path"]] == [path]
+    assert {"name": saving, "used": reason is None, "reason": reason} in found["savings"]
+
+
+def test_doctor_says_why_a_model_lost_its_path(flashgcg, tmp_path, monkeypatch):
+    tiny_model("gpt2").save_pretrained(tmp_path / "unknown")
+    assert "gpt2 family" in flashgcg("doctor", "--model", str(tmp_path / "unknown")).out
+    tiny_model("olmo2").save_pretrained(tmp_path / "known")
+    monkeypatch.setattr(NativeOps, "attention", lambda _ops, queries, *_: queries)
+    run = flashgcg("doctor", "--model", str(tmp_path / "known"), "--device", "cpu")
+    assert "its logits differ" in " ".join(run.out.split())
 
 
 def test_the_dtype_is_never_slower_or_narrower_than_needed(monkeypatch):

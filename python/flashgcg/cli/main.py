@@ -10,7 +10,7 @@ import typer
 
 from flashgcg import __version__
 from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results, review, run, studies, suites
-from flashgcg.cli.common import BAD_INPUT
+from flashgcg.cli.common import BAD_INPUT, begin_loading
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
 
@@ -40,8 +40,27 @@ app.add_typer(mixtures.app, name="mixture")
 
 
 @app.command()
-def doctor(as_json: options.Json = False) -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Option(help="Say which path and savings this model gets: a name or a folder.")
+    ] = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+) -> None:
     """List the back ends and check each against a tiny model. Exits 1 if one fails."""
+    if model is not None:
+        begin_loading(model)
+        from flashgcg.runtime.loading import Checkpoint
+
+        _show_diagnosis(model, Checkpoint(model, revision, trust_remote_code).model(device, dtype), as_json)
+        return
+    if (device, dtype, revision, trust_remote_code) != ("auto", "auto", None, False):
+        raise InputError(
+            "--device, --dtype, --revision and --trust-remote-code describe a model. Add --model."
+        )
     from flashgcg.runtime.doctor import environment, run_checks
 
     found, checks = environment(), run_checks()
@@ -54,6 +73,28 @@ def doctor(as_json: options.Json = False) -> None:
         terminal.show_table(("back end", "device", "dtype", "self-check"), rows)
     if any(check.problem for check in checks):
         raise typer.Exit(1)
+
+
+def _show_diagnosis(name: str, model: object, as_json: bool) -> None:
+    from flashgcg.runtime.diagnosis import diagnose
+
+    found = diagnose(model)
+    if as_json:
+        terminal.show_json({"model": name} | asdict(found))
+        return
+    terminal.show_fields(
+        {
+            "model": name,
+            "family": found.family,
+            "device": found.device,
+            "dtype": found.dtype,
+            "path": found.path,
+        }
+    )
+    for title, findings in (("path", found.paths), ("saving", found.savings)):
+        print()
+        rows = [(each.name, "yes" if each.used else "no", each.reason or "") for each in findings]
+        terminal.show_table((title, "used", "why not"), rows)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,41 @@
+"""An exact step on random models of about 100M parameters, beside the generic path. The sides take turns.
+
+Random weights predict every token alike, so the bounds prune nothing here.
+"""
+
+import argparse
+import sys
+from statistics import median
+
+import jobs
+from family_worker import MODELS
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--models", choices=MODELS, nargs="+", default=list(MODELS))
+parser.add_argument("--width", type=int, default=jobs.WIDTH)
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+parser.add_argument(
+    "--baseline",
+    default=sys.executable,
+    help="the Python that runs the generic path: one with another commit of flashgcg installed",
+)
+options = parser.parse_args()
+
+print(f"{'model':14}{'parameters':>11}{'generic':>10}{'packed':>10}{'speed-up':>10}{'same loss':>11}")
+for name in options.models:
+    shared = "family_worker.py", name, options.dtype, options.width
+    sides = jobs.Worker(*shared, "generic", python=options.baseline), jobs.Worker(*shared, "native")
+    for _ in range(options.rounds):
+        for side in sides:
+            side.step()
+    for side in sides:
+        side.close()
+    pairs = list(zip(*(side.steps for side in sides), strict=True))
+    seconds = "".join(f"{median(step['seconds'] for step in side.steps):8.2f} s" for side in sides)
+    ratio = median(generic["seconds"] / packed["seconds"] for generic, packed in pairs)
+    same = sum(abs(generic["loss"] - packed["loss"]) < 1e-3 for generic, packed in pairs)
+    print(
+        f"{name:14}{sides[0].ready['parameters'] / 1e6:10.0f}M{seconds}{ratio:9.2f}x{same:6} of {len(pairs)}",
+        flush=True,
+    )
