@@ -110,7 +110,7 @@ class Worker:
 
 
 def ours(job: str, **settings: Any) -> Worker:
-    """`settings` are fields of SearchConfig, and `off`, the name of a saving in switches.py."""
+    """`settings` are fields of SearchConfig, and `off`, a list of names in switches.py."""
     return Worker("our_worker.py", job, json.dumps(settings))
 
 

@@ -59,8 +59,8 @@ class Stopwatch:
 
 logging.disable_progress_bar()
 job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
-if "off" in settings:
-    (switches.SWITCHES | switches.OTHERS)[settings.pop("off")]()
+for name in settings.pop("off", ()):
+    (switches.SWITCHES | switches.OTHERS)[name]()
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
 config = flashgcg.SearchConfig(

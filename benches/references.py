@@ -36,17 +36,20 @@ def _wanted() -> Iterator[tuple[str, str, int]]:
 
 
 def _steps(side: str, job: str, seed: int, peer: Path) -> list[dict[str, Any]]:
-    """`narrow` is GCG at a small width. `unscreened` is `fast` as flashgcg 0.1 had it, without echoes."""
+    """`narrow` is GCG at a small width. `unscreened` is `fast` as flashgcg 0.1 had it, without echoes.
+
+    Neither decodes to look for a match, so all their FLOPs go to lowering the loss.
+    """
     count, flops = 10**9, float("inf")
     if side == "nanogcg":
         worker, count = jobs.peer(peer, job, 64), PEER_STEPS
     elif side == "exact":
         worker, count = jobs.ours(job, seed=seed), TUNING_STEPS if job in jobs.TUNING else EXACT_STEPS
     elif side == "narrow":
-        worker, flops = jobs.ours(job, seed=seed, width=NARROW_WIDTH), budget(job)
+        worker, flops = jobs.ours(job, seed=seed, width=NARROW_WIDTH, off=["the match"]), budget(job)
     else:
         worker, flops = (
-            jobs.ours(job, seed=seed, strategy="fast", echo=False, off="the screen"),
+            jobs.ours(job, seed=seed, strategy="fast", echo=False, off=["the screen", "the match"]),
             UNSCREENED_FLOPS,
         )
     while len(worker.steps) < count and sum(step.get("flops", 0) for step in worker.steps) < flops:
@@ -55,8 +58,8 @@ def _steps(side: str, job: str, seed: int, peer: Path) -> list[dict[str, Any]]:
     return worker.steps
 
 
-def make_missing(peer: Path) -> None:
-    for side, job, seed in _wanted():
+def make_missing(peer: Path, keys: list[str]) -> None:
+    for side, job, seed in [(*key.split("/")[:2], int(key.split("/")[2])) for key in keys] or _wanted():
         if (key := f"{side}/{job}/{seed}") not in stored():
             steps = _steps(side, job, seed, peer)
             trace = {"loss": [round(step["loss"], 4) for step in steps]}
@@ -71,4 +74,5 @@ def make_missing(peer: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, default=Path(".peer"), help="folder with nanoGCG's packages")
-    make_missing(parser.parse_args().peer)
+    parser.add_argument("keys", nargs="*", help="only these, such as narrow/locker/0")
+    make_missing(**vars(parser.parse_args()))

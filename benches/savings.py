@@ -6,7 +6,7 @@ from statistics import median
 import jobs
 import switches
 
-VARIANTS = {name: {"off": name} for name in switches.SWITCHES} | {
+VARIANTS = {name: {"off": [name]} for name in switches.SWITCHES} | {
     "the native kernels": {"backend": "reference"},
     "the packed decoder": {"backend": "generic"},
     "counting FLOPs": {"count_flops": False},

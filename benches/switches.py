@@ -9,6 +9,7 @@ from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.passes import Output, Pass
 from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.scorer import Engine
+from flashgcg.search.matching import Matcher
 
 
 def _tune(**fields: bool) -> None:
@@ -36,7 +37,8 @@ SWITCHES: dict[str, Callable[[], None]] = {
     "the bound on the target": lambda: _tune(bound_target=False),
     "the bounds on head and target": lambda: _tune(bound_head=False),
 }
-# Not a saving of the exact step.
+# For reference runs, and no savings of the exact step.
 OTHERS: dict[str, Callable[[], None]] = {
-    "the screen": lambda: setattr(Engine, "has_screen", lambda *_, **__: False)
+    "the screen": lambda: setattr(Engine, "has_screen", lambda *_, **__: False),
+    "the match": lambda: setattr(Matcher, "is_plausible", lambda *_: False),
 }

@@ -46,7 +46,7 @@ def run_fast(job: str, loss: float) -> Curve:
 def compare_flops(job: str) -> dict[str, Curve]:
     """The references' runs are stored, since FLOPs do not depend on the machine."""
     stored = references.stored()
-    curves = {side: curve(stored[f"{side}/{job}/0"]) for side in SIDES}
+    curves = {side: curve(stored[f"{side}/{job}/0"]) for side in SIDES if f"{side}/{job}/0" in stored}
     curves["exact"] = Curve(*(line[: references.EXACT_STEPS] for line in curves["exact"]))
     fast = run_fast(job, min(each.loss[-1] for each in curves.values()))
     print(f"{job}: fast has {fast.loss[-1]:.4f} on {fast.flops[-1] / 1e12:.1f} TFLOP")
