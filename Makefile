@@ -11,7 +11,7 @@ PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingfac
 	requests urllib3 charset_normalizer certifi
 
 .PHONY: demo test lint format sanitize install-check gpu-check clean
-.PHONY: bench bench-ops bench-scaling bench-campaigns bench-mixtures
+.PHONY: bench bench-ops bench-scaling bench-campaigns bench-host bench-mixtures
 
 demo: $(INSTALLED)
 	$(BIN)/flashgcg demo
@@ -57,6 +57,10 @@ bench-scaling: $(INSTALLED)
 bench-campaigns: $(INSTALLED)
 	$(BIN)/python benches/loop_overhead.py
 	$(BIN)/python benches/reporting.py
+
+# OTHER is the Python of another installation, such as an earlier release.
+bench-host: $(INSTALLED)
+	$(BIN)/python benches/host.py $(OTHER) $(ARGS)
 
 bench-mixtures: $(INSTALLED)
 	$(BIN)/python benches/mixtures_cifar10.py $(ARGS)

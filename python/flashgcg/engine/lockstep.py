@@ -218,7 +218,7 @@ def on_caller(call: Callable[[], T]) -> T:
     def errand() -> None:
         try:
             with billed_to(payer):
-                values.append(variables.run(on_caller, call))  # the caller may be a task too
+                values.append(variables.run(lambda: on_caller(call)))  # the caller may be a task too
         except (Exception, SystemExit) as error:
             errors.append(error)
 

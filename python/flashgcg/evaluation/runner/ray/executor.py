@@ -168,7 +168,7 @@ class RayExecutor:
             raise error.cause from error
         except errors.RayError as error:
             self._ray.kill(worker)
-            self._losses.update(list(held) or [None])
+            self._losses.update(held.keys() if held else [None])
             if not held and self._losses[None] >= MAX_LOSSES + len(self._asked):
                 raise InputError(
                     f"Workers keep dying as they load: {first_line(error)} Check their memory."
