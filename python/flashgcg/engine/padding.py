@@ -63,7 +63,8 @@ class PaddedPasses:
             return states if changes is None else changes, states
 
         key = (len(padded.plan), inputs[1].shape[1] if padded.screen else 0, padded.wanted is None)
-        bucket = self._buckets[key] = self._buckets.pop(key, None) or _Bucket(Graph(device, books=False))
+        bucket = self._buckets.pop(key) if key in self._buckets else _Bucket(Graph(device, books=False))
+        self._buckets[key] = bucket
         if len(self._buckets) > _MAX_GRAPHS:
             del self._buckets[next(iter(self._buckets))]
         payer = account()

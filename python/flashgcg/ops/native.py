@@ -1,7 +1,7 @@
 """The operations on the C++ extension. Importing this fails when the extension was not built."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -68,7 +68,9 @@ class NativeOps(ReferenceOps):
 
     def _launch(self, kernel: str, *arguments: Any, products: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
         """`products` are the pairs of matrices that the kernel multiplies, for an audit."""
-        run = getattr(_launcher(self.instruction_set, torch.get_num_threads()), kernel)
+        run: Callable[..., int | None] = getattr(
+            _launcher(self.instruction_set, torch.get_num_threads()), kernel
+        )
         plain, tensors = [], []
         for each in arguments:
             if isinstance(each, Tensor):
