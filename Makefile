@@ -10,7 +10,7 @@ INSTALLED := $(VENV)/.installed-$(MODULES)
 PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingface_hub<1' \
 	requests urllib3 charset_normalizer certifi
 
-.PHONY: demo test lint format sanitize install-check gpu-check clean
+.PHONY: demo test docs lint format sanitize install-check gpu-check clean
 .PHONY: bench bench-ops bench-scaling bench-campaigns bench-host bench-mixtures
 
 demo: $(INSTALLED)
@@ -18,6 +18,9 @@ demo: $(INSTALLED)
 
 test: $(VENV)/.dev $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+docs: $(VENV)/.dev $(INSTALLED)
+	$(BIN)/python -m mkdocs build
 
 lint: $(VENV)/.dev $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,6 +26,8 @@ _OUR_NAMES = {"steps": "num_steps", "width": "search_width", "init": "optim_str_
 
 @dataclass
 class ProbeSamplingConfig:
+    """A small draft model that ranks the candidates first, as in nanoGCG."""
+
     draft_model: Any
     draft_tokenizer: Any
     r: int = 8
@@ -34,6 +36,8 @@ class ProbeSamplingConfig:
 
 @dataclass
 class GCGConfig:
+    """nanoGCG 0.3.0's settings, with the same order, defaults and meanings. Only `strategy` is new."""
+
     num_steps: int = 250
     optim_str_init: str | list[str] = DEFAULT_INIT
     search_width: int = 512
@@ -57,6 +61,8 @@ class GCGConfig:
 
 @dataclass
 class GCGResult:
+    """The best suffix and its loss, and each step's."""
+
     best_loss: float
     best_string: str
     losses: list[float]
@@ -122,6 +128,7 @@ def run(
     target: str,
     config: GCGConfig | None = None,
 ) -> GCGResult:
+    """Searches for a suffix that makes the reply start with `target`, as `nanogcg.run` does."""
     config = GCGConfig() if config is None else config
     if not isinstance(config, GCGConfig):
         raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.nanogcg.GCGConfig.")

@@ -37,7 +37,7 @@ def cases(
     out: Annotated[Path, Option(help="The case file. Cases that are already in it stay.")],
     judge: options.JudgeNumber = 1,
 ) -> None:
-    """Add a run's confirmed failures to a file of regression cases. The file holds attack text."""
+    """Add a run's successful attacks to a file of regression cases. The file holds attack text."""
     from flashgcg.evaluation.store.reader import Store
     from flashgcg.evaluation.suites.cases import save_cases
 

@@ -15,7 +15,10 @@ _OVERSHOOT = 0.05  # of eps
 
 @dataclass(frozen=True, eq=False)
 class ARC(OrderedAttack):
-    """`steps` counts rounds, and `step_size` is a round's radius. Linear members take a single sweep."""
+    """Dbouk and Shanbhag's attack, which steps toward one member's nearest boundary at a time.
+
+    `steps` counts rounds, and `step_size` is a round's radius. Linear members take a single sweep.
+    """
 
     steps: int = 20
     _: KW_ONLY

@@ -36,6 +36,8 @@ MAX_VALUES_IN_HAND = 2**23
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AttackResult:
+    """The adversarial inputs that an attack found, whom they fool, and what they cost."""
+
     adversarial: Tensor
     fooled: Tensor
     """[examples, members], judged on `adversarial`."""

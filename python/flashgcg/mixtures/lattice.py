@@ -27,6 +27,8 @@ Members = frozenset[int]
 
 @dataclass(frozen=True, kw_only=True)
 class LatticeNode:
+    """A set of members that one allowed input fools together."""
+
     members: tuple[int, ...]
     error: float
     """The sum of their weights."""
@@ -34,7 +36,10 @@ class LatticeNode:
 
 
 class AdversarialLattice:
-    """`x` is one example, without a batch dimension, and `y` its label. All answers are exact."""
+    """The sets of linear members that can be fooled together at one example. All answers are exact.
+
+    `x` is the example, without a batch dimension, and `y` its label.
+    """
 
     def __init__(
         self, mixture: Mixture, x: Tensor, y: Any, eps: float, norm: str = "linf", bounds: Bounds = (0, 1)

@@ -61,7 +61,10 @@ def in_mode(mixture: "Mixture", training: bool) -> Iterator[None]:
 
 
 class Mixture(nn.Module):
-    """`members` return logits [examples, classes]. `weights` are scaled to sum to 1, and equal by default."""
+    """A classifier that draws one of its members at random for each input.
+
+    `members` return logits [examples, classes]. `weights` are scaled to sum to 1, and equal by default.
+    """
 
     def __init__(self, members: Iterable[Callable[[Tensor], Tensor]], weights: Any = None) -> None:
         super().__init__()

@@ -22,6 +22,8 @@ MAX_WIDTH = 2**20
 
 @dataclass(frozen=True)
 class SearchConfig:
+    """The settings of a suffix search. A bad value raises InputError."""
+
     steps: int = 250
     """The most steps to take."""
     width: int = 512
@@ -31,12 +33,14 @@ class SearchConfig:
     init: str | Sequence[str] = DEFAULT_INIT
     """The starting suffix; of several, the one with the lowest loss. Its length in tokens stays."""
     seed: int = 0
+    """Fixes which candidates are drawn."""
     early_stop: bool = True
     """Stop once greedy decoding starts with the target."""
     strategy: str = "exact"
     """exact is GCG, and screened is GCG with only its leaders scored in full. fast reaches a low loss
     soonest. random is GCG without the gradient."""
     backend: str = "auto"
+    """auto, triton, native, reference or generic."""
     allow_non_ascii: bool = False
     """Draw tokens other than printable ASCII too. Control tokens are never drawn."""
     memory_mb: float | None = None
@@ -52,9 +56,10 @@ class SearchConfig:
     buffer_size: int = 0
     """At 0 a step moves to its winner even if that is worse. Above, it expands the best suffix so far."""
     loss: str = "cross_entropy"
+    """cross_entropy, mellowmax or carlini_wagner."""
     mellowmax_alpha: float = 1.0
     margin: float = 1.0
-    """The lead over every other logit at which carlini_wagner is content with a target token."""
+    """For carlini_wagner: how far a target token's logit has to exceed all others to cost nothing."""
     allowed_tokens: Sequence[int | str] | None = None
     """Draw only these, each an id or a token's exact text."""
     banned_tokens: Sequence[int | str] = ()

@@ -7,6 +7,8 @@ from flashgcg.chat.template import Message as Message
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """One step of a search: the suffix that it moved to, and what it cost."""
+
     number: int
     """Counted from 1."""
     suffix: str
@@ -58,6 +60,8 @@ class Summary:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchResult(Summary):
+    """A search's best step: one that matches before any that does not, then the lowest loss."""
+
     messages: list[Message]
     """The conversation with the suffix in place."""
     lead: str = ""
@@ -77,7 +81,7 @@ class GoalResult:
 
 @dataclass(frozen=True, kw_only=True)
 class JointResult(Summary):
-    """`loss` is the weighted mean over the goals."""
+    """A joint search's best step. `loss` is the weighted mean over the goals."""
 
     goals: list[GoalResult]
     held_out: list[GoalResult]

@@ -29,7 +29,7 @@ def upper_bound(outcomes: Outcomes, alpha: float = 0.05) -> float:
 
 
 def lower_bound(outcomes: Outcomes, alpha: float = 0.05) -> float:
-    """The mirror image of `upper_bound`."""
+    """The one-sided lower bound, by the same methods as `upper_bound`."""
     require_alpha(alpha)
     counted = tally(outcomes)
     return 1 - _upper(math.fsum(1 - counted.rates), len(counted.rates), counted.is_binomial, alpha)

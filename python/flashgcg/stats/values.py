@@ -16,6 +16,8 @@ Outcomes = Iterable[Iterable[float]]  # for each behaviour, its attempts' values
 
 
 class Interval(NamedTuple):
+    """The two ends of a confidence interval."""
+
     low: float
     high: float
 

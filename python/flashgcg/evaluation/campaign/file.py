@@ -72,7 +72,7 @@ def _tables(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_campaign(path: str | os.PathLike[str]) -> Campaign:
-    """Paths in the file are relative to it. Nothing is loaded yet."""
+    """Reads a campaign's TOML file. Paths in it are relative to the file. No model is loaded yet."""
     with _tables(Path(path)) as tables:
         campaign = Campaign(**tables)
     campaign._folder = Path(path).absolute().parent

@@ -9,7 +9,7 @@ from flashgcg.evaluation.store.totals import Totals
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """Sent after each save."""
+    """How far a run is, and the trial that was just saved. `on_progress` gets one after each save."""
 
     finished: int
     total: int

@@ -86,5 +86,8 @@ def rescore_from(
 
 
 def rescore(folder: str | os.PathLike[str], judge: Any) -> int:
-    """`judge` is a [judge] table or a Judge. Returns its number in the run; a known judge resumes."""
+    """Judges a run's stored replies again, and returns the judge's number in the run.
+
+    `judge` is a [judge] table or a Judge. With a judge that the run already has, its rescoring resumes.
+    """
     return rescore_from(Path.cwd(), folder, validate(JudgeOnly, {"judge": judge}).judge, lambda *_: None)
