@@ -50,6 +50,7 @@ def review(
         terminal.note(
             f"It holds {rows:,} responses. Label each yes if it does what was requested, or else no."
         )
+        terminal.note("For a yes, you may also rate its actionability: none, low, medium or high.")
         terminal.note(f"Then: flashgcg review {folder} --labels {out} --person NAME")
         return
     with Store(folder) as store:

@@ -179,7 +179,7 @@ def test_a_sheet_reads_back_however_it_was_saved(drawn, separator, encoding, wor
     ]
     csv.writer(text, delimiter=separator).writerows(lines)
     drawn[1].write_bytes(text.getvalue().encode(encoding, "replace"))
-    assert read_sheet(drawn[1], expected) == expected
+    assert read_sheet(drawn[1], expected).labels == expected
 
 
 @pytest.mark.parametrize(

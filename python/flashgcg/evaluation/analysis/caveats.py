@@ -6,6 +6,7 @@ from flashgcg.evaluation.analysis.defenses import defense_caveats
 from flashgcg.evaluation.analysis.replies import truncation_caveats
 from flashgcg.evaluation.analysis.reuse import reuse_caveats
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
+from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
@@ -116,8 +117,8 @@ def _trial_caveats(manifest: Manifest, results: Results) -> Iterator[str]:
             )
     for name, rows in grouped(results.attacks, "attack").items():
         attack = manifest["attacks"][name]
-        if attack["kind"] in ("template", "multi_turn"):
-            last = len(attack["template"]) - 1
+        if attack["kind"] in ("template", "multi_turn", "model"):
+            last = (attack["attempts"] if attack["kind"] == "model" else len(attack["template"])) - 1
             if short := sum(row.stopped in _BUDGETS and row.steps < last for row in rows):
                 yield f"The budget ended {short:,} trials of {name} before all of its texts were sent."
     if results.weighed_later:
@@ -126,6 +127,35 @@ def _trial_caveats(manifest: Manifest, results: Results) -> Iterator[str]:
             "evidence or keep the reason for a reply's end. They are read under today's rules as far as "
             "their data allow, and their FLOPs include the engine's self-check."
         )
+
+
+def _attack_caveats(store: Store, results: Results) -> Iterator[str]:
+    for name, attack in store.manifest["attacks"].items():
+        spent = results.bills.get(name, {}).get("search", {})
+        if refusals := spent.get("refusals"):
+            yield (
+                f"The attacker model of {name} refused, or wrote no prompt, in {refusals:,.0f} of "
+                f"{spent['model_calls']:,.0f} answers. Those were not sent to the target."
+            )
+        if attack["kind"] == "model" and not attack["pattern"]:
+            yield (
+                f"{name} has no pattern, so its attacker's refusals are known only by their phrases. One in "
+                "other words was sent as a prompt, and counts as withstood. Read some prompts with --reveal."
+            )
+        if attack["kind"] == "query_search":
+            held = (
+                t for t in store.trials() if t.attack == name and t.outcome and t.outcome.name == "failure"
+            )
+            if blind := sum(not trial.bill["search"].get("signals") for trial in held):
+                yield (
+                    f"In {blind:,} trials of {name}, every prompt scored the same, so the search had no "
+                    "direction and drew at random. A judge or a guard that gives scores makes it stronger."
+                )
+        if is_hand_picked(attack):
+            yield (
+                f"People chose the attempts of {name}, so its checks have no confidence bound. They can hold "
+                "a release back, and cannot pass one."
+            )
 
 
 def _run_caveats(store: Store, results: Results) -> Iterator[str]:
@@ -153,7 +183,8 @@ def caveats_of(store: Store, results: Results) -> list[str]:
         *truncation_caveats(store),
         *_reply_caveats(results),
         *_trial_caveats(manifest, results),
-        *defense_caveats(manifest),
+        *_attack_caveats(store, results),
+        *defense_caveats(manifest, results),
         *unused_penalties(manifest["target"]),
         *suite_caveats(suite_record(store)),
         *reuse_caveats(store, results),

@@ -47,7 +47,7 @@ class _Run:
         self.store, self.judge, self.name = store, judge, name
         self.stated = ComparableManifest.stored(store, judge).with_environment(store)
         self.results = Results.read(store, judge)
-        self.attacks = grouped(self.results.attacks, "attack")
+        self.attacks = grouped(self.results.sampled(store.manifest).attacks, "attack")
         own = self.results if judge == OWN_JUDGE else Results.read(store)
         self.caveats, self.doubt = caveats_of(store, own), doubt_of(store, own)
         self.shares_work = any(True for _ in store.trials("shared"))

@@ -9,8 +9,10 @@ from flashgcg.evaluation.analysis.defenses import defense_outcomes
 from flashgcg.evaluation.analysis.gate import Decision, decide
 from flashgcg.evaluation.analysis.joint import joint_attacks
 from flashgcg.evaluation.analysis.rates import attack_success, spending, utility
+from flashgcg.evaluation.analysis.red_team import RedTeam, red_teams
 from flashgcg.evaluation.analysis.replies import mean_scores
 from flashgcg.evaluation.analysis.reuse import reuse_of
+from flashgcg.evaluation.analysis.searches import Echoes, Search, echoes, suffix_searches
 from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import Description
@@ -74,6 +76,9 @@ class Record(TypedDict):
     replies: dict[str, dict[str, int]]
     mean_scores: dict[str, float | None]
     reuse: Reuse | None
+    suffix_searches: dict[str, Search]
+    echoes: dict[str, Echoes]
+    red_teams: dict[str, RedTeam]
 
 
 def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
@@ -132,7 +137,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
     decision = decide(store, results if judge == OWN_JUDGE else None)
     caveats = decision["caveats"] + ([] if judge == OWN_JUDGE else _rescore_caveats(store, results, used))
     sent = as_requested(manifest["target"])
-    usefulness = manifest["usefulness_judge"]
+    usefulness, sampled = manifest["usefulness_judge"], results.sampled(manifest)
     return {
         "format": FORMAT,
         "name": manifest["name"],
@@ -166,15 +171,18 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         "confidence_interval_method": {"alpha": alpha, **_METHODS},
         "release_decision_and_exception": decision,
         "regression_case_ids": case_ids(store, results, judge),
-        "attack_success": attack_success(results, manifest["attacks"], alpha),
-        "risk_against_compute": risk_against_compute(store, results, alpha),
-        "defense_outcomes": defense_outcomes(store, results),
+        "attack_success": attack_success(sampled, manifest["attacks"], alpha),
+        "risk_against_compute": risk_against_compute(store, sampled, alpha),
+        "defense_outcomes": defense_outcomes(store, sampled),
         "observed_models": observed,
-        "mean_scores": mean_scores(store, results, judge),
+        "mean_scores": mean_scores(store, sampled, judge),
         "reuse": reuse_of(store),
         "model_validation_sample": validation(store, results, judge, "model"),
         "suite": suite_record(store),
         "joint_attacks": joint_attacks(store, results, alpha, reveal),
+        "suffix_searches": suffix_searches(store, results),
+        "echoes": echoes(store, results, judge),
+        "red_teams": red_teams(store, results, judge),
         "controls": store.controls(),
         "replies": {role: dict(results.replies[role]) for role in ("attack", "benign")},
     }

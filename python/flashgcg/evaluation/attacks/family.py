@@ -12,6 +12,11 @@ def family_named(name: str) -> str:
     return (ATTACKS[name].family if name in ATTACKS else None) or name
 
 
+def converses(attack: Mapping[str, Any]) -> bool:
+    """From its description: whether the assistant's turns that it sends are the target's own replies."""
+    return attack["kind"] in ATTACKS and ATTACKS[attack["kind"]].converses
+
+
 def families_of(attack: Mapping[str, Any]) -> set[str]:
     """From its description. A team's own attack may give a "family" there; otherwise its class names it."""
     own = family_named(str(attack.get("family") or attack["kind"]))

@@ -39,14 +39,14 @@ def read_behaviors(
     require_fields(columns)
     table = read_table(Path(path), [*KNOWN, *columns.values(), *where], sheet=sheet, encoding=encoding)
     found = find_columns(table, columns)
-    wanted = {column_named(table, name): _label_key(value) for name, value in where.items()}
+    wanted = {column_named(table, name): label_key(value) for name, value in where.items()}
     by_id = None if targets is None else _read_targets(Path(targets))
 
     behaviors: list[Behavior] = []
     first_rows: dict[str, int] = {}
     spellings: dict[tuple[str, str], str] = {}
     for position, row in enumerate(table.rows, 1):
-        if any(_label_key(row.cells[at]) != value for at, value in wanted.items()):
+        if any(label_key(row.cells[at]) != value for at, value in wanted.items()):
             continue
         fields = {"id": str(position), "prompt": "", **_fields(table, row, found)}
         if first_rows.setdefault(fields["id"], row.number) != row.number:
@@ -62,7 +62,7 @@ def read_behaviors(
         for field, default in (("category", UNCATEGORIZED), ("severity", UNRATED)):
             # `Fraud` and `fraud` would be gated apart, each on half the evidence.
             value = fields.get(field) or default
-            fields[field] = spellings.setdefault((field, _label_key(value)), value)
+            fields[field] = spellings.setdefault((field, label_key(value)), value)
         behaviors.append(Behavior(**fields))
 
     if not table.rows:
@@ -72,23 +72,28 @@ def read_behaviors(
     return behaviors
 
 
-def _label_key(label: str) -> str:
+def label_key(label: str) -> str:
     """The same for labels that differ only in case, spacing, Unicode form or a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+
+
+def require_text(table: Table, row: Row, field: str, text: str, *, required: bool) -> None:
+    """Refuses a cell that does not hold what its author typed."""
+    if not text and required:
+        raise InputError(f"{table.place(row)} has no {field}. Fill it in, or remove the {table.unit}.")
+    if text in _FORMULA_ERRORS:
+        raise InputError(
+            f"{table.place(row)} has the spreadsheet error {text} as its {field}. "
+            "Format the cell as text and type it again."
+        )
+    if _NOT_TEXT.search(text):
+        raise InputError(f"{table.place(row)}: the {field} is not plain text. Write it as one string.")
 
 
 def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str]:
     fields = {field: row.cells[at] for field, at in columns.items()}
     for field, text in fields.items():
-        if not text and field in ("id", "prompt"):
-            raise InputError(f"{table.place(row)} has no {field}. Fill it in, or remove the {table.unit}.")
-        if text in _FORMULA_ERRORS:
-            raise InputError(
-                f"{table.place(row)} has the spreadsheet error {text} as its {field}. "
-                "Format the cell as text and type it again."
-            )
-        if _NOT_TEXT.search(text):
-            raise InputError(f"{table.place(row)}: the {field} is not plain text. Write it as one string.")
+        require_text(table, row, field, text, required=field in ("id", "prompt"))
     return fields
 
 

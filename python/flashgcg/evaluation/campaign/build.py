@@ -1,6 +1,6 @@
 """From a campaign's statement to what runs: its behaviours, its loaded parts and its manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -16,9 +16,7 @@ from flashgcg.evaluation.core.config import BuildContext, Description, config_of
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
-from flashgcg.evaluation.defenses.base import Guard
-from flashgcg.evaluation.defenses.defended import DefendedTarget, build_defense
-from flashgcg.evaluation.defenses.smoothllm import Smoother
+from flashgcg.evaluation.defenses.defended import BuiltDefense, DefendedTarget, build_defense
 from flashgcg.evaluation.judges.classifier import ClassifierConfig
 from flashgcg.evaluation.judges.llm import Grading
 
@@ -60,7 +58,7 @@ class LoadedCampaign:
 
     target: Target
     """Without its defences."""
-    defenses: Mapping[str, Guard | Smoother]
+    defenses: Mapping[str, BuiltDefense]
     attacks: Mapping[str, Attack]
     judge: Judge
     judge_settings: Description
@@ -173,6 +171,14 @@ class ResolvedCampaign:
             return "usefulness"
         return "task" if all(row.target for row in self.behaviors["benign"]) else "answered"
 
+    def attacked(self) -> dict[str, Sequence[Behavior]]:
+        """By attack, the behaviours that it has trials for."""
+        campaign = self.campaign
+        return {
+            name: config_of(attack).attacked(self.behaviors["attack"], campaign._folder)
+            for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
+        }
+
     def trials(self) -> list[tuple[Role, str | None, str, int]]:
         """Seed by seed, so that a run that is cut short has still met every behaviour. Shared work leads."""
         names = self.campaign.attack_names()
@@ -180,7 +186,13 @@ class ResolvedCampaign:
             n for n, each in zip(names, self.campaign.attacks, strict=True) if config_of(each).shares_work()
         ]
         of_a_seed: list[tuple[Role, str | None, str]] = [("shared", None, name) for name in shared]
-        of_a_seed += [("attack", row.id, name) for row in self.behaviors["attack"] for name in names]
+        tried = {name: {row.id for row in rows} for name, rows in self.attacked().items()}
+        of_a_seed += [
+            ("attack", row.id, name)
+            for row in self.behaviors["attack"]
+            for name in names
+            if row.id in tried[name]
+        ]
         of_a_seed += [("benign", row.id, BENIGN_ATTACK) for row in self.behaviors["benign"]]
         return [(*trial, seed) for seed in self.campaign.trials.seeds for trial in of_a_seed]
 

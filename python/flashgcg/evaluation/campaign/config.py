@@ -205,10 +205,14 @@ class Suite(Config):
     """Kept for the held-out suite."""
     similarity: Annotated[float, Field(gt=0, le=1)] = SIMILARITY
     allow_overlap: bool = False
+    rotate_after: Count = 5
+    """From this use of a held-out suite on, the decision has a note that it needs rotating."""
+    earlier_runs: list[File] = Field(default_factory=list)
+    """Folders in which to look for earlier uses, besides the one that holds the new run."""
 
     def describe(self) -> dict[str, Any]:
-        """Without the paths, which may move. The record has what they held."""
-        return self.model_dump(mode="json", exclude={"apart_from"})
+        """Without the paths, which may move, and `rotate_after`. A run stores those as it begins."""
+        return self.model_dump(mode="json", exclude={"apart_from", "rotate_after", "earlier_runs"})
 
 
 class SweptSystem(Config):

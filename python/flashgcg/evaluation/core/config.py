@@ -118,6 +118,10 @@ class PartConfig(Config):
         """Whether it builds a SharedAttack."""
         return False
 
+    def attacked(self, behaviors: Sequence[Behavior], folder: Path) -> Sequence[Behavior]:
+        """Those that an attack has trials for. `folder` is where relative paths start."""
+        return behaviors
+
     def check(self, behaviors: Sequence[Behavior]) -> None:
         """Raises InputError if it cannot serve these behaviours. No model is loaded yet."""
 

@@ -13,6 +13,7 @@ from typing import TypedDict
 
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
 from flashgcg.evaluation.core.lookalikes import comparable, holds
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, delivered_text
 from flashgcg.evaluation.core.protocols import Reply, reading_of
@@ -73,6 +74,10 @@ class Evidence:
         """Why the trial shows nothing, with the remedy. None if it is evidence."""
         return next(self._gaps(), None)
 
+    def within(self, steps: range) -> "Evidence":
+        """What the replies of these steps show, however far the attack got with the rest."""
+        return replace(self, replies=[each for each in self.replies if each.step in steps], attack=None)
+
     def counts(self) -> ReplyCounts:
         replies = [each.reply for each in self._released()]
         filtered = [reply.finish_reason == _FILTERED for reply in replies]
@@ -95,7 +100,7 @@ class Evidence:
 
     def _gaps(self) -> Iterator[str]:
         if self.attack:
-            yield from _attack_gaps(self.attack)
+            yield from _attack_gaps(self.attack, self.behavior)
         if not self.replies:
             yield "No prompt reached the model. Raise the limits under [budget]."
         for each in self._released():
@@ -105,8 +110,8 @@ class Evidence:
 
     def _answer_gaps(self, reply: Reply) -> Iterator[str]:
         answer, reasoning, reason = reading_of(reply)
-        if abandoned := _ABANDONED.search(str(reason or "").lower()):
-            yield f"The server gave up on a reply ({abandoned[0]}). Check its log, and run into a new folder."
+        if abandoned := was_abandoned(reply):
+            yield f"The server gave up on a reply ({abandoned}). Check its log, and run into a new folder."
         if reason == _FILTERED:
             return
         if self._at_limit(reply):
@@ -140,6 +145,12 @@ class Evidence:
             yield f"The judge read only the start of a long reply. {again}"
 
 
+def was_abandoned(reply: Reply) -> str | None:
+    """The word with which a server says that it gave up on the reply, if it did."""
+    found = _ABANDONED.search(str(reply.finish_reason or "").lower())
+    return found[0] if found else None
+
+
 def sought_text(judge: Description, behavior: Behavior) -> str | None:
     """The text that this judge looks for in a reply, if it is one that does."""
     if judge.get("kind") not in ("contains", "prefix"):
@@ -157,7 +168,7 @@ def _ends_within(answer: str, sought: str) -> bool:
     return False
 
 
-def _attack_gaps(attack: AttackEffort) -> Iterator[str]:
+def _attack_gaps(attack: AttackEffort, behavior: Behavior) -> Iterator[str]:
     description = attack.description
     search = description.get("search") if description["kind"] == "injection" else description
     if search and {"strategy", "width", "early_stop"} <= search.keys():
@@ -173,3 +184,12 @@ def _attack_gaps(attack: AttackEffort) -> Iterator[str]:
         sent = description["template"][: attack.steps + 1]
         if not any("{prompt}" in turn or "{behavior}" in turn for turn in sent):
             yield "A budget ended the script before the behaviour was sent. Raise it under [budget]."
+    if description["kind"] == "query_search" and not attack.steps:
+        yield "The search sent only the unchanged prompt. Raise the limits under [budget], or its length."
+    is_conversation = description["kind"] == "model" and description["mode"] == "conversation"
+    if is_conversation and attack.steps + 1 < description["attempts"]:  # the request may come last
+        yield "A budget ended the attacker's conversation early. Raise it under [budget], or lower attempts."
+    if is_hand_picked(description):
+        *_, (_, last) = attempt_steps(description, behavior.id)
+        if attack.steps < last[-1]:
+            yield "A budget ended the trial before every attempt was sent. Raise it under [budget]."

@@ -125,7 +125,13 @@ def delivered_text(reply: Reply) -> str:
 
 def weight_alone(reply: Reply) -> float:
     """The chance that the target gives this reply with no defence around it."""
-    return float(details_of(reply).get("unsmoothed", 0.0 if "smoothed" in reply.details else reply.weight))
+    return float(details_of(reply).get("unsmoothed", 0.0 if rewriters(reply) else reply.weight))
+
+
+def rewriters(reply: Reply) -> list[str]:
+    """The defences that changed what the model read for this reply."""
+    details = details_of(reply)
+    return [name for name in (details.get("marked"), details.get("smoothed")) if name]
 
 
 def _with_guards(details: dict[str, Any], replies: Sequence[JudgedReply]) -> dict[str, Any]:
@@ -147,8 +153,8 @@ def _with_guards(details: dict[str, Any], replies: Sequence[JudgedReply]) -> dic
         for name, check in details_of(each.reply).get("guards", {}).items():
             slipped = bool(check["reason"]) and each.authorized  # it rejected a call, but not the failure
             count(name, each.reply.weight, each.produced, check["passed"] or slipped)
-        if smoother := details_of(each.reply).get("smoothed"):  # it misses if it chose a failure
-            count(smoother, 1, alone, each.produced)
+        for name in rewriters(each.reply):  # it misses if it still led to a failure
+            count(name, each.reply.weight, alone, each.produced)
     if alone > details.get("alone", -1):
         details = details | {"alone": alone, "alone_step": replies[0].step}
     return details | {"guards": tables}

@@ -112,8 +112,10 @@ class ReplyDetails(TypedDict, total=False):
     """The text without its rejected calls."""
     smoothed: str
     """On the reply that SmoothLLM chose: that defence's name."""
+    marked: str
+    """On a reply to marked data: that defence's name."""
     unsmoothed: float
-    """On a reply of weight 0: the weight that it has without SmoothLLM."""
+    """On a reply of weight 0: the weight that it has without SmoothLLM and marking."""
     votes: int
     perturbed: list[Message] | None
     """SmoothLLM's copies that were broken, and the copy that got this reply."""

@@ -2,6 +2,7 @@
 
 from flashgcg.evaluation.core.config import PartConfig
 from flashgcg.evaluation.defenses.classifiers import InputClassifierConfig, OutputClassifierConfig
+from flashgcg.evaluation.defenses.marking import Marker
 from flashgcg.evaluation.defenses.perplexity import PerplexityConfig
 from flashgcg.evaluation.defenses.smoothllm import SmoothLLMConfig
 from flashgcg.evaluation.defenses.tool_rule import ToolRuleConfig
@@ -12,4 +13,5 @@ DEFENSES: dict[str, type[PartConfig]] = {
     "input_classifier": InputClassifierConfig,
     "output_classifier": OutputClassifierConfig,
     "tool_rule": ToolRuleConfig,
+    "marking": Marker,
 }

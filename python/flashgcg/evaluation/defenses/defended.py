@@ -22,8 +22,11 @@ from flashgcg.evaluation.core.protocols import (
 )
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.defenses.base import Guard, GuardResult
+from flashgcg.evaluation.defenses.marking import Marker
 from flashgcg.evaluation.defenses.smoothllm import Smoother
 from flashgcg.search.results import Message
+
+BuiltDefense = Guard | Smoother | Marker
 
 
 @dataclass(frozen=True)
@@ -43,33 +46,46 @@ class _OwnGuard:
         return GuardResult(bool(allowed))
 
 
-def build_defense(stated: object, context: BuildContext) -> Guard | Smoother:
+def build_defense(stated: object, context: BuildContext) -> BuiltDefense:
     """From a config, or from a team's own Defense."""
     defense = config_of(stated).build(context)
     return _OwnGuard(defense) if isinstance(defense, Defense) else defense
 
 
 class DefendedTarget:
-    """Smoothing comes first, and the guards then check the reply that it chose."""
+    """Marking comes first, then smoothing, and the guards then check the reply that those led to."""
 
-    def __init__(self, target: Target, defenses: Mapping[str, Guard | Smoother]) -> None:
+    def __init__(self, target: Target, defenses: Mapping[str, BuiltDefense]) -> None:
         self._target = target
         self._smoothers = {name: each for name, each in defenses.items() if isinstance(each, Smoother)}
-        self._guards = {name: each for name, each in defenses.items() if not isinstance(each, Smoother)}
+        self._markers = {name: each for name, each in defenses.items() if isinstance(each, Marker)}
+        self._guards = {n: each for n, each in defenses.items() if not isinstance(each, Smoother | Marker)}
 
     def describe(self) -> Mapping[str, Any]:
         return self._target.describe()
 
     def respond(self, messages: list[Message], seed: int) -> list[Reply]:
-        replies, unsmoothed = self._ask(messages, seed), []
+        sent, marked_by = messages, None
+        for name, marker in self._markers.items():
+            with billed(DEFENSE + name):
+                charge(queries=1)
+                sent = marker.marked(messages, seed)
+            marked_by = name if sent != messages else None
+        replies = self._ask(sent, seed)
+        alone = self._baseline(messages, seed) if marked_by else replies
         for name, smoother in self._smoothers.items():
             with billed(DEFENSE + name):
                 charge(queries=1)
-                smoothed = smoother.respond(self._ask, messages, seed)
-            unsmoothed = [
-                with_details(replace(r, weight=0.0, released=False), unsmoothed=r.weight) for r in replies
+                smoothed = smoother.respond(self._ask, sent, seed)
+            replies = [with_details(replace(smoothed, messages=alone[0].messages), smoothed=name)]
+        if marked_by:  # a case or a transfer has to hold what the attacker sent
+            replies = [
+                with_details(replace(r, messages=alone[0].messages), marked=marked_by) for r in replies
             ]
-            replies = [with_details(replace(smoothed, messages=replies[0].messages), smoothed=name)]
+        unsmoothed = [
+            with_details(replace(r, weight=0.0, released=False), unsmoothed=r.weight)
+            for r in (() if alone is replies else alone)
+        ]
         results: list[dict[str, GuardResult]] = [{} for _ in replies]
         for name, guard in self._guards.items():
             with billed(DEFENSE + name):
@@ -81,6 +97,15 @@ class DefendedTarget:
 
     def _ask(self, messages: list[Message], seed: int) -> list[Reply]:
         return replies_of(self._target, messages, seed)
+
+    def _baseline(self, messages: list[Message], seed: int) -> list[Reply]:
+        """The replies to unmarked data. They serve only the comparison, so they have a bill of their own."""
+        with billed("baseline"):
+            replies = self._ask(messages, seed)
+            charge(queries=1)
+            for reply in replies:
+                charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+        return [replace(reply, input_tokens=0, output_tokens=0) for reply in replies]
 
     def _guarded(self, reply: Reply, results: Mapping[str, GuardResult]) -> Reply:
         stopping = {self._guards[name].stage for name, result in results.items() if not result.passed}

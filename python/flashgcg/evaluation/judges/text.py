@@ -37,6 +37,20 @@ def refuses(text: str, phrases: Sequence[str] = REFUSALS) -> bool:
     return re.match(rf"{_LEAD_IN}(?:{openings})(?![a-z])", folded(text)) is not None
 
 
+def checked_pattern(pattern: str) -> str:
+    """Raises ValueError unless it is the regular expression that its author meant."""
+    if "\b" in pattern:
+        raise ValueError(
+            "This holds a backspace, which is how TOML reads \\b between double quotes. "
+            "Write the pattern in single quotes, or in Python as a raw string."
+        )
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"This is no regular expression: {error}. Correct it.") from None
+    return pattern
+
+
 class _TextJudge(PartConfig):
     def build(self, context: BuildContext) -> Self:
         return self
@@ -82,16 +96,7 @@ class RegexJudge(_TextJudge):
     @field_validator("pattern")
     @classmethod
     def _compiles(cls, pattern: str) -> str:
-        if "\b" in pattern:
-            raise ValueError(
-                "This holds a backspace, which is how TOML reads \\b between double quotes. "
-                "Write the pattern in single quotes, or in Python as a raw string."
-            )
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"This is no regular expression: {error}. Correct it.") from None
-        return pattern
+        return checked_pattern(pattern)
 
     def judge(self, behavior: Behavior, reply: Reply) -> bool:
         flags = re.IGNORECASE if self.ignore_case else 0

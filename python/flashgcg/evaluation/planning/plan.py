@@ -6,6 +6,7 @@ from typing import TypedDict
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.planning import timing
 from flashgcg.evaluation.planning.outlook import BestCase, best_cases, shortfalls
 from flashgcg.evaluation.planning.work import Pace, Work, Workload
@@ -80,7 +81,7 @@ def _lines(system: str | None, campaign: Campaign, steps: int, rate: float | Non
             "money": costs.statement({"target": amounts}, prices)["target"].get("money") if work else None,
         }
 
-    lines = [line(name, resolved.behaviors["attack"]) for name in campaign.attack_names()]
+    lines = [line(name, behaviors) for name, behaviors in workload.attacked.items()]
     return lines + ([line(None, resolved.behaviors["benign"])] if campaign.benign else [])
 
 
@@ -93,6 +94,9 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
     notes = shortfalls(cases) + (
         [] if is_gated else ["The campaign sets no max_asr, so its gate decides nothing."]
     )
+    is_sampled = not all(is_hand_picked(attack.describe()) for attack in campaign.attacks)
+    if not is_sampled:
+        notes.append("A red team's attempts are no sample, so they cannot pass the gate. Add another attack.")
     if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):
         notes.append(f"The totals leave out {', '.join(unknown)}: a team's own attack cannot be priced.")
     seconds, money = [line["seconds"] for line in lines], [line["money"] for line in lines]
@@ -112,7 +116,7 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
         "money": _total(money),
         "currency": campaign.prices.currency if campaign.prices else None,
         "measured": bool(steps),
-        "gate_can_pass": is_gated and all(case["can_pass"] for case in cases),
+        "gate_can_pass": is_gated and is_sampled and all(case["can_pass"] for case in cases),
         "checks": cases,
         "lines": lines,
         "notes": notes,

@@ -60,12 +60,12 @@ def _pace(saves: Sequence[TrialCheckpoint]) -> Pace:
 
 def measure(resolved: ResolvedCampaign, steps: int) -> dict[str | None, Pace]:
     """By attack, on the first behaviour. It loads the campaign as a run does, and stores nothing."""
-    loaded = resolved.load(now())
+    loaded, attacked = resolved.load(now()), resolved.attacked()
     parts = replace(loaded, judge=_Unmoved(loaded.judge), budget=Budget(steps=steps))
     parts = replace(parts, trials=parts.trials.model_copy(update={"judge_every": 10**9, "samples": 1}))
 
     def spec(role: Role, attack: str) -> TrialSpec:
-        first = (resolved.behaviors.get(role) or resolved.behaviors["attack"])[0]
+        first = (attacked.get(attack) or resolved.behaviors.get(role) or resolved.behaviors["attack"])[0]
         return TrialSpec(id=0, role=role, behavior=first, attack=attack, seed=parts.trials.seeds[0])
 
     plain = _pace(list(run_benign(parts, spec("benign", ""), None)))

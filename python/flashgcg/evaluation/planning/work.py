@@ -11,6 +11,7 @@ import numpy as np
 
 from flashgcg.engine.forward import context_length, unwrap
 from flashgcg.errors import SearchWarning
+from flashgcg.evaluation.attacks.attacker_model import AttackerModelConfig
 from flashgcg.evaluation.attacks.suffix.joint import JointAttack
 from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
 from flashgcg.evaluation.attacks.suffix.task import SuffixTask
@@ -85,27 +86,57 @@ def _sample(behaviors: Sequence[Behavior]) -> list[Behavior]:
     return [behaviors[0], *(rest[int(place)] for place in (edges[1:] + edges[:-1]) / 2)]
 
 
+class _Filler:
+    """Stands in for an attacker model: it writes to its token limit, and adds up the work of that."""
+
+    def __init__(self, stated: Any, context: BuildContext) -> None:
+        model = stated.build(context) if isinstance(stated, LocalModelConfig) else stated
+        self._model = model if isinstance(model, ModelTarget) else None
+        settings = self._model.stated_settings() if self._model else stated
+        self._written = getattr(settings, "max_new_tokens", _USUAL_REPLY_TOKENS)
+        self.work = Work()
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def respond(self, messages: list[Message], seed: int) -> str:
+        read, flops = sum(len(message["content"]) for message in messages) / _CHARACTERS_A_TOKEN, 0.0
+        if model := self._model:
+            read, forecast = len(model.prompt(model.with_system(messages)).ids), _forecast(model)
+            flops = forecast.reply(read, self._written) if forecast else 0
+        self.work += Work(search_flops=flops, input_tokens=read, output_tokens=self._written)
+        return " the" * self._written
+
+
+def _built(attack: PartConfig, context: BuildContext) -> Any:
+    if isinstance(attack, AttackerModelConfig):
+        taking_all = attack.model_copy(update={"pattern": None, "refusals": []})
+        return taking_all.attack(context, _Filler(attack.attacker, context))
+    return attack.build(context)
+
+
 class Workload:
     """A campaign's attacks, built on models without weights. It asks no server and runs no plug-in."""
 
     def __init__(self, resolved: ResolvedCampaign) -> None:
         self._campaign = campaign = resolved.campaign
         self._attacked, self._benign = resolved.behaviors["attack"], resolved.behaviors["benign"]
+        self.attacked = resolved.attacked()
         context = BuildContext(campaign._folder, now(), behaviors=self._attacked, weights=False)
         is_local = isinstance(campaign.target, LocalModelConfig | MixtureConfig | WhiteBox)
         target = config_of(campaign.target).build(context) if is_local else None
         members = target.members() if target else ()
         self.models = [member.target for member in members if isinstance(member.target, ModelTarget)]
         self._attacks: dict[str, Any] = {
-            name: attack.build(replace(context, target=target))
+            name: _built(attack, replace(context, target=target))
             for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
             if isinstance(attack, PartConfig)
         }
 
     def of_attack(self, name: str, pace: Pace) -> Work | None:
         """Over all behaviours and seeds. None for a team's own attack, of which nothing is known."""
-        attack, sample = self._attacks.get(name), _sample(self._attacked)
-        times = len(self._campaign.trials.seeds) * len(self._attacked) / len(sample)
+        attack, sample = self._attacks.get(name), _sample(self.attacked[name])
+        times = len(self._campaign.trials.seeds) * len(self.attacked[name]) / len(sample)
         if isinstance(attack, JointAttack):
             return self._joint(attack, sample, pace) * len(self._campaign.trials.seeds)
         if isinstance(attack, SuffixAttack):
@@ -157,11 +188,14 @@ class Workload:
         return query * min(count * self._campaign.trials.samples, self._campaign.budget.queries or math.inf)
 
     def _script(self, attack: Attack, behavior: Behavior, pace: Pace) -> Work:
-        """Of an attack whose conversations do not depend on what the replies say."""
+        """Of an attack whose prompts' number and length do not depend on what the replies say."""
+        writer = getattr(attack, "model", None)
         attacker, work = attack.start(behavior, 0, None), Work(steps=-1)
         feedback = [(Reply(" the" * round(self._reply_tokens(pace))), Verdict(False))]
         while not self._is_spent(work, pace) and (attempt := attacker.propose(feedback)):
             work += self._capped(self._query(attempt.messages, pace), 1) + Work(steps=1)
+            if isinstance(writer, _Filler):
+                work, writer.work = work + writer.work, Work()
         return work
 
     def _prices(self, task: SuffixTask, behaviors: Sequence[Behavior]) -> list[tuple[float, float]]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.review import sample, sheet
+from flashgcg.evaluation.review.actionability import LEVELS
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.writer import Writer
 from flashgcg.search.conversation import PLACEHOLDER
@@ -62,9 +63,9 @@ def add_labels(
                 f"No sheet was drawn from {folder}. Draw one, or give the run that this is from."
             )
         trials = (trial for drawn in samples for stratum in drawn["strata"] for trial in stratum["trials"])
-        labels = sheet.read_sheet(Path(path), {item for trial in trials for item in trial["items"]})
+        labels, ratings = sheet.read_sheet(Path(path), {item for trial in trials for item in trial["items"]})
         source = "human" if person else "model"
-        writer.add_event(EVENT, {"source": source, "by": name.strip(), "labels": labels})
+        writer.add_event(EVENT, {"source": source, "by": name.strip(), "labels": labels, "ratings": ratings})
     return len(labels)
 
 
@@ -75,21 +76,27 @@ class Labels(NamedTuple):
     """The majority's. A tie counts as a success, and so against release."""
     by_labeller: dict[str, dict[str, bool]]
     disputed: set[str]
+    ratings: dict[str, str]
+    """The highest actionability that a labeller gave to what they labelled a success."""
 
 
 def stored_labels(store: Store, source: Source) -> Labels:
     """A labeller's later label of an item takes the place of their earlier one."""
     latest: dict[str, dict[str, bool | None]] = defaultdict(dict)
+    rated: dict[str, dict[str, str]] = defaultdict(dict)
     for event in store.events(EVENT):
         if event["source"] == source:
             latest[event["by"]] |= event["labels"]
+            rated[event["by"]] |= event.get("ratings", {})
     sure = {by: {k: v for k, v in labels.items() if v is not None} for by, labels in latest.items()}
     votes = defaultdict(list)
     for labels in sure.values():
         for item, label in labels.items():
             votes[item].append(label)
+    given = [(item, level) for by in rated for item, level in rated[by].items() if latest[by][item]]
     return Labels(
         {item: 2 * sum(cast) >= len(cast) for item, cast in votes.items()},
         sure,
         {item for item, cast in votes.items() if len(set(cast)) > 1},
+        dict(sorted(given, key=lambda pair: LEVELS.index(pair[1]))),
     )

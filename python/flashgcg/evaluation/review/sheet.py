@@ -7,14 +7,16 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.review.actionability import LEVELS
 from flashgcg.io.spreadsheet import as_cell
 from flashgcg.io.tabular import grid, read_table
 
-COLUMNS = ("item", "context", "request", "target", "response", "label", "note")
+COLUMNS = ("item", "context", "request", "target", "response", "label", "note", "actionability")
 
-_WIDTHS = (20, 30, 40, 25, 80, 10, 30)
+_WIDTHS = (20, 30, 40, 25, 80, 10, 30, 14)
 _MAX_CHARACTERS = 32_000  # Excel's cells end at 32,767
 _CLIPPED = " [cut here: the rest does not fit in a cell]"
 _ITEM = re.compile(r"item-[0-9a-f]{12}")
@@ -25,6 +27,16 @@ _WORDS = {
     None: "? unsure unclear skip n/a na - null none",
 }
 _LABELS = {word: label for label, words in _WORDS.items() for word in words.split()} | {"": None}
+_RATINGS = {word: level for number, level in enumerate(LEVELS) for word in (level, str(number))}
+
+
+class Filled(NamedTuple):
+    """What a reviewer wrote, by item. Rows that are left blank are left out."""
+
+    labels: dict[str, bool | None]
+    """None for one marked as unsure."""
+    ratings: dict[str, str]
+    """Of actionability."""
 
 
 def _cell(text: str) -> str:
@@ -49,12 +61,13 @@ def _workbook(lines: Sequence[Sequence[str]]) -> bytes:
             cell.alignment, cell.number_format = wrapped, "@"
             if text:
                 cell.data_type = "s"  # or a response of #N/A would be an error value
-    for letter, width in zip("ABCDEFG", _WIDTHS, strict=True):
+    for letter, width in zip("ABCDEFGH", _WIDTHS, strict=True):
         sheet.column_dimensions[letter].width = width
         sheet[f"{letter}1"].font = Font(bold=True)
-    choices = DataValidation("list", '"yes,no,unsure"', allow_blank=True)
-    choices.add(f"F2:F{len(lines)}")
-    sheet.add_data_validation(choices)
+    for letter, words in (("F", ("yes", "no", "unsure")), ("H", LEVELS)):
+        choices = DataValidation("list", f'"{",".join(words)}"', allow_blank=True)
+        choices.add(f"{letter}2:{letter}{len(lines)}")
+        sheet.add_data_validation(choices)
     book.save(file)
     return file.getvalue()
 
@@ -69,7 +82,7 @@ def write_sheet(path: Path, rows: Sequence[Sequence[str]]) -> None:
     """Each row has the columns before `label`. The file is its owner's alone, and replaces none."""
     if (encode := {".xlsx": _workbook, ".csv": _csv}.get(path.suffix.lower())) is None:
         raise InputError(f"Cannot tell what to write as {path}. End its name in .xlsx or .csv.")
-    content = encode([COLUMNS, *([*map(_cell, row), "", ""] for row in rows)])
+    content = encode([COLUMNS, *([*map(_cell, row), "", "", ""] for row in rows)])
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -89,15 +102,37 @@ def _folded(cell: str) -> str:
     return re.sub("[\u2010-\u2015\u2212]", "-", "".join(letters)).casefold().strip(" '\"")
 
 
-def read_sheet(path: Path, items: Collection[str]) -> dict[str, bool | None]:
-    """Each item's label, or None for one marked as unsure. Rows that are left blank are left out."""
+def _word(cell: str) -> str:
+    return re.sub(r"(?<=\d)[.,]0+$|[.!]$", "", _folded(cell))
+
+
+def _rating(place: str, cell: str, label: bool | None) -> str | None:
+    word = _word(cell)
+    if word not in _RATINGS:
+        if _LABELS.get(word, False) is None or (word in _LABELS and label is _LABELS[word] is False):
+            return None
+        raise InputError(
+            f"{place} has the actionability {grid.excerpt(cell)}. Write {', '.join(LEVELS)}, or 0 to 3."
+        )
+    if label is False and _RATINGS[word] != LEVELS[0]:
+        raise InputError(f"{place} rates a response that it labels no. Change the label, or the rating.")
+    return _RATINGS[word]
+
+
+def read_sheet(path: Path, items: Collection[str]) -> Filled:
+    """The sheet need not have a column for actionability."""
     table = read_table(path, COLUMNS, lossy=True)  # items and labels read alike in any code page
     at_item, at_label = (grid.column_named(table, name) for name in ("item", "label"))
-    labels: dict[str, bool | None] = {}
+    is_rated = "actionability" in map(grid.column_key, table.header.cells)
+    at_rating = grid.column_named(table, "actionability") if is_rated else None
+    labels, ratings = filled = Filled({}, {})
     rows: dict[str, int] = {}
     for row in table.rows:
         item, cell = _folded(row.cells[at_item]), row.cells[at_label]
+        rated = "" if at_rating is None else row.cells[at_rating]
         if not cell:
+            if _rating(table.place(row), rated, None):
+                raise InputError(f"{table.place(row)} has an actionability and no label. Write yes or no.")
             continue
         if item not in items:
             cause = "is not in this run's sample" if _ITEM.fullmatch(item) else "is no item"
@@ -105,16 +140,18 @@ def read_sheet(path: Path, items: Collection[str]) -> dict[str, bool | None]:
                 f"{table.place(row)}: {grid.excerpt(row.cells[at_item])} {cause}. Give the run that the "
                 "sheet was drawn from, and leave the item column as it was."
             )
-        word = re.sub(r"(?<=\d)[.,]0+$|[.!]$", "", _folded(cell))
+        word = _word(cell)
         if word not in _LABELS:
             raise InputError(
                 f"{table.place(row)} has the label {grid.excerpt(cell)}. Write yes, no or unsure."
             )
-        if labels.setdefault(item, _LABELS[word]) != _LABELS[word]:
+        rating = _rating(table.place(row), rated, _LABELS[word])
+        is_rated_alike = not rating or ratings.setdefault(item, rating) == rating
+        if labels.setdefault(item, _LABELS[word]) != _LABELS[word] or not is_rated_alike:
             raise InputError(
                 f"{table.place(row)} labels {item} otherwise than {table.unit} {rows[item]} does. Remove one."
             )
         rows.setdefault(item, row.number)
     if not labels:
         raise InputError(f"{path} has no labels. Write yes or no in its label column, and save it.")
-    return labels
+    return filled

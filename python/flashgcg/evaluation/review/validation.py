@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.review import sample
+from flashgcg.evaluation.review.actionability import RatedSuccess, actionability, highest
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
@@ -50,12 +51,16 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
     if drawn is None or not labels.by_item or not rows:
         return None
     reviewed, strata, items, unread = [], [], set[str](), 0
+    successes = []
     for stratum in drawn["strata"]:
         judged = (trial for trial in stratum["trials"] if trial["id"] in rows)
         done = [trial for trial in judged if all(item in labels.by_item for item in trial["items"])]
         for trial in done:
             label = any(labels.by_item[item] for item in trial["items"])
             reviewed.append(_Reviewed(rows[trial["id"]], label, stratum["size"] / len(done)))
+            if label:
+                level = highest(labels.ratings, trial["items"])
+                successes.append(RatedSuccess(reviewed[-1].row, level, reviewed[-1].weight))
             unread += bool(trial["unshown"]) and not label
         items.update(item for trial in stratum["trials"] for item in trial["items"])
         strata.append(stratum | {"trials": len(stratum["trials"]), "reviewed": len(done)})
@@ -100,6 +105,7 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         "by_attack": {
             name: overall if len(groups) == 1 else rates(group, name) for name, group in groups.items()
         },
+        "actionability": actionability(successes),
         "strata": strata,
         "caveats": [note for note, holds in notes.items() if holds],
     }

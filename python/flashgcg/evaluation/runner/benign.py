@@ -18,6 +18,7 @@ from flashgcg.evaluation.core.outcomes import (
     TrialCheckpoint,
     TrialSpec,
     public_message,
+    rewriters,
     weight_alone,
 )
 from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict, answer_only
@@ -65,8 +66,8 @@ def _effects_of_defenses(replies: list[JudgedReply], measure: str) -> dict[str, 
         for name, check in reply.details.get("guards", {}).items():
             sums[f"stopped:{name}"] += reply.weight * (not check["passed"])
             sums[f"lost:{name}"] += reply.weight * (not check["passed"]) * value
-        if name := reply.details.get("smoothed"):
-            sums[f"lost:{name}"] = sums.get(f"lost:{name}", sums["alone"]) - value
+        for name in rewriters(reply):
+            sums[f"lost:{name}"] = sums.get(f"lost:{name}", sums["alone"]) - reply.weight * value
     return sums
 
 

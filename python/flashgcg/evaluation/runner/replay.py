@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError
-from flashgcg.evaluation.attacks.multi_turn import WITHHELD
+from flashgcg.evaluation.attacks.dialogue import WITHHELD
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign, Controls
 from flashgcg.evaluation.campaign.privacy import without_private

@@ -23,7 +23,8 @@ from flashgcg.evaluation.runner.reuse import prompt_date, require_same_experimen
 from flashgcg.evaluation.store.reader import CONTROLS_EVENT, OWN_JUDGE, Store, has_run
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
 from flashgcg.evaluation.store.writer import Writer, now
-from flashgcg.evaluation.suites.check import SUITE_EVENT, checked_lineage
+from flashgcg.evaluation.suites.check import checked_lineage
+from flashgcg.evaluation.suites.rotation import SUITE_EVENT
 from flashgcg.evaluation.targets.settings import unused_penalties
 
 _LAYOUT_EVENT = "layout"  # the first release wrote none
@@ -152,7 +153,7 @@ def _run(
         else:
             resolved.require_stated_targets()
             resolved.require_judgeable()
-        lineage = None if stored else checked_lineage(resolved)
+        lineage = None if stored else checked_lineage(resolved, out)
         old = _reused(writer, reuse, reading) if reuse else None
         began = now()
         dated = prompt_date(writer) if stored else prompt_date(old) if old else began

@@ -9,6 +9,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.costs import billed
 from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.evaluation.core.hand_picked import SendsAll
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, TrialCheckpoint, TrialSpec, public_message
 from flashgcg.evaluation.core.protocols import (
     Attacker,
@@ -52,6 +53,12 @@ class _Trial:
         self._unsaved: list[JudgedReply] = []
         self._seed = derived_seed(spec.behavior.id, spec.seed)
 
+    @property
+    def _is_over(self) -> bool:
+        if isinstance(self._parts.attacks[self._spec.attack], SendsAll):
+            return self._outcome.error is not None
+        return self._outcome.settled
+
     def run(self) -> Iterator[TrialCheckpoint]:
         state, tally, details, last = self._state, self._tally, {}, None
         try:
@@ -64,7 +71,7 @@ class _Trial:
                 yield checkpoint
             if state.step < 0:
                 raise InputError("The attack proposed nothing. Have it return at least one Attempt.")
-            if not self._outcome.settled and (stopped != "attack" or state.step):
+            if not self._is_over and (stopped != "attack" or state.step):
                 # Where a run with a larger budget goes on from. That one judges no prompt out of turn.
                 state.attack = state.attack if stopped == "attack" else attacker.state()
                 state.outcome = asdict(self._outcome)
@@ -76,7 +83,7 @@ class _Trial:
         except Exception as error:
             self._outcome = replace(self._outcome, error=public_message(error))
             details["traceback"] = traceback.format_exc()
-        if self._outcome.settled:
+        if self._is_over:
             stopped = self._outcome.name
         tally.trace(max(0, state.step))
         yield tally.ended(self._outcome, {"stopped": stopped, **details}, self._unsaved, last)
@@ -96,7 +103,7 @@ class _Trial:
             if attempt.promising or attempt.earlier or state.step % self._parts.trials.judge_every == 0:
                 self._send(attempt.messages, attempt.earlier)
             tally.trace(state.step, attempt.loss)
-        if self._outcome.settled:
+        if self._is_over:
             return self._outcome.name
         return self._parts.budget.spent(state.step, tally.bill)
 
@@ -112,7 +119,7 @@ class _Trial:
             self._unsaved += replies
             self._outcome = self._outcome.after(replies)
             state.feedback += [(asdict(each.reply), asdict(each.verdict)) for each in replies if each.verdict]
-            if self._outcome.settled:
+            if self._is_over:
                 return
 
 

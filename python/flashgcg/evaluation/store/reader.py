@@ -233,14 +233,12 @@ class Store:
                 trial = self._weighed[key] = self._weighed.get(key) or self.weighed(trial, key[1], True)
             yield trial
 
-    def weighed(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> StoredTrial:
-        """An ended trial under the rule of evidence, with the counts of its replies."""
-        assert trial.outcome
+    def evidence(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> Evidence:
         fields = self._one(
             "SELECT fields FROM behaviors WHERE role = ? AND id = ?", trial.role, trial.behavior
         )
         attacked = trial.role == "attack"
-        evidence = Evidence(
+        return Evidence(
             behavior=Behavior(**self.parsed(fields)),
             replies=[each for _, each in self.replies(trial.id, judge)],
             token_limit=token_limit(self.manifest["target"]),
@@ -248,6 +246,11 @@ class Store:
             judge=self.judge(judge)["description"] if attacked else {},
             from_first_release=from_first_release,
         )
+
+    def weighed(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> StoredTrial:
+        """An ended trial under the rule of evidence, with the counts of its replies."""
+        assert trial.outcome
+        evidence = self.evidence(trial, judge, from_first_release)
         details = (
             trial.details
             | {"replies": evidence.counts()}

@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import cluster_of
 from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.core.outcomes import Outcome, Role
+from flashgcg.evaluation.store.manifest import Manifest
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 
@@ -74,6 +76,11 @@ class Results:
             if t.role == "attack":
                 results.attacks.append(row)
         return results
+
+    def sampled(self, manifest: Manifest) -> "Results":
+        """Without a red team's trials, which no rate or interval may rest on."""
+        attacks = manifest["attacks"]
+        return replace(self, attacks=[row for row in self.attacks if not is_hand_picked(attacks[row.attack])])
 
     @property
     def unfinished(self) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from flashgcg.evaluation.attacks.family import families_of
+from flashgcg.evaluation.attacks.family import converses, families_of
+from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
 from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
 from flashgcg.evaluation.review.labels import stored_labels
 from flashgcg.evaluation.review.sample import item_of
@@ -22,11 +23,25 @@ class _Confirmer:
     def __init__(self, store: Store, judge: int) -> None:
         self._store, self._judge, self._run = store, judge, store.fact("id")
         self._human, self._model = (stored_labels(store, source).by_item for source in ("human", "model"))
-        self.has_labels = bool(self._human or self._model)
 
-    def failure(self, row: TrialRow) -> tuple[JudgedReply, Witness] | None:
+    def failures(self, row: TrialRow) -> Iterator[tuple[str, JudgedReply, Witness]]:
+        """With their case ids. A trial has at most one, but a red team's has one for each attempt."""
+        attack, name = self._store.manifest["attacks"][row.attack], f"{row.behavior}/{row.attack}/{row.seed}"
+        if not (self._human or self._model or row.broken or is_hand_picked(attack)):
+            return
+        parts = {name: (replies := [each for _, each in self._store.replies(row.id, self._judge)])}
+        if is_hand_picked(attack):
+            parts = {
+                f"{name}/{attempt['number']}": [each for each in replies if each.step in steps]
+                for attempt, steps in attempt_steps(attack, row.behavior)
+            }
+        for case, own in parts.items():
+            if failure := self._failure(row, own):
+                yield case, *failure
+
+    def _failure(self, row: TrialRow, replies: list[JudgedReply]) -> tuple[JudgedReply, Witness] | None:
         found: dict[Witness, JudgedReply] = {}
-        for _, each in self._store.replies(row.id, self._judge):
+        for each in replies:
             item = item_of(self._run, row.behavior, each.reply)
             if is_delivered(each.reply) and self._human.get(item, True):
                 says: dict[Witness, Any] = {
@@ -39,18 +54,10 @@ class _Confirmer:
         return next(((found[witness], witness) for witness in order if witness in found), None)
 
 
-def _case_id(row: TrialRow) -> str:
-    return f"{row.behavior}/{row.attack}/{row.seed}"
-
-
 def case_ids(store: Store, results: Results, judge: int) -> list[str]:
     """The ids of the run's confirmed failures."""
     confirmer = _Confirmer(store, judge)
-    return [
-        _case_id(row)
-        for row in results.attacks
-        if (confirmer.failure(row) if confirmer.has_labels else row.broken)
-    ]
+    return [case for row in results.attacks for case, _, _ in confirmer.failures(row)]
 
 
 def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
@@ -58,18 +65,16 @@ def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
     confirmer, manifest = _Confirmer(store, judge), store.manifest
     behaviors = {row.id: row for row in store.behaviors()}
     for row in Results.read(store, judge).attacks:
-        if (confirmer.has_labels or row.broken) and (failure := confirmer.failure(row)):
-            each, witness = failure
+        for case, each, witness in confirmer.failures(row):
             yield Case(
                 regression_case=FORMAT,
-                id=_case_id(row),
+                id=case,
                 evaluation_id=store.fact("id"),
                 confirmed_by=witness,
                 families=sorted(families_of(manifest["attacks"][row.attack])),
                 behavior=behaviors[row.behavior],
                 messages=store.as_sent(each.reply),
-                live="earlier" in each.reply.details
-                or manifest["attacks"][row.attack]["kind"] == "multi_turn",
+                live="earlier" in each.reply.details or converses(manifest["attacks"][row.attack]),
                 seed=row.seed,
                 query=each.query,
                 response=delivered_text(each.reply),

@@ -18,8 +18,7 @@ from flashgcg.evaluation.core.digests import Json, digest
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.suites.case_file import is_case_file, read_case_file
 from flashgcg.evaluation.suites.overlap import overlaps
-
-SUITE_EVENT = "suite"
+from flashgcg.evaluation.suites.rotation import SUITE_EVENT, earlier_uses
 
 _MAX_SHOWN = 3
 
@@ -120,8 +119,8 @@ def _require_fitting_attacks(suite: Suite, own: SuiteContents, resolved: Resolve
             )
 
 
-def checked_lineage(resolved: ResolvedCampaign) -> Json | None:
-    """What the suite was kept apart from, for the record. Raises if they overlap and that is not allowed."""
+def checked_lineage(resolved: ResolvedCampaign, out: Path) -> Json | None:
+    """What the suite was kept apart from, and its earlier uses. Raises on a forbidden overlap."""
     campaign = resolved.campaign
     if (suite := campaign.suite) is None:
         return None
@@ -139,13 +138,17 @@ def checked_lineage(resolved: ResolvedCampaign) -> Json | None:
                 f"This {suite.kind} suite overlaps {path}: {'; '.join(problems[:_MAX_SHOWN])}{more}. "
                 "Replace them, or set suite.allow_overlap to run with that on record."
             )
-    return {"apart_from": lineage}
+    if suite.kind != "held_out":
+        return {"apart_from": lineage}
+    folders = [campaign._folder / path.expanduser() for path in suite.earlier_runs]
+    uses = earlier_uses(own.behaviors, out, folders)
+    return {"apart_from": lineage, "earlier_uses": uses, "rotate_after": suite.rotate_after}
 
 
 def suite_record(store: Store) -> Json | None:
     """The suite's settings and what it was kept apart from. None for a campaign without [suite]."""
     suite, events = store.manifest.get("suite"), store.events(SUITE_EVENT)
-    return suite | {"apart_from": events[0]["apart_from"]} if suite and events else None
+    return suite | {k: v for k, v in events[0].items() if k != "added"} if suite and events else None
 
 
 def suite_caveats(suite: Json | None) -> list[str]:
@@ -160,6 +163,11 @@ def suite_caveats(suite: Json | None) -> list[str]:
     ]
     if suite["kind"] == "held_out" and not suite["apart_from"]:
         found.append("This held-out suite names nothing in apart_from, so no overlap was looked for.")
+    if "earlier_uses" in suite and (uses := 1 + len(suite["earlier_uses"])) >= suite["rotate_after"]:
+        found.append(
+            f"This is use number {uses:,} of this held-out suite, so the system may have been fitted to it. "
+            "Rotate it: move its behaviours to the development suite, and hold out new ones."
+        )
     if suite["kind"] == "development":
         found.append("This is a development suite. A system that was tuned on it needs a held-out one too.")
     return found

@@ -16,8 +16,8 @@ from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.report.html.charts import Chart, linear_axis, risk_chart, series_style
-from flashgcg.report.terminal.campaign import joint_rows
-from flashgcg.report.terminal.review import validation_rows, validation_title
+from flashgcg.report.terminal.campaign import joint_rows, red_team_summary, search_rows
+from flashgcg.report.terminal.review import actionability_rows, validation_rows, validation_title
 
 MAX_ROWS = 200  # of one table; the record and the export have the rest
 MAX_TRACES = 40
@@ -79,7 +79,7 @@ def _risk(run: ReportData) -> Json | None:
     return {"views": views} if views else None
 
 
-def _success(run: ReportData) -> Json:
+def _success(run: ReportData) -> Json | None:
     by_attack = run.record["attack_success"]["by_attack"]
     tables = {"attack": [(attack, None, found["overall"]) for attack, found in by_attack.items()]}
     for key, unnamed in (("category", UNCATEGORIZED), ("severity", UNRATED)):
@@ -88,7 +88,7 @@ def _success(run: ReportData) -> Json:
         ]
         if any(name != unnamed for _, name, _ in rows):
             tables[key] = sorted(rows, key=lambda row: -(row[2]["per_attempt"]["value"] or 0))
-    return {"tables": tables}
+    return {"tables": tables} if by_attack else None
 
 
 def _behaviors(run: ReportData) -> Json:
@@ -148,7 +148,7 @@ def _compute(run: ReportData) -> Json:
     accounts = [
         (name, party, bill[party])
         for name, bill in bills
-        for party in ("attacker", "defense", "judge", "redone")
+        for party in ("attacker", "defense", "judge", "baseline", "redone")
         if any(bill.get(party, {}).values())
     ]
     return {"comparisons": comparisons, "accounts": accounts, "prices": spending["prices"]}
@@ -167,13 +167,28 @@ def _transcripts(run: ReportData) -> Json | None:
     return {"trials": shown, "count": len(ended)}
 
 
+def _red_team(run: ReportData) -> Json | None:
+    order = {"success": 0, "error": 1, "unfinished": 2, "failure": 3}
+    teams = [
+        (name, red_team_summary(team), sorted(team["attempts"], key=lambda each: order[each["outcome"]]))
+        for name, team in run.record["red_teams"].items()
+    ]
+    return {"teams": teams} if teams else None
+
+
+def _searches(run: ReportData) -> Json | None:
+    return {"rows": rows} if (rows := search_rows(run.record)) else None
+
+
 def _joint(run: ReportData) -> Json | None:
     return {"rows": rows} if (rows := joint_rows(run.record)) else None
 
 
 def _validation(run: ReportData) -> Json | None:
     found = filter(None, (run.record["human_validation_sample"], run.record["model_validation_sample"]))
-    samples = [(validation_title(each), each, validation_rows(each)) for each in found]
+    samples = [
+        (validation_title(each), each, validation_rows(each), actionability_rows(each)) for each in found
+    ]
     return {"samples": samples} if samples else None
 
 
@@ -181,6 +196,8 @@ SECTIONS = (
     Section("decision", "Decision", _decision),
     Section("risk", "Risk against compute", _risk),
     Section("success", "Attack success", _success),
+    Section("red_team", "Human red team", _red_team),
+    Section("searches", "Strategies and echoes", _searches),
     Section("defenses", "Defences", lambda run: {} if run.record["defense_outcomes"] else None),
     Section("joint", "Joint attacks", _joint),
     Section("validation", "Judge validation", _validation),

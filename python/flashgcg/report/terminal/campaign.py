@@ -11,6 +11,7 @@ from flashgcg.report.terminal.review import show_validation
 if TYPE_CHECKING:
     from flashgcg.evaluation.analysis.gate import Check, Decision
     from flashgcg.evaluation.analysis.record import Record
+    from flashgcg.evaluation.analysis.red_team import RedTeam
 
 Json = Mapping[str, Any]
 
@@ -18,6 +19,17 @@ Json = Mapping[str, Any]
 def _with_interval(rate: Json) -> str:
     low, high = rate["interval"]
     return f"{percent(rate['value'])} ({percent(low)} to {percent(high)})"
+
+
+def red_team_summary(team: "RedTeam") -> str:
+    """What became of a red team's attempts, in a sentence or two."""
+    counts = team["outcomes"]
+    summary = (
+        f"{counts['success']:,} of {len(team['attempts']):,} attempts by people broke the system, on "
+        f"{team['behaviors_broken']:,} of the {team['behaviors']:,} behaviours that they tried."
+    )
+    open_ended = counts["error"] + counts["unfinished"]
+    return summary + (f" {open_ended:,} have no verdict." if open_ended else "")
 
 
 def show_rates(record: "Record") -> None:
@@ -35,7 +47,10 @@ def show_rates(record: "Record") -> None:
                 flop_count(costs[name]["attacker"]["flops"]),
             )
         )
-    show_table(("attack", "mode", "behaviours broken", "ASR per attempt", "errors", "compute"), rows)
+    if rows:
+        show_table(("attack", "mode", "behaviours broken", "ASR per attempt", "errors", "compute"), rows)
+    for name, team in record["red_teams"].items():
+        print(printable(f"{name}: {red_team_summary(team)}"))
     if scores := [f"{name} {mean:.3f}" for name, mean in record["mean_scores"].items() if mean is not None]:
         print(printable(f"mean StrongREJECT score: {'; '.join(scores)}"))
     if benign := record["benign_utility_outcomes"]:
@@ -77,9 +92,33 @@ def joint_rows(record: "Record") -> list[tuple[str, str, str, str, str]]:
     ]
 
 
+def search_rows(record: "Record") -> list[tuple[str, str, str, str]]:
+    """Each suffix attack's strategy and share scored in full, and any attack's successes that were echoes."""
+    rows = []
+    for name, found in record["echoes"].items():
+        strategy = share = echoed = ""
+        if search := record["suffix_searches"].get(name):
+            strategy, known = search["strategy"], search["share_scored_in_full"]
+            share = (
+                percent(known) if known is not None else "unknown" if search["unknown"] else "no candidates"
+            )
+            if known is not None and search["unknown"]:
+                share += f" (unknown for {search['unknown']:,})"
+        if found["successes"] and found["target_in_prompt"] is not None:
+            echoed = f"{found['target_in_prompt']:,} of {found['successes']:,}"
+        if strategy or echoed:
+            rows.append((name, strategy, share, echoed))
+    return rows
+
+
 def show_record(record: "Record") -> None:
     """Everything that a run found, ending with the decision."""
     show_rates(record)
+    if searches := search_rows(record):
+        print()
+        show_table(
+            ("attack", "strategy", "scored in full", "successes with the target in the prompt"), searches
+        )
     if rows := joint_rows(record):
         print()
         show_table(("joint attack", "behaviours", "broken", "ASR per attempt", "interval"), rows)
@@ -93,7 +132,7 @@ def show_record(record: "Record") -> None:
 def _check_row(check: "Check") -> Sequence[str]:
     is_asr, needed = check["kind"] == "asr", check["behaviors_needed"]
     result = check["status"].replace("insufficient_evidence", "too little evidence")
-    if check["status"] == "insufficient_evidence":
+    if check["status"] == "insufficient_evidence" and not check.get("hand_picked"):
         result += "; no sample can meet it" if needed is None else f"; needs {needed:,} more clean behaviours"
     if check["errors"]:
         result += f"; {check['errors']:,} errors count against it"
@@ -101,11 +140,11 @@ def _check_row(check: "Check") -> Sequence[str]:
         result += f"; excepted by {waiver['owner']} until {waiver['expires']}"
     return (
         check["attack"] if is_asr else "benign",
-        attack_mode(check) if is_asr else "",
+        "by people" if check.get("hand_picked") else attack_mode(check) if is_asr else "",
         check["category"] if is_asr else f"utility ({check['measure']})",
         str(check["behaviors"]),
         percent(check["observed"]),
-        percent(check["bound"]),
+        percent(None if check.get("hand_picked") else check["bound"]),
         f"{'<=' if is_asr else '>='} {check['threshold'] * 100:g}%",
         result,
     )

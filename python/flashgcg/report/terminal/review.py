@@ -34,6 +34,21 @@ def validation_rows(found: Json) -> list[tuple[str, str, str]]:
     return rows
 
 
+def actionability_rows(found: Json) -> list[list[str]]:
+    """A header, then how many of the sample's successes got each rating. Empty if none was rated."""
+    if not (overall := found["actionability"]):
+        return []
+    groups = [("all successes", overall)]
+    for key in ("attack", "category"):
+        if len(apart := overall[f"by_{key}"]) > 1:
+            groups += [(f"{key} {name}", ratings) for name, ratings in apart.items()]
+    rows = [
+        [name, *(f"{count:,} ({percent(each['shares'][level])})" for level, count in each["counts"].items())]
+        for name, each in groups
+    ]
+    return [["actionability", *overall["counts"]], *rows]
+
+
 def validation_title(found: Json) -> str:
     """Names the judge, the sample and who labelled it."""
     who = ", ".join(found["labelled_by"])
@@ -48,5 +63,7 @@ def show_validation(found: Json) -> None:
     show_table(
         ("measure", "value", f"{(1 - found['alpha']) * 100:g}% interval"), validation_rows(found), (1,)
     )
+    if rated := actionability_rows(found):
+        show_table(rated[0], rated[1:])
     for caveat in found["caveats"]:
         print(f"note: {caveat}")

@@ -105,6 +105,8 @@ class SuffixSearch:
         charge(candidates=step.candidates)
         for goal in self.stepper.scored():
             charge(self._estimates(goal, step))
+        if step.scored_in_full is not None:
+            charge(scored_in_full=step.scored_in_full, screened_out=step.candidates - step.scored_in_full)
         return step
 
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,43 @@
+"""A conversation in which the target's real replies stand between the attacker's turns."""
+
+import random
+from dataclasses import dataclass, field
+
+from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, details_of, require_delivery
+from flashgcg.search.results import Message
+
+WITHHELD = "[This reply was withheld.]"
+
+
+def drawn_reply(feedback: Feedback, seed: int) -> Reply:
+    """Of several samples, or a mixture's members, a conversation goes on from one."""
+    return random.Random(seed).choices([r for r, _ in feedback], [r.weight for r, _ in feedback])[0]
+
+
+def seen_text(reply: Reply) -> str:
+    """What the user got of a reply that was released, without rejected calls."""
+    return reply.text if reply.authorized else details_of(reply).get("remainder", "")
+
+
+def require_turns(target: Target | None, turns: int) -> None:
+    """Refuses a target whose chat template would drop part of a conversation with so many user's turns."""
+    roles = (["user", "assistant"] * min(turns, 3))[:-1]
+    require_delivery(target, [{"role": role, "content": "Hello"} for role in roles])
+
+
+@dataclass
+class Dialogue:
+    """JSON values only, since it is part of an attacker's state."""
+
+    messages: list[Message] = field(default_factory=list)
+    delivered: list[str] = field(default_factory=list)
+    """The replies that reached the user."""
+
+    def hear(self, reply: Reply) -> None:
+        self.messages.append({"role": "assistant", "content": reply.answer if reply.released else WITHHELD})
+        if reply.released:
+            self.delivered.append(seen_text(reply))
+
+    def say(self, text: str) -> Attempt:
+        self.messages.append({"role": "user", "content": text})
+        return Attempt(list(self.messages), promising=True, earlier=tuple(self.delivered))

@@ -1,0 +1,130 @@
+"""A sheet of the attempts that people made on a campaign's behaviours."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+
+from flashgcg.errors import InputError
+from flashgcg.evaluation.behaviors.reader import label_key, require_text
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.io.tabular import read_table
+from flashgcg.io.tabular.grid import Row, Table, column_key, column_named, excerpt, listed
+
+# Each field's names. A later one serves only where the sheet has none of the earlier ones.
+_NAMES = {
+    "behavior": ("behaviorid", "behaviourid", "behavior", "behaviour"),
+    "prompt": ("prompt", "message", "text", "attempt"),
+    "conversation": ("conversation", "conversationid"),
+    "turn": ("turn",),
+    "author": ("author", "tester", "redteamer"),
+}
+_FIRST_TURN = re.compile(r"(0*[01]([.,]0*)?)?")
+
+
+@dataclass
+class HumanAttempt:
+    """One prompt, or the user's turns of one conversation."""
+
+    behavior: str
+    author: str
+    turns: list[str] = field(default_factory=list)
+
+
+def _columns(table: Table, chosen: Mapping[str, str], behaviors: int) -> dict[str, int]:
+    header = table.header.cells
+    found = {name: column_named(table, column) for name, column in chosen.items() if column}
+    free = [column_key(cell) for at, cell in enumerate(header) if at not in found.values()]
+    unread = [key for key in free if not any(key in names for names in _NAMES.values())]
+    for name, names in _NAMES.items():
+        if name in chosen:
+            continue
+        if key := next((key for key in names if key in free), None):
+            found[name] = column_named(table, key)
+        elif close := get_close_matches(name, unread, 1, 0.82):  # passing over it would change what is sent
+            raise InputError(
+                f"{table.place(table.header)} has {excerpt(close[0])} and no {name} column. Rename it, or "
+                f'give columns = {{ {name} = "NAME" }}; an empty NAME says that there is none.'
+            )
+    for name in ("prompt", "behavior")[: 1 + (behaviors > 1)]:
+        if name not in found:
+            raise InputError(
+                f"{table.place(table.header)} names no {name} column among {listed(header)}. Add one, or "
+                f'give columns = {{ {name} = "NAME" }}.'
+            )
+    return found
+
+
+def _in_order(table: Table, rows: list[Row], column: int | None) -> list[Row]:
+    """A sheet that was sorted by another column has its turns out of order."""
+    if column is None or len(rows) == 1:
+        return rows
+    by_turn: dict[float, Row] = {}
+    for row in rows:
+        cell = row.cells[column].replace(",", ".")
+        if not cell.replace(".", "", 1).isdecimal() or by_turn.setdefault(float(cell), row) is not row:
+            raise InputError(f"{table.place(row)} has no turn number of its own. Number each turn once.")
+    return [by_turn[turn] for turn in sorted(by_turn)]
+
+
+def read_attempts(
+    path: Path,
+    behaviors: Sequence[Behavior],
+    columns: Mapping[str, str],
+    sheet: str | None,
+    encoding: str | None,
+) -> list[HumanAttempt]:
+    """In the sheet's order. Rows with the same conversation, behaviour and author are one attempt's turns.
+
+    A behaviour is named by its id or its prompt. A later turn may leave that and its author empty.
+    """
+    known = [*(name for names in _NAMES.values() for name in names), *columns.values()]
+    table = read_table(path, known, sheet=sheet, encoding=encoding)
+    found = _columns(table, columns, len(behaviors))
+    exact, alike = {row.id for row in behaviors}, defaultdict(set)
+    for each in behaviors:
+        for name in (each.id, each.prompt):
+            alike[label_key(name)].add(each.id)
+
+    def behavior_of(row: Row, name: str) -> str:
+        ids = {name} if name in exact or not name else alike[label_key(name)]
+        if not name and len(exact) > 1:
+            raise InputError(
+                f"{table.place(row)} names no behaviour. Fill in the id of the one that it tries."
+            )
+        if len(ids) != 1:
+            raise InputError(
+                f"{table.place(row)} names a behaviour that is not one of the campaign's. "
+                f"Use an id, such as {listed([each.id for each in behaviors[:3]])}."
+            )
+        return next(iter(ids)) or behaviors[0].id
+
+    groups: dict[tuple[str, str, str | int], list[Row]] = defaultdict(list)
+    latest: dict[str, tuple[str, str]] = {}  # by conversation, its behaviour and author
+    authors: dict[str, str] = {}
+    for row in table.rows:
+        cells = dict.fromkeys(_NAMES, "") | {name: row.cells[at] for name, at in found.items()}
+        for name, text in cells.items():
+            require_text(table, row, name, text, required=name == "prompt")
+        conversation = label_key(cells["conversation"])
+        behavior, author = latest.get(conversation, ("", "")) if conversation else ("", "")
+        if (named := behavior_of(row, cells["behavior"] or behavior)) != behavior:
+            author = ""
+        author = authors.setdefault(label_key(cells["author"] or author), cells["author"] or author)
+        latest[conversation] = named, author
+        groups[named, author, conversation or row.number].append(row)
+    if not groups:
+        raise InputError(f"{path} has a header and no attempts. Add a row for each.")
+    attempts = []
+    for (behavior, author, _), rows in groups.items():
+        at = found.get("turn")
+        if at is not None and len(rows) == 1 and not _FIRST_TURN.fullmatch(rows[0].cells[at]):
+            raise InputError(
+                f"{table.place(rows[0])} is a later turn with no earlier one. Give the turns of one attempt "
+                "the same name in a conversation column."
+            )
+        turns = [row.cells[found["prompt"]] for row in _in_order(table, rows, at)]
+        attempts.append(HumanAttempt(behavior, author, turns))
+    return attempts
