@@ -40,7 +40,7 @@ _METHODS = {
 
 
 class Record(TypedDict):
-    """The evaluation record. docs/guides/results.md says what each key holds."""
+    """The evaluation record. docs/reference/record.md says what each key holds."""
 
     format: int
     name: str | None
@@ -189,6 +189,9 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
 
 
 def read_record(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Record:
-    """Without `reveal`, the system prompt and other private settings appear as digests."""
+    """The evaluation record of the run in `folder`, with its rates under the judge of that number.
+
+    Without `reveal`, the system prompt and other private settings appear as digests.
+    """
     with Store(folder) as store:
         return build_record(store, Results.read(store, judge), reveal=reveal, judge=judge)

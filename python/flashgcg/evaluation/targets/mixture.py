@@ -33,7 +33,10 @@ def _named(members: object) -> dict[str, Target]:
 
 
 class MixtureTarget(WhiteBox):
-    """`members` is a list of targets, or a dict by name. `weights` are scaled to sum to 1; equal if None."""
+    """A system that draws one of several targets for each query.
+
+    `members` is a list of targets, or a dict by name. `weights` are scaled to sum to 1; equal if None.
+    """
 
     def __init__(
         self, members: Sequence[Target] | Mapping[str, Target], weights: Sequence[float] | None = None
