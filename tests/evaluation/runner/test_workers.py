@@ -72,7 +72,7 @@ def test_two_workers_give_one_processs_results_though_one_is_killed(on_ray, monk
     assert everything(folder / "two") == everything(folder / "one")
     trials = list(read_trials(folder / "two"))
     assert {trial["outcome"] for trial in trials} == {"success", "failure"}
-    assert [trial["costs"]["redone"]["resumes"] for trial in trials if "redone" in trial["costs"]] == [1]
+    assert {trial["costs"]["redone"]["resumes"] for trial in trials if "redone" in trial["costs"]} == {1}
     assert 2 <= len(seen["loads"]) == len(set(seen["loads"])) <= 3
 
 
@@ -136,6 +136,49 @@ def test_idle_workers_that_died_together_are_not_held_against_a_trial(tmp_path, 
     monkeypatch.setattr("flashgcg.evaluation.runner.run._executor", doomed_executor)
     run_campaign(campaign(doors(4)), tmp_path, on_progress=arm)
     assert (columns(read_trials(tmp_path), "outcome", "steps"), ray.hired) == ([("success", 4)], 10)
+
+
+class Fatal(BaseException):
+    """Stands for the death of the worker in which it is raised."""
+
+
+class FatalJudge:
+    def describe(self):
+        return {}
+
+    def judge(self, behavior, reply):
+        if behavior.id == "doors-1":
+            raise Fatal
+        return False
+
+
+def test_trials_that_shared_a_worker_with_a_fatal_one_are_not_given_up(tmp_path, monkeypatch, chat):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    ray, held = DoomedRay(), []
+    ray.armed = False
+
+    def get(call):
+        if call.args[0] == "advance":
+            held.append(len(call.args[1]))
+        try:
+            return call()
+        except Fatal:
+            raise ray.exceptions.RayError("lost") from None
+
+    def fragile_executor(prepared, began, placement, trials):
+        workers = RayExecutor(ray, pickle.dumps((prepared, began)), "1", gpu=False)
+        workers.start(1)
+        return nullcontext(workers)
+
+    ray.get = get
+    monkeypatch.setattr("flashgcg.evaluation.runner.run._executor", fragile_executor)
+    target = ModelTarget(*chat, max_new_tokens=4)
+    run_campaign(
+        campaign(doors(1, 2, 3), target=target, attacks=[{"kind": "direct"}], judge=FatalJudge()), tmp_path
+    )
+    assert columns(read_trials(tmp_path), "outcome") == [("failure",), ("error",), ("failure",)]
+    assert held[0] == 3
 
 
 def test_one_process_does_not_import_ray(tmp_path, monkeypatch):
