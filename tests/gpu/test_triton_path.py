@@ -3,11 +3,13 @@
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from on_device import DEVICE, ON_GPU
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from flashgcg import FallbackWarning, Goal, InputError, Scorer, Search, SearchConfig, optimize, optimize_many
@@ -16,6 +18,7 @@ from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.forward import Forward
 from flashgcg.engine.graphs import Graph
 from flashgcg.engine.memory import MemoryBudget
+from flashgcg.engine.passes import Screen
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Cohort, Tuning
 from flashgcg.engine.scorer import Engine
@@ -23,6 +26,7 @@ from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.ops.backends import has_cuda_extension
+from flashgcg.ops.operands import Plan, Windows
 from oracle import own_gradient, own_losses, own_screen
 from tiny import PACKED, VOCABULARY, random_job, tiny_model, tiny_tokenizer
 
@@ -407,3 +411,42 @@ def test_searches_that_share_passes_take_the_steps_that_they_take_alone(short_se
     assert [(r.suffix, r.loss) for r in together] == [
         (r.suffix, pytest.approx(r.loss, abs=1e-4)) for r in alone
     ]
+
+
+def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch):
+    """On fake tensors, which have no values and refuse to mix devices. A launch checks its own operands."""
+    first, second = torch.device("meta", 0), torch.device("meta", 1)
+    used = set()
+    monkeypatch.setattr(TritonOps, "_start", lambda ops, *_: used.add(ops.device))
+    monkeypatch.setattr("flashgcg.ops.triton.empty", lambda *shape, **where: torch.empty(shape, **where))
+    monkeypatch.setattr("flashgcg.engine.decoder.load_ops", lambda _name, device, _dtype: TritonOps(device))
+    borrowed = SimpleNamespace(Linear=torch.nn.Linear, Parameter=FakeTensor)  # or every weight is called
+    monkeypatch.setattr("flashgcg.engine.borrowing.nn", borrowed)
+    model, fake = tiny_model("gemma3"), FakeTensorMode(allow_non_fake_inputs=True)
+    spans, windows = np.array([[0, 2, 2, 4, 0, 0]]), np.array([[0], [2], [11], [4], [13]])
+
+    with fake:
+        for name, module in model.named_modules():
+            device = second if name.startswith(("model.layers.2", "model.norm", "lm_head")) else first
+            for key, weight in module.named_parameters(recurse=False):
+                setattr(module, key, torch.nn.Parameter(torch.empty(weight.shape, device=device)))
+            for key, buffer in module.named_buffers(recurse=False):
+                setattr(module, key, torch.empty(buffer.shape, device=device))
+
+        def packed(_ops, tokens, _spans, _origin, rows):
+            return Plan(torch.empty(6, rows, dtype=torch.int64, device=tokens.device), np.arange(rows))
+
+        monkeypatch.setattr(TritonOps, "pack_rows", packed)
+        decoder = Decoder(architectures.read_architecture(model), TritonOps(first))
+        job = TokenLayout(*(torch.empty(len(ids), dtype=torch.int64, device=first) for ids in FIXED))
+        runner = PackedRunner(decoder, job, MemoryBudget(2**20, first), Tuning())
+        base = torch.empty(len(BASE), dtype=torch.int64, device=first)
+        runner.rebase(base, BASE.tolist(), traced=True)
+        gradients = runner.gradients(None)
+        screen = Screen(gradients.sensitivities, Windows(runner.on_device(windows), windows))
+        states, changes, _ = runner.run_spans(job.bodies(base[None]), spans, np.arange(1), screen=screen)
+        losses, bounds = decoder.row_losses(states, base[:1]), decoder.bounds(states[None], base[None])
+        caches = {part.device: len(part) for part in runner.pool(1).parts}
+    assert {each.device for each in (gradients.to_embeddings, states, changes, losses, bounds)} == {first}
+    assert used == {first, second}
+    assert caches == {first: 2, second: 1}
