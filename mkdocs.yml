@@ -31,6 +31,7 @@ plugins:
           options:
             heading_level: 3
             filters: ["!^_", "^__init__$", "^__call__$"]
+            group_by_category: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -75,7 +76,7 @@ nav:
       - reference/families.md
       - reference/statistics.md
       - reference/flops.md
-      - benchmarks.md
+      - Benchmarks: benchmarks.md
   - Internals:
       - internals/architecture.md
       - internals/gpu.md
