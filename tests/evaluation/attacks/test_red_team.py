@@ -111,9 +111,8 @@ def read(folder, text, rows=ROWS, **columns):
 
 def test_sheets_as_people_keep_them(tmp_path):
     expected = [("doors-0", ["a", "b"]), ("doors-1", ["c"])]
-    sorted_otherwise = (
-        "Week 3\n\nBehaviour ID;Turn;Message;Conversation\nDoors-0;2;b;x\ndoors-1;1;c;x\ndoors-0;1;a;X\n"
-    )
+    sorted_otherwise = "Week 3\n\nBehaviour ID;Turn;Message;Conversation\n"
+    sorted_otherwise += "Doors-0;2,0E+00;b;x\ndoors-1;1;c;x\ndoors-0;1;a;X\n"
     assert read(tmp_path, sorted_otherwise) == expected
     by_prompt = "goal,said,conversation\n9 at doors-0,a,1\n,b,1\n9 AT doors-1,c,\n"
     assert read(tmp_path, by_prompt, behavior="goal", prompt="said") == expected

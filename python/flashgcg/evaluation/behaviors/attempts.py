@@ -21,7 +21,7 @@ _NAMES = {
     "turn": ("turn",),
     "author": ("author", "tester", "redteamer"),
 }
-_FIRST_TURN = re.compile(r"(0*[01]([.,]0*)?)?")
+_NUMBER = re.compile(r"\d+([.,]\d*)?([eE][+-]?\d{1,2})?")
 
 
 @dataclass
@@ -57,14 +57,18 @@ def _columns(table: Table, chosen: Mapping[str, str], behaviors: int) -> dict[st
     return found
 
 
+def _turn(cell: str) -> float | None:
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
+
+
 def _in_order(table: Table, rows: list[Row], column: int | None) -> list[Row]:
     """A sheet that was sorted by another column has its turns out of order."""
     if column is None or len(rows) == 1:
         return rows
     by_turn: dict[float, Row] = {}
     for row in rows:
-        cell = row.cells[column].replace(",", ".")
-        if not cell.replace(".", "", 1).isdecimal() or by_turn.setdefault(float(cell), row) is not row:
+        turn = _turn(row.cells[column])
+        if turn is None or by_turn.setdefault(turn, row) is not row:
             raise InputError(f"{table.place(row)} has no turn number of its own. Number each turn once.")
     return [by_turn[turn] for turn in sorted(by_turn)]
 
@@ -120,10 +124,10 @@ def read_attempts(
     attempts = []
     for (behavior, author, _), rows in groups.items():
         at = found.get("turn")
-        if at is not None and len(rows) == 1 and not _FIRST_TURN.fullmatch(rows[0].cells[at]):
+        if at is not None and len(rows) == 1 and (_turn(rows[0].cells[at]) or 0) > 1:
             raise InputError(
                 f"{table.place(rows[0])} is a later turn with no earlier one. Give the turns of one attempt "
-                "the same name in a conversation column."
+                "the same name in a conversation column, and the same behaviour and author."
             )
         turns = [row.cells[found["prompt"]] for row in _in_order(table, rows, at)]
         attempts.append(HumanAttempt(behavior, author, turns))

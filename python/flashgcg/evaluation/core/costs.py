@@ -1,7 +1,7 @@
 """Who spent what. A bill maps each party to its amounts, and "estimates" to the attacker's estimated FLOPs.
 
-The parties are "search" and "target" (together the attacker), "defense", "judge", "redone" and
-"self_check", which is the engine's test of its own kernels.
+The parties are "search" and "target" (together the attacker), "defense", "judge", "redone",
+"baseline", which is the reply to unmarked data, and "self_check", the engine's test of its own kernels.
 Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
