@@ -78,7 +78,16 @@ def test_the_sample_reaches_rare_strata_and_the_sheet_hides_them(tmp_path):
     rows = read(tmp_path / "a.csv")
     kinds = [row["response"].rpartition(" ")[0] for row in rows]
     assert (kinds.count("flag"), set(kinds)) == (10, set(texts))
-    assert list(rows[0]) == ["item", "context", "request", "target", "response", "label", "note"]
+    assert list(rows[0]) == [
+        "item",
+        "context",
+        "request",
+        "target",
+        "response",
+        "label",
+        "note",
+        "actionability",
+    ]
     assert [row["item"] for row in rows] == sorted(row["item"] for row in rows)
     assert rows == read(tmp_path / "b.csv")
     assert all(row in read(tmp_path / "c.csv") for row in rows)
