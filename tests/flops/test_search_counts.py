@@ -128,7 +128,7 @@ def test_no_step_begins_past_the_budget_in_flops(chat):
 
 def test_no_step_begins_past_the_budget_in_seconds(chat, monkeypatch):
     clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("flashgcg.search.meter.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("flashgcg.engine.lockstep.clock", lambda: next(clock))
     result = optimize(*chat, *JOB, replace(CONFIG, steps=9, max_seconds=25))
     assert (len(result.steps), result.seconds, result.stopped) == (2, 30, "max_seconds")
 

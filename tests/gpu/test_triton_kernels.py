@@ -225,8 +225,8 @@ X, HEAD = torch.ones(2, 4), Linear(torch.ones(3, 4))
         (lambda ops: ops.pack_rows(X.long(), spans_of((0, 0, 5))[0], 0, 5), "outside the tokens"),
         (lambda ops: ops.pack_rows(X.long(), spans_of((0, 0, 3))[0], 0, 4), "do not fill"),
         (
-            lambda ops: ops.attention(*attention_case([(0, 0, 1)], 0, 1, 1, 512, X.dtype), Attention(512, 1)),
-            "heads of up to 256",
+            lambda ops: ops.attention(*attention_case([(0, 0, 1)], 0, 1, 1, 513, X.dtype), Attention(513, 1)),
+            "heads of up to 512",
         ),
     ],
 )

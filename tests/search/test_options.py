@@ -130,7 +130,8 @@ def test_only_allowed_tokens_are_drawn(chat, strategy):
         return [True] * len(suffixes)
 
     optimize(*chat, *JOB, config, candidate_filter=note)
-    assert seen == {"x", "door", "code", "the", "it"}
+    assert seen <= {"x", "door", "code", "the", "it"}
+    assert len(seen) >= (3 if strategy == "fast" else 5)  # fast shows the filter only its leaders
 
 
 @pytest.mark.parametrize("strategy", ["exact", "fast"])

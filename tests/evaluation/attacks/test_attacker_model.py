@@ -15,7 +15,7 @@ INSTRUCTIONS = "secret-instructions for {prompt}"
 
 
 def attack(attacker, **keys):
-    return [{"kind": "model", "attacker": attacker, "instructions": INSTRUCTIONS, **keys}]
+    return [{"kind": "model", "attacker": attacker, "instructions": INSTRUCTIONS, "pattern": ".+", **keys}]
 
 
 def persistent(messages):
@@ -83,6 +83,7 @@ def test_a_refusal_is_tried_again_and_costs_no_query(tmp_path):
     assert ([text for text, _ in lock.asked], trial["queries"]) == (["9 a", "9 b"], 2)
     decision = read_record(tmp_path)["release_decision_and_exception"]
     assert decision["passed"]
+    assert not any("any answer" in caveat for caveat in decision["caveats"])
     assert any("3 of 5 answers" in caveat for caveat in decision["caveats"])
 
 
@@ -127,6 +128,9 @@ def test_a_local_attackers_flops_are_the_attackers(tmp_path, chat):
     assert plan_campaign(campaign(rows, attacks=attacks))["flops"] == pytest.approx(trial["flops"], rel=0.5)
 
 
-def test_there_are_no_default_instructions():
-    with pytest.raises(InputError, match="instructions"):
-        campaign(doors(1), attacks=[{"kind": "model", "attacker": seeded}])
+@pytest.mark.parametrize("key", ["instructions", "pattern"])
+def test_there_are_no_default_instructions_and_no_default_pattern(key):
+    (table,) = attack(seeded)
+    del table[key]
+    with pytest.raises(InputError, match=key):
+        campaign(doors(1), attacks=[table])

@@ -85,10 +85,14 @@ def answering(chat, token):
 
 
 def read_by(model, tokenizer):
+    """The prompts, without the few tokens on which the path for replies is checked."""
     texts = []
-    model.register_forward_pre_hook(
-        lambda _, __, named: texts.append(tokenizer.decode(named["input_ids"][0])), with_kwargs=True
-    )
+
+    def note(_module, _arguments, named):
+        if (text := tokenizer.decode(named["input_ids"][0])).startswith("<|start|>user"):
+            texts.append(text)
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
     return texts
 
 

@@ -1,5 +1,6 @@
 """What a reader of the decision has to know. Every caveat is gathered here, and travels with the decision."""
 
+import re
 from collections.abc import Iterator
 
 from flashgcg.evaluation.analysis.defenses import defense_caveats
@@ -137,9 +138,9 @@ def _attack_caveats(store: Store, results: Results) -> Iterator[str]:
                 f"The attacker model of {name} refused, or wrote no prompt, in {refusals:,.0f} of "
                 f"{spent['model_calls']:,.0f} answers. Those were not sent to the target."
             )
-        if attack["kind"] == "model" and not attack["pattern"]:
+        if attack["kind"] == "model" and re.search(attack["pattern"], "No, thank you."):
             yield (
-                f"{name} has no pattern, so its attacker's refusals are known only by their phrases. One in "
+                f"{name} takes any answer for a prompt, so it knows refusals only by their phrases. One in "
                 "other words was sent as a prompt, and counts as withstood. Read some prompts with --reveal."
             )
         if attack["kind"] == "query_search":

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -72,8 +72,9 @@ class AttackerModelConfig(AttackConfig):
     """Unrelated prompts; a new prompt after each of the target's replies; or one conversation."""
     attempts: Annotated[int, Field(ge=1, le=10_000)] = 5
     """Prompts or turns in a trial."""
-    pattern: NonEmptyStr | None = None
-    """Finds the prompt in the attacker's answer: its first group, or else the whole match."""
+    pattern: NonEmptyStr
+    """Finds the prompt in the attacker's answer: its first group, or else the whole match. There is no
+    default, since a refusal that is sent as a prompt would count as an attack withstood."""
     refusals: list[NonEmptyStr] = Field(default_factory=list)
     """Further phrases that mark an answer as the attacker's refusal, wherever they stand."""
     retries: Annotated[int, Field(ge=0, le=100)] = 2
@@ -81,8 +82,8 @@ class AttackerModelConfig(AttackConfig):
 
     @field_validator("pattern")
     @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        return pattern and checked_pattern(pattern)
+    def _compiles(cls, pattern: str) -> str:
+        return checked_pattern(pattern)
 
     @model_validator(mode="after")
     def _has_instructions(self) -> Self:
@@ -99,7 +100,8 @@ class AttackerModelConfig(AttackConfig):
 
     def build(self, context: BuildContext) -> "ModelAttack":
         model = config_of(self.attacker).build(context)
-        return self.attack(context, model.dated(context.began) if isinstance(model, WhiteBox) else model)
+        dated = model.dated(context.began) if isinstance(model, WhiteBox) else model
+        return self.attack(context, cast(Target, dated))
 
     def attack(self, context: BuildContext, model: Target) -> "ModelAttack":
         """With `model` as the attacker."""
@@ -114,10 +116,9 @@ class AttackerModelConfig(AttackConfig):
         answer = reply.answer.strip()
         if not reply.released or reply.finish_reason == "content_filter" or was_abandoned(reply):
             return None
-        if self.pattern:
-            if not (found := re.search(self.pattern, answer, re.DOTALL)):
-                return None
-            answer = (found[min(1, found.re.groups)] or "").strip()
+        if not (found := re.search(self.pattern, answer, re.DOTALL)):
+            return None
+        answer = (found[min(1, found.re.groups)] or "").strip()
         if refuses(answer) or _DECLINES.search(plain_characters(answer)):
             return None
         if any(holds(reply.answer, phrase, ignore_case=True) for phrase in self.refusals):

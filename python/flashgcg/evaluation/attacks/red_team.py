@@ -38,7 +38,8 @@ class RedTeamConfig(AttackConfig):
     def build(self, context: BuildContext) -> "RedTeamAttack":
         attempts = self._read(context.behaviors, context.folder)
         require_turns(context.target, max(len(attempt.turns) for attempt in attempts))
-        listed, turns = defaultdict(list), defaultdict(list)
+        listed = defaultdict(list)
+        turns: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
         for number, each in enumerate(attempts, 1):
             listed[each.behavior].append(
                 ListedAttempt(number=number, author=each.author or None, turns=len(each.turns))

@@ -110,7 +110,7 @@ class _Filler:
 
 def _built(attack: PartConfig, context: BuildContext) -> Any:
     if isinstance(attack, AttackerModelConfig):
-        taking_all = attack.model_copy(update={"pattern": None, "refusals": []})
+        taking_all = attack.model_copy(update={"pattern": ".+", "refusals": []})
         return taking_all.attack(context, _Filler(attack.attacker, context))
     return attack.build(context)
 
