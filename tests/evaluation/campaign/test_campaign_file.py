@@ -24,7 +24,7 @@ from scripted import write_campaign
         ('"gcg"', '"direct"', "line 11: attacks[1].steps is not a known key"),
         ("width = 8", "width = 0", "line 12: attacks[1].width is 0"),
         ("width = 8", "banned_tokens = 3", "line 12: attacks[1].banned_tokens is 3"),
-        ("= 3", '= "3"', "line 4: target.max_new_tokens is '3'"),
+        ("= 6", '= "6"', "line 4: target.max_new_tokens is '6'"),
         ("[[attacks]]", "[attacks]", "double brackets"),
         ('[judge]\nkind = "contains"', "", "judge is missing"),
         ('"contains"', '"regex"\npattern = "("', "line 17: In judge.pattern: This is no regular expression"),
