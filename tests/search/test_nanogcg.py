@@ -28,7 +28,7 @@ def test_the_fields_have_nanogcg_s_order_and_defaults():
     config = nanogcg.GCGConfig()
     values = [getattr(config, field.name) for field in fields(config)]
     assert values[:9] == [250, " ".join("x" * 20), 512, None, 256, 1, 0, False, 1.0]
-    assert values[9:] == [False, True, False, True, False, None, "INFO", None]
+    assert values[9:] == [False, True, False, True, False, None, "INFO", None, "exact"]  # the last is our own
     config.num_steps = 1
 
 

@@ -19,7 +19,7 @@ _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it 
 _FINALISTS = 4  # candidates that get the whole head
 _FAST_CANDIDATES = 48
 _FAST_FULL_SCORES = 3
-_FAST_MERGES = 3  # that a step with a screen scores
+_FAST_MERGES = 3  # that a step with a screen scores; a short suffix has fewer helpful changes
 # Below this a model is a toy with near-flat logits, which no bound on the head can rank.
 _MIN_TRAINED_WEIGHTS = 5_000_000
 _LAST_LAYER_SAVED = 0.9  # all but the keys and values
@@ -115,7 +115,9 @@ class Forecast:
             return self._candidate(shape, changed + shape.tail - 1, shape.target) + self._head(shape.target)
 
         leaders = min(drawn, fast.LEADERS) * in_full((shape.suffix + 1) / 2)
-        return screens + leaders + min(drawn - 1, _FAST_MERGES) * in_full(0.8 * shape.suffix)
+        return (
+            screens + leaders + min(drawn - 1, _FAST_MERGES, shape.suffix / 6) * in_full(0.8 * shape.suffix)
+        )
 
     def _candidate(self, shape: StepShape, unscored: float, scored: float) -> float:
         """On the packed decoder. In the last layer, a row that predicts no target token is cut short."""

@@ -225,8 +225,7 @@ def test_a_run_that_the_first_release_began_starts_its_later_searches_without_a_
     plan = Campaign(target=target, behaviors=rows, attacks=[GCG], judge={"kind": "prefix"})
 
     def stop(progress):
-        if progress.finished:
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt  # before any search has begun
 
     with pytest.raises(KeyboardInterrupt):
         run_campaign(plan, tmp_path / "run", on_progress=stop)
