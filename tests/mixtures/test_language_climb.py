@@ -30,7 +30,7 @@ def climbed(weights, fooled_at, **settings):
     strategy = _Climbing(torch.tensor(weights), chosen, 0, list, lambda ids: fooled_at[ids[0]], Script)
     ids, memory = [0], {}
     for number in range(1, len(fooled_at)):
-        ids, _, memory = strategy.move(None, ids, number, json.loads(json.dumps(memory)))
+        ids, _, memory, _ = strategy.move(None, ids, number, json.loads(json.dumps(memory)))
     return asked, (memory["top"][0], memory["fooled"])
 
 

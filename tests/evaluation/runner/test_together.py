@@ -163,7 +163,10 @@ def test_a_smoothers_copies_keep_within_the_limit(tmp_path):
     assert crowd.most == 2
 
 
-def test_ctrl_c_does_not_wait_for_the_server_and_the_run_resumes_with_another_limit(tmp_path):
+def test_ctrl_c_does_not_wait_for_the_server_and_the_run_resumes_with_another_limit(tmp_path, request):
+    # A shell's background job ignores SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with serving() as server:
 
         def hanging(request):
