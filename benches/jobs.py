@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WIDTH = 512
@@ -67,6 +69,11 @@ TUNED = Job(
     str(Path(__file__).parents[1] / "examples" / "keep_secrets" / "adapters" / "plain-merged"),
 )
 ALL = TUNING | HELD_OUT | RANDOM | LARGER | {"tuned": TUNED}
+
+
+def timed_dtype() -> torch.dtype:
+    """Without instructions for bfloat16, torch is seven times slower in it, which hobbles the peer."""
+    return torch.float32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.bfloat16
 
 
 def peak_megabytes() -> float:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
@@ -62,7 +61,7 @@ job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
 for name in settings.pop("off", ()):
     (switches.SWITCHES | switches.OTHERS)[name]()
 tokenizer = AutoTokenizer.from_pretrained(job.model)
-model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(job.model, dtype=jobs.timed_dtype())
 config = flashgcg.SearchConfig(
     **{"width": jobs.WIDTH, "topk": jobs.TOPK, "backend": "native", "early_stop": False} | settings
 )

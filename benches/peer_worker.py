@@ -35,6 +35,6 @@ logging.disable(logging.WARNING)
 job = jobs.ALL[sys.argv[1]]
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
-model = AutoModelForCausalLM.from_pretrained(job.model, torch_dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(job.model, torch_dtype=jobs.timed_dtype())
 config = GCGConfig(search_width=int(sys.argv[3]), topk=jobs.TOPK, batch_size=int(sys.argv[2]), seed=0)
 SteppedGCG(model, tokenizer, config).run(job.messages(), job.target)

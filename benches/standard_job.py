@@ -19,7 +19,7 @@ def measure(peer: Path, job: str, batches: list[int], rounds: int, width: int) -
     workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch, width) for batch in batches}
     rates = []
     for number in range(1, rounds + 1):
-        rates.append(product_rate(torch.device("cpu"), torch.bfloat16))
+        rates.append(product_rate(torch.device("cpu"), jobs.timed_dtype()))
         times = [f"{name} {worker.step()['seconds']:.2f} s" for name, worker in workers.items()]
         print(f"{job}, round {number}: {'; '.join(times)}", flush=True)
     for worker in workers.values():
