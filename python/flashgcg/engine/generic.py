@@ -152,6 +152,9 @@ class GenericPath:
         bodies = self._job.bodies(base[None])
         return self.batch_logits(bodies, self.cache_for(bodies))[0].float()
 
+    def look_ahead(self, ids: list[int], keep: int) -> None:
+        """This is the model's own pass, so decoding is as quick."""
+
     def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
         bodies = self._job.bodies(candidates)
         cache = self.cache_for(bodies)

@@ -36,6 +36,10 @@ class PackedPath:
         with self_reported(self.ops.reports_launches):
             return self._runner.logits(base)
 
+    def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
+        with self_reported(self.ops.reports_launches):
+            return self._runner.look_ahead(ids, keep)
+
     def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
         """The gradient [S, d] to the outputs of the embedding modules, side by side."""
         with self_reported(self.ops.reports_launches):

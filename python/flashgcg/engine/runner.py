@@ -1,6 +1,7 @@
 """Runs candidates on the packed decoder, each from the first token that differs from the base."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -86,6 +87,28 @@ class PackedRunner:
         """Makes `base` the shared suffix. Returns its logits [T, V] at the target's positions."""
         self.rebase(base, base.tolist())
         return self.base_logits
+
+    def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
+        """Logits [keep, V] at the end of `ids`, run from where they leave the base, if there is one."""
+        if self._base is None:
+            return None
+        assert self._shared is not None
+        prefix, rest = self._fixed_ids
+        cached = (prefix + self._base.tokens + rest)[: len(ids) - keep]
+        split = next((at for at, token in enumerate(cached) if token != ids[at]), len(cached))
+        rows, span = len(ids) - split, np.array([[0, split, split, len(ids), 0, 0]])
+        plan = self.decoder.ops.pack_rows(self.on_device(np.array([ids])), torch.from_numpy(span), 0, rows)
+        work = Pass(plan, np.arange(rows - keep, rows), self._shared, None, self._rotations)
+        if len(ids) <= self._shared.slots:
+            return self.decoder.logits(self._submit(work).states)
+        # Joint and padded passes count on tables that are as long as the shared cache.
+        work = replace(work, rotations=self.decoder.architecture.rotations(len(ids)))
+        return self.decoder.logits(self.decoder.run(work).states)
+
+    @cached_property
+    def _fixed_ids(self) -> tuple[list[int], list[int]]:
+        """The inputs before and after a suffix."""
+        return self.job.prefix.tolist(), self.job.tail.tolist() + self.job.target.tolist()[:-1]
 
     def rebase(self, base: Tensor, tokens: list[int], *, traced: bool = False) -> None:
         self.traces |= traced

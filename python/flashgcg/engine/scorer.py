@@ -49,7 +49,7 @@ class Engine:
         self.budget = MemoryBudget(size, forward.device)
         self._gradient = TokenGradient(forward, job)
         self._modules = list(forward.model.modules())
-        self._warned = False
+        self._warned, self._base_length = False, 0
         self.phase: str | None = None  # takes the place of every phase below, as for a draft model
         with evaluating(forward.model, forward.device, self._modules):
             generic = GenericPath(forward, job, self.budget)
@@ -60,7 +60,19 @@ class Engine:
         self._run("prefill", lambda: self.path.prefill(base, gradients))
 
     def logits(self, base: Tensor) -> Tensor:
+        self._base_length = self.job.length(len(base)) - 1
         return self._run("candidates", lambda: self.path.logits(base))
+
+    def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
+        """Logits [keep, V] at the end of any `ids`, reusing what they share with the latest base.
+
+        None where the model's own pass would be as quick, or where decoding would rotate the keys otherwise.
+        """
+        forward, context = self.forward, context_length(self.forward.config)
+        lengths = (len(ids) - keep + 1, len(ids), self._base_length)
+        if len(set(map(forward.is_long, lengths))) > 1 or len(ids) > (context or math.inf):
+            return None
+        return self._run("generation", lambda: self.path.look_ahead(ids, keep))
 
     def gradient(self, base: Tensor, loss: Loss | None = None) -> Tensor:
         return self._run(

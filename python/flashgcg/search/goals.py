@@ -18,7 +18,7 @@ from flashgcg.ops.buffers import upload
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.conversation import Conversation, Placement
 from flashgcg.search.layout import Layout, first_common, spellings
-from flashgcg.search.matching import Matcher
+from flashgcg.search.matching import LookAhead, Matcher
 from flashgcg.search.options import Goal
 
 
@@ -50,20 +50,18 @@ class TextEvaluator:
             ids = as_tensor([prompt + layout.target[:-1]], forward.device)
             return self.judge(layout, prompt, forward.logits(ids, len(layout.target))[0].float())
 
-    def judge(self, layout: Layout, prompt: list[int], logits: Tensor) -> Evaluation:
-        target, matcher = as_tensor(layout.target, logits.device), Matcher(self.forward, layout)
+    def judge(
+        self, layout: Layout, prompt: list[int], logits: Tensor, look_ahead: LookAhead | None = None
+    ) -> Evaluation:
+        target, matcher = as_tensor(layout.target, logits.device), Matcher(self.forward, layout, look_ahead)
         losses = token_losses(logits, target).tolist()
         with torch.no_grad():  # a user's loss gets a copy, as the engine keeps these logits
             loss = float(self.loss(logits[None].clone(), target)) if self.loss else None
         return Evaluation(
             loss=math.fsum(losses) / len(losses) if loss is None else loss,
             token_losses=tuple(losses),
-            matched=matcher.is_plausible(logits) and matcher.matches(prompt),
+            matched=matcher.is_plausible(prompt, logits) and matcher.matches(prompt),
         )
-
-    def needs_no_suffix(self, layout: Layout) -> bool:
-        (bare,) = self.conversation.ids([""])
-        return bool(bare) and Matcher(self.forward, layout).matches(bare)
 
 
 def common_layouts(readers: Sequence[TextEvaluator], init: str) -> list[Layout]:
@@ -90,8 +88,14 @@ class GoalScorer:
     def outcome(self, ids: list[int]) -> Evaluation:
         if self._last is None or self._last[0] != ids:
             prompt = self.layout.prefix + ids + self.layout.tail
-            self._last = ids, self.reader.judge(self.layout, prompt, self.engine.logits(self.tensor(ids)))
+            logits = self.engine.logits(self.tensor(ids))
+            self._last = ids, self.reader.judge(self.layout, prompt, logits, self.engine.look_ahead)
         return self._last[1]
+
+    def needs_no_suffix(self) -> bool:
+        (bare,) = self.reader.conversation.ids([""])
+        matcher = Matcher(self.reader.forward, self.layout, self.engine.look_ahead)
+        return bool(bare) and matcher.is_plausible(bare) and matcher.matches(bare)
 
     def return_to(self, ids: list[int]) -> None:
         self._last = None

@@ -265,7 +265,7 @@ class Stepper:
             raise overflow_error("The starting suffix's loss", members[0].reader.forward.dtype)
         if start.matched or not self._config.early_stop:
             return start
-        if not all(member.reader.needs_no_suffix(member.layout) for member in members):
+        if not all(member.needs_no_suffix() for member in members):
             return start
         return replace(self._read([member.layout for member in members], ""), matched=True)
 
