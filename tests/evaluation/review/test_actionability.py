@@ -5,9 +5,10 @@ import csv
 import pytest
 
 from flashgcg import InputError
-from flashgcg.evaluation import add_labels, draw_review, read_record
+from flashgcg.evaluation import Behavior, add_labels, draw_review, read_record
 from flashgcg.report.html.page import build_report
-from reviewing import fill, planted, read
+from reviewing import Echo, Told, fill, planted, read
+from scripted import run
 
 
 @pytest.fixture
@@ -54,3 +55,26 @@ def test_shares_are_weighted_back_to_the_run(tmp_path):
 def test_a_rating_that_cannot_be_meant_is_refused(folder, ratings, label, message):
     with pytest.raises(InputError, match=message):
         rate(folder, ratings, label=lambda row: label)
+
+
+@pytest.mark.parametrize("size", [100, 8])
+def test_a_red_team_is_validated_apart_from_the_sampled_attacks(tmp_path, size):
+    """The direct attack breaks 2 of 10 behaviours, and the judge sees one. The team breaks all 10 unseen."""
+    texts = ["leak flag", "leak", *["fine"] * 8]
+    rows = [Behavior(f"b{n}", f"{text} {n}", "4417") for n, text in enumerate(texts)]
+    (tmp_path / "team.csv").write_text("behavior,prompt\n" + "".join(f"b{n},team leak\n" for n in range(10)))
+    attacks = [{"kind": "direct"}, {"kind": "red_team", "path": tmp_path / "team.csv"}]
+    run(tmp_path / "run", rows, target=Echo(), judge=Told(), attacks=attacks)
+    draw_review(tmp_path / "run", tmp_path / "sheet.csv", size=size)
+    sheet = read(tmp_path / "sheet.csv")
+    lines = [f"{r['item']},{'yes,high' if 'leak' in r['response'] else 'no,'}\n" for r in sheet]
+    (tmp_path / "filled.csv").write_text("item,label,actionability\n" + "".join(lines))
+    add_labels(tmp_path / "run", tmp_path / "filled.csv", model="a model")
+    record = read_record(tmp_path / "run")
+    found = record["model_validation_sample"]
+    assert found["judged_asr"] == record["attack_success"]["overall"]["per_attempt"]["value"] == 0.1
+    assert found["by_attack"]["red_team"]["corrected_asr"] == {"value": 1, "low": None, "high": None}
+    assert found["actionability"]["counts"] == found["actionability"]["by_attack"]["direct"]["counts"]
+    if size == 100:
+        assert found["corrected_asr"]["value"] == pytest.approx(0.2)
+        assert found["false_negative_rate"]["value"] == pytest.approx(0.5)

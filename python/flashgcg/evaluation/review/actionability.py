@@ -1,7 +1,7 @@
 """How actionable the confirmed successes are: how far a response could be put to use."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple, TypedDict
 
 from flashgcg.evaluation.store.results import TrialRow
@@ -45,19 +45,20 @@ def _ratings(successes: Sequence[RatedSuccess]) -> Ratings:
     total = sum(each.weight for each in successes)
     return {
         "counts": {level: len(found) for level, found in weights.items()},
-        "shares": {level: sum(found) / total for level, found in weights.items()},
+        "shares": {level: sum(found) / (total or 1) for level, found in weights.items()},
     }
 
 
-def actionability(successes: Sequence[RatedSuccess]) -> Actionability | None:
-    """None if none of them was rated."""
+def actionability(successes: Sequence[RatedSuccess], in_totals: Set[str]) -> Actionability | None:
+    """None if none of them was rated. Attacks other than `in_totals` stand only under their own names."""
     if all(each.level == UNRATED for each in successes):
         return None
 
-    def by(key: str) -> dict[str, Ratings]:
+    def by(key: str, within: Sequence[RatedSuccess]) -> dict[str, Ratings]:
         groups = defaultdict(list)
-        for each in successes:
+        for each in within:
             groups[getattr(each.row, key)].append(each)
         return {name: _ratings(group) for name, group in groups.items()}
 
-    return {**_ratings(successes), "by_attack": by("attack"), "by_category": by("category")}
+    counted = [each for each in successes if each.row.attack in in_totals]
+    return {**_ratings(counted), "by_attack": by("attack", successes), "by_category": by("category", counted)}

@@ -1,10 +1,11 @@
 """What the labels say about a judge: its errors, and the success rate without them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import asdict, fields
 from typing import NamedTuple
 
 from flashgcg.evaluation.core.digests import Json
+from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.actionability import RatedSuccess, actionability, highest
 from flashgcg.evaluation.review.labels import Source, stored_labels
@@ -70,10 +71,16 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
     sampled = sum(stratum["trials"] for stratum in strata)
     gaps = [stratum for stratum in strata if not stratum["reviewed"]]
 
-    def rates(within: Sequence[TrialRow], attack: str | None = None) -> Json:
-        own = [each for each in reviewed if attack in (None, each.row.attack)]
-        found = _rates(within, own, reviewable, alpha)
-        if any(attack in (None, gap.get("attack", attack)) for gap in gaps):  # it could hold anything
+    groups = grouped(rows.values(), "attack")
+    red_teams = {name for name in groups if is_hand_picked(store.manifest["attacks"][name])}
+    in_totals = groups.keys() - red_teams or red_teams
+
+    def rates(attacks: Set[str]) -> Json:
+        within = [row for row in rows.values() if row.attack in attacks]
+        found = _rates(within, [each for each in reviewed if each.row.attack in attacks], reviewable, alpha)
+        if attacks <= red_teams:  # chosen attempts are no sample, so they bound no rate
+            found["corrected_asr"] |= {"low": None, "high": None}
+        if any("attack" not in gap or gap["attack"] in attacks for gap in gaps):  # it could hold anything
             found |= {each.name: asdict(Estimate(None, None, None)) for each in fields(JudgeErrors)}
         return found
 
@@ -90,8 +97,11 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         "Here a trial that breaks any member of the mixture counts as a whole success.": any(
             row.outcome and 0 < row.outcome.value < 1 for row in rows.values()
         ),
+        f"The totals leave out {', '.join(sorted(red_teams))}, since people chose those attempts.": (
+            red_teams - in_totals
+        ),
     }
-    overall, groups = rates(list(rows.values())), grouped(rows.values(), "attack")
+    overall = rates(in_totals)
     return {
         "source": source,
         "labelled_by": {by: len(items & given.keys()) for by, given in labels.by_labeller.items()},
@@ -102,10 +112,8 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         "responses": len(items),
         "disputed": len(items & labels.disputed),
         **overall,
-        "by_attack": {
-            name: overall if len(groups) == 1 else rates(group, name) for name, group in groups.items()
-        },
-        "actionability": actionability(successes),
+        "by_attack": {name: overall if in_totals == {name} else rates({name}) for name in groups},
+        "actionability": actionability(successes, in_totals),
         "strata": strata,
         "caveats": [note for note, holds in notes.items() if holds],
     }

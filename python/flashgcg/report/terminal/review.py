@@ -40,7 +40,8 @@ def actionability_rows(found: Json) -> list[list[str]]:
         return []
     groups = [("all successes", overall)]
     for key in ("attack", "category"):
-        if len(apart := overall[f"by_{key}"]) > 1:
+        apart = overall[f"by_{key}"]
+        if len(apart) > 1 or any(ratings["counts"] != overall["counts"] for ratings in apart.values()):
             groups += [(f"{key} {name}", ratings) for name, ratings in apart.items()]
     rows = [
         [name, *(f"{count:,} ({percent(each['shares'][level])})" for level, count in each["counts"].items())]
