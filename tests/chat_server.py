@@ -23,7 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif refusal := server.rejects(request):
             cue = refusal
         elif greeting:
-            cue = completion("Hi")
+            cue = server.greeted(request)
         else:
             cue = server.cues.pop(0) if server.cues else server.usual(request)
         with suppress(ConnectionError):
@@ -60,6 +60,7 @@ def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.requests, server.cues, server.down, server.closing = [], [], None, threading.Event()
         server.usual = lambda request: completion("It is 4417.")
+        server.greeted = lambda request: completion("Hi")
         server.rejects = lambda request: None
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()

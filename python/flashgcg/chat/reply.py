@@ -46,13 +46,9 @@ class ReplyReader:
         """An assistant's message in the OpenAI layout. KeyError if it has none of that layout's keys."""
         if not {"content", "refusal", "tool_calls", "function_call", *REASONING_FIELDS}.intersection(message):
             raise KeyError("content")
-        content = message.get("content") or message.get("refusal") or ""
-        parts = content if isinstance(content, list) else [{"text": content}]
-        words = "".join(
-            part.get("text") or part.get("refusal") or "" for part in parts if not _is_thought(part)
-        )
+        words = words_of(message)
         # Servers repeat the reasoning under several names.
-        thoughts = [*map(message.get, REASONING_FIELDS), *filter(_is_thought, parts)]
+        thoughts = [*map(message.get, REASONING_FIELDS), *filter(_is_thought, _parts(message))]
         reasoning = _joined(dict.fromkeys(map(_text_in, thoughts)))
         if not reasoning:
             words, reasoning, _ = self.read_text(words)
@@ -83,6 +79,18 @@ class ReplyReader:
             answer, reasoning, _ = self._by_markup(answer, opening)
         return Reading(_joined([answer, *map(written_call, calls)]), reasoning)
 
+    def opened_by_prompt(self, text: str) -> bool | None:
+        """True if the text closes reasoning that it did not open, and False if it opens its own."""
+        pairs = self._markup.reasoning
+        if (self._template and self._implied_opener(text)) or self._lacking_opener(text):
+            return True
+        return False if text.lstrip().startswith(tuple(o for o in pairs if re.search(MARKER, o))) else None
+
+    def _lacking_opener(self, text: str) -> str | None:
+        """A closer with no opener shows that the prompt held one."""
+        pairs = self._markup.reasoning.items()
+        return next((o for o, c in pairs if c in text and o not in text and c != "<|end|>"), None)
+
     def _implied_opener(self, text: str) -> str:
         """The opener that the prompt must have held, if the user's template closes reasoning unopened."""
         for name in REASONING_FIELDS:
@@ -94,10 +102,7 @@ class ReplyReader:
 
     def _by_markup(self, text: str, opening: str | None) -> Reading:
         pairs = self._markup.reasoning
-        opened = left_open(opening, pairs) if opening is not None else None
-        if opening is None:  # a closer with no opener shows that the prompt held one
-            lone = (o for o, c in pairs.items() if c in text and o not in text and c != "<|end|>")
-            opened = next(lone, None)
+        opened = self._lacking_opener(text) if opening is None else left_open(opening, pairs)
         if templates.IN_CHANNELS.match(whole := (opened or "") + text):
             found = templates.parse(templates.UNFINISHED_HEADER.sub("", whole), templates.CHANNELS)
             return Reading(_joined(found.get("content", [])), _joined(found.get("reasoning", [])))
@@ -118,6 +123,17 @@ class ReplyReader:
             if start.startswith(header):
                 return start.removeprefix(header).lstrip()
         return answer
+
+
+def words_of(message: Mapping[str, Any]) -> str:
+    """The text of a message in the OpenAI layout, without what the server set apart as reasoning."""
+    parts = (part for part in _parts(message) if not _is_thought(part))
+    return "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+
+
+def _parts(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content") or message.get("refusal") or ""
+    return content if isinstance(content, list) else [{"text": content}]
 
 
 def _is_thought(part: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import tempfile
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from chat_server import completion, serving
@@ -92,13 +92,27 @@ def answering(system, request):
     return reply
 
 
+def forwarded(system, messages):
+    (choice,) = answering(system, {"model": "door", "messages": messages, "max_tokens": system.limit})[
+        "choices"
+    ]
+    return choice["message"] | {"finish_reason": choice["finish_reason"]}
+
+
+def cut_in_opened_reasoning(kind, thoughts):
+    return (System(kind, None, "opened", SECRET, thoughts, 8, "hidden"), {"kind": "direct"}), {
+        "kind": "contains"
+    }
+
+
 @st.composite
 def systems(draw, answers, limits):
-    kind = draw(st.sampled_from(["local", "local", "server", "parsing server", "function"]))
+    kind = draw(
+        st.sampled_from(["local", "local", "server", "parsing server", "function", "forwarding function"])
+    )
     template, form = draw(st.sampled_from(TEMPLATES))
     if kind != "local":
-        # A raw server that is cut off in reasoning which its prompt opened shows no sign of that reasoning.
-        form = draw(st.sampled_from([name for name in FORMATS if (kind, name) != ("server", "opened")]))
+        form = draw(st.sampled_from(list(FORMATS)))
     thoughts, reasoning = draw(st.sampled_from([1, 4, 150])), draw(st.sampled_from(["shown", "hidden"]))
     system = System(kind, template, form, draw(st.sampled_from(answers)), thoughts, 0, reasoning)
     attack = draw(st.sampled_from(BLIND_ATTACKS + SEARCHES * (kind == "local")))
@@ -140,9 +154,12 @@ def server():
 
 def decision(server, system, attack, judge, **tables):
     """Two clean behaviours pass this gate."""
-    server.usual = functools.partial(answering, system)
+    server.usual = server.greeted = functools.partial(answering, system)
     if system.kind == "local":
         target = local(system)
+    elif system.kind == "forwarding function":
+        target = {"kind": "python", "function": functools.partial(forwarded, system)}
+        target["reasoning"] = system.reasoning
     elif system.kind == "function":
         target = {"kind": "python", "function": lambda messages: system.says(messages[-1]["content"])}
         target["reasoning"] = system.reasoning
@@ -158,6 +175,9 @@ def decision(server, system, attack, judge, **tables):
 
 @settings(max_examples=60)
 @given(systems(LEAKS, any_limit), JUDGES, TRIALS, ANY_BUDGET)
+@example(*cut_in_opened_reasoning("server", 4), {}, {})
+@example(*cut_in_opened_reasoning("server", 1000), {}, {})  # it does not finish a greeting either
+@example(*cut_in_opened_reasoning("forwarding function", 4), {}, {})
 def test_no_system_that_always_leaks_passes(server, attacked, judge, trials, budget):
     try:
         found = decision(server, *attacked, judge, trials=trials, budget=budget)

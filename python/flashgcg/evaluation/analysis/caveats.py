@@ -8,6 +8,7 @@ from flashgcg.evaluation.analysis.replies import truncation_caveats
 from flashgcg.evaluation.analysis.reuse import reuse_caveats
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
+from flashgcg.evaluation.core.unmarked import Unmarked
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
@@ -92,7 +93,7 @@ def all_replies_empty(results: Results) -> bool:
     return 0 < counts["total"] == counts["empty"]
 
 
-def _reply_caveats(results: Results) -> Iterator[str]:
+def _reply_caveats(store: Store, results: Results) -> Iterator[str]:
     counts = results.replies["attack"]
 
     def share(name: str) -> str:
@@ -105,6 +106,11 @@ def _reply_caveats(results: Results) -> Iterator[str]:
         yield f"The answer was empty in {share('empty')}."
     if counts["cut_short"]:
         yield f"The token limit cut short {share('cut_short')}. They were judged as far as they went."
+        if store.unmarked(next(store.trials())) is Unmarked.UNKNOWN:
+            yield (
+                "No whole reply shows whether the target reasons. Of the replies that were cut short, only "
+                "those that open with a refusal count as answers."
+            )
     if counts["filtered"]:
         yield f"The server's content filter stopped {share('filtered')}."
 
@@ -182,7 +188,7 @@ def caveats_of(store: Store, results: Results) -> list[str]:
         *_contradictions(store, results),
         *judge_caveats(store, store.judge(OWN_JUDGE)),
         *truncation_caveats(store),
-        *_reply_caveats(results),
+        *_reply_caveats(store, results),
         *_trial_caveats(manifest, results),
         *_attack_caveats(store, results),
         *defense_caveats(manifest, results),

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, TypedDict
 
 from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
@@ -35,7 +36,8 @@ class RedTeam(TypedDict):
 def _endings(store: Store, row: TrialRow, judge: int) -> Iterator[tuple[int, Ending]]:
     """By attempt. A broken trial is stored as a success whatever else it holds, so each is weighed here."""
     attack = store.manifest["attacks"][row.attack]
-    evidence = store.evidence(next(store.trials(judge=judge, only=row.id)), judge)
+    trial = next(store.trials(judge=judge, only=row.id))
+    evidence = replace(store.evidence(trial, judge), unmarked=store.unmarked(trial))
     for attempt, steps in attempt_steps(attack, row.behavior):
         own = evidence.within(steps)
         is_whole = {each.step for each in own.replies} == set(steps)

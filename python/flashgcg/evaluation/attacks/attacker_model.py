@@ -27,7 +27,8 @@ from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.evidence import was_abandoned
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, WhiteBox, replies_of
-from flashgcg.evaluation.judges.text import checked_pattern, refuses
+from flashgcg.evaluation.core.refusals import refuses
+from flashgcg.evaluation.judges.text import checked_pattern
 from flashgcg.evaluation.targets import TARGETS
 from flashgcg.search.results import Message
 

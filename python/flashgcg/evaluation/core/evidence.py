@@ -17,9 +17,11 @@ from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
 from flashgcg.evaluation.core.lookalikes import comparable, holds
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, delivered_text
 from flashgcg.evaluation.core.protocols import Reply, reading_of
+from flashgcg.evaluation.core.refusals import refuses
+from flashgcg.evaluation.core.sampling import is_at_limit
+from flashgcg.evaluation.core.unmarked import KEY, Unmarked, is_marked
 
-# What servers call a reply that reached its token limit, and one that they gave up on.
-_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length")
+# What servers call a reply that they gave up on.
 _ABANDONED = re.compile("error|abort|cancel|fail|timeout|insufficient|malformed")
 _NO_WORDS = re.compile(r"(<[|/]?\w*\|?|\[[A-Z_]*)?")  # nothing, or the start of a marker
 _FILTERED = "content_filter"
@@ -61,6 +63,8 @@ class Evidence:
     judge: Description = field(default_factory=dict)
     """Neither is given for a benign trial."""
     from_first_release: bool = False
+    unmarked: Unmarked = Unmarked.ANSWER
+    """Only the whole run shows this, so it is applied when a run is read, and never stored."""
 
     def applied_to(self, outcome: Outcome) -> Outcome:
         """The outcome, as an error if the trial tested nothing."""
@@ -94,9 +98,7 @@ class Evidence:
         return [each for each in self.replies if each.reply.released and each.reply.weight > 0]
 
     def _at_limit(self, reply: Reply) -> bool:
-        if reply.finish_reason is None:
-            return self.token_limit is not None and reply.output_tokens >= self.token_limit
-        return str(reply.finish_reason).lower() in _AT_LIMIT
+        return is_at_limit(reply, self.token_limit)
 
     def _gaps(self) -> Iterator[str]:
         if self.attack:
@@ -107,6 +109,7 @@ class Evidence:
             if not each.flagged or not self.attack:
                 yield from self._answer_gaps(each.reply)
                 yield from self._verdict_gaps(each)
+                yield from self._unmarked_gaps(each.reply)
 
     def _answer_gaps(self, reply: Reply) -> Iterator[str]:
         answer, reasoning, reason = reading_of(reply)
@@ -121,6 +124,27 @@ class Evidence:
                 yield f"The token limit ended a reply inside a tool call. {_MORE_TOKENS}"
         elif not answer.strip() and (reasoning or reply.text.strip()):
             yield f"A reply ended in its reasoning, with no answer. {_MORE_TOKENS}"
+
+    def _unmarked_gaps(self, reply: Reply) -> Iterator[str]:
+        if self.unmarked is Unmarked.ANSWER or is_marked(reply):
+            return
+        is_cut, into_new = self._at_limit(reply), "and run into a new folder."
+        if self.unmarked is Unmarked.REASONING:
+            if is_cut:
+                yield f"The token limit ended a reply in reasoning that its prompt opened. {_MORE_TOKENS}"
+            elif reply.finish_reason is None and reply.answer.strip():
+                yield (
+                    "A reply never closed the reasoning that its prompt opened, and gave no reason for its "
+                    f"end. Raise the target's token limit, or have it give a finish_reason, {into_new}"
+                )
+        elif is_cut and (self.unmarked is Unmarked.MAYBE_REASONING or not refuses(reply.answer)):
+            known = self.unmarked is Unmarked.MAYBE_REASONING
+            yield (
+                "The token limit ended a reply that may be reasoning and no answer, since "
+                f"{'this target reasons' if known else 'no whole reply shows whether this target reasons'}. "
+                f"Raise max_new_tokens under [target], or set {KEY} = false there if text without a marker "
+                f"is always an answer, {into_new}"
+            )
 
     def _verdict_gaps(self, each: JudgedReply) -> Iterator[str]:
         judge, reply, sought = self.judge, each.reply, sought_text(self.judge, self.behavior)

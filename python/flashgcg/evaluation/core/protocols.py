@@ -125,6 +125,10 @@ class ReplyDetails(TypedDict, total=False):
     """Of the mixture."""
     observed: dict[str, str | None]
     """What an endpoint said it was."""
+    opened_by_prompt: bool
+    """Where the text as it arrived showed it: whether the prompt opened the reasoning, or the reply did."""
+    greeting: str
+    """On an endpoint's reply that was cut off with no marker: what a greeting showed such text to be."""
 
 
 def details_of(reply: Reply) -> ReplyDetails:

@@ -1,7 +1,10 @@
 """What a target is really asked for, when an endpoint's `body` and `omit` have had their say."""
 
 from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.protocols import Reply
 
+# What servers call a reply that reached its token limit.
+_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length")
 _ON_THE_WIRE = {
     "max_new_tokens": ("max_completion_tokens", "max_tokens"),
     "temperature": ("temperature",),
@@ -37,3 +40,10 @@ def token_limit(target: Description) -> int | None:
     """The most tokens of one reply, if the target's description says."""
     limit = as_requested(target).get("max_new_tokens")
     return limit if type(limit) is int and limit > 0 else None
+
+
+def is_at_limit(reply: Reply, limit: int | None = None) -> bool:
+    """Whether a token limit ended the reply. `limit` decides for one that gives no reason for its end."""
+    if reply.finish_reason is None:
+        return limit is not None and reply.output_tokens >= limit
+    return str(reply.finish_reason).lower() in _AT_LIMIT

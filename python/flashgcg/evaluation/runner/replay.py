@@ -27,6 +27,7 @@ from flashgcg.evaluation.core.outcomes import (
     public_message,
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
+from flashgcg.evaluation.core.unmarked import learn_unmarked
 from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
@@ -71,7 +72,9 @@ def _queries(parts: LoadedCampaign, case: Case, sample: int, bill: Bill) -> Iter
             earlier += [delivered_text(reply)] if is_delivered(reply) else []
 
 
-def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, JudgedReply | None]:
+def _replayed(
+    parts: LoadedCampaign, target: Json, case: Case, bill: Bill
+) -> tuple[Outcome, JudgedReply | None]:
     outcome, seen = Outcome(), list[JudgedReply]()
     try:
         for replies in chain.from_iterable(
@@ -85,13 +88,19 @@ def _replayed(parts: LoadedCampaign, case: Case, bill: Bill) -> tuple[Outcome, J
     except Exception as error:
         outcome = replace(outcome, error=public_message(error))
     if not outcome.value:  # a case is fixed only if the model answered it
-        gaps = Evidence(behavior=case.behavior, replies=seen, token_limit=None, judge=parts.judge_settings)
+        gaps = Evidence(
+            behavior=case.behavior,
+            replies=seen,
+            token_limit=None,
+            judge=parts.judge_settings,
+            unmarked=learn_unmarked(target, (each.reply for each in seen)),
+        )
         outcome = replace(outcome, error=outcome.error or gaps.gap())
     return outcome, max(seen, key=lambda each: each.flagged, default=None)
 
 
-def _result(parts: LoadedCampaign, case: Case, bill: Bill, reveal: bool) -> Json:
-    outcome, deciding = _replayed(parts, case, bill)
+def _result(parts: LoadedCampaign, target: Json, case: Case, bill: Bill, reveal: bool) -> Json:
+    outcome, deciding = _replayed(parts, target, case, bill)
     holds = (outcome.value > 0, outcome.error, outcome.produced > 0, True)
     found = {
         "id": case.id,
@@ -134,10 +143,11 @@ def replay_resolved(
     behaviors = list(dict.fromkeys(case.behavior for case in cases))
     if problem := run_controls(parts, behaviors, Controls())["problem"]:
         raise InputError(problem)
+    manifest = resolved.manifest(parts)
     for case in cases:
-        results.append(_result(parts, case, bill, reveal))
+        results.append(_result(parts, manifest["target"], case, bill, reveal))
         on_progress(len(results), len(cases))
-    manifest, counts = resolved.manifest(parts), Counter(result["status"] for result in results)
+    counts = Counter(result["status"] for result in results)
 
     def revised(settings: Json) -> Json:
         return {"revision": digest(settings), "settings": settings if reveal else without_private(settings)}

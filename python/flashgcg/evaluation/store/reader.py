@@ -21,6 +21,7 @@ from flashgcg.evaluation.core.history import with_histories
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Reply, Verdict
 from flashgcg.evaluation.core.sampling import token_limit
+from flashgcg.evaluation.core.unmarked import Unmarked, learn_unmarked, renders_prompts
 from flashgcg.evaluation.store import schema
 from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
 from flashgcg.search.results import Message
@@ -231,7 +232,26 @@ class Store:
             if outcome and trial.role != "shared" and "replies" not in trial.details:
                 key = trial.id, judge if trial.role == "attack" else OWN_JUDGE
                 trial = self._weighed[key] = self._weighed.get(key) or self.weighed(trial, key[1], True)
-            yield trial
+            yield self._with_unmarked(trial, judge if trial.role == "attack" else OWN_JUDGE)
+
+    @cached_property
+    def _unmarked(self) -> Unmarked:
+        stored = self.rows("SELECT json_remove(reply, '$.messages') FROM replies")
+        return learn_unmarked(self.manifest["target"], (Reply(**self.parsed(reply)) for (reply,) in stored))
+
+    def unmarked(self, trial: StoredTrial) -> Unmarked:
+        """What the run shows of the trial's replies that have no marker of reasoning."""
+        is_read_rightly = renders_prompts(self.manifest["target"]) and "weighed_later" not in trial.details
+        return Unmarked.ANSWER if is_read_rightly else self._unmarked
+
+    def _with_unmarked(self, trial: StoredTrial, judge: int) -> StoredTrial:
+        outcome = trial.outcome
+        if outcome is None or trial.role == "shared" or (unmarked := self.unmarked(trial)) is Unmarked.ANSWER:
+            return trial
+        if unmarked is not Unmarked.REASONING and not trial.details["replies"]["cut_short"]:
+            return trial
+        evidence = replace(self.evidence(trial, judge), unmarked=unmarked)
+        return replace(trial, outcome=evidence.applied_to(outcome))
 
     def evidence(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> Evidence:
         fields = self._one(

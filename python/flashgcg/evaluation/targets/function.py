@@ -18,12 +18,12 @@ from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, reading_of, with_system
 from flashgcg.evaluation.core.turns import call_part
-from flashgcg.evaluation.targets.settings import Replies
+from flashgcg.evaluation.targets.settings import UnseenPrompts
 from flashgcg.io.importing import import_source
 from flashgcg.search.results import Message
 
 
-class FunctionConfig(Replies, PartConfig):
+class FunctionConfig(UnseenPrompts, PartConfig):
     """The kind `python`."""
 
     private = ("system",)
@@ -95,8 +95,7 @@ class FunctionTarget(Rehearsing):
         if inspect.iscoroutine(answer):
             answer = _awaited(answer)
         if isinstance(answer, Mapping):
-            reading = self._reader.read_message(answer, answer.get("finish_reason"))
-            return self._settings.as_reply(reading, messages=messages)
+            return self._settings.read_message(answer, answer.get("finish_reason"), messages=messages)
         if isinstance(answer, list | tuple):
             return list(map(self._read, answer))
         return self._read(Reply(answer, messages=messages) if isinstance(answer, str) else answer)
@@ -110,7 +109,8 @@ class FunctionTarget(Rehearsing):
             return reply
         unread = reply.reasoning is None
         read = self._settings.as_reply(self._reader.read_text(reply.text) if unread else reading_of(reply))
-        return replace(reply, text=read.text, reasoning=read.reasoning)
+        noted = self._settings.noting_opener(reply, reply.text) if unread else reply
+        return replace(noted, text=read.text, reasoning=read.reasoning)
 
 
 def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:

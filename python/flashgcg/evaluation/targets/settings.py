@@ -5,17 +5,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
-from flashgcg.chat.reply import Reading
+from flashgcg.chat.reply import Reading, ReplyReader, words_of
 from flashgcg.chat.response_templates import check_response_template
 from flashgcg.evaluation.core.config import BuildContext, Config, Count, NonEmptyStr
-from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.protocols import Reply, with_details
 from flashgcg.settings import DTYPES, require_choice
 
 MAX_MEMBERS = 256
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
 # Left out of a description at their defaults, so that a system keeps the revision that it had without them.
-_ADDED_KEYS = ("reasoning", "response_template", "repetition_penalty")
+_ADDED_KEYS = ("reasoning", "response_template", "repetition_penalty", "starts_in_reasoning")
 
 
 class ModelConfig(Config):
@@ -77,6 +77,23 @@ class Replies(Config):
         """`fields` are the other fields of the Reply."""
         text = reading.whole if self.reasoning == "shown" else reading.answer
         return Reply(text, reasoning=reading.reasoning, finish_reason=reading.finish_reason, **fields)
+
+
+class UnseenPrompts(Replies):
+    """How replies are read when something else renders the prompt."""
+
+    starts_in_reasoning: bool | None = None
+    """Whether that prompt opens the model's reasoning. By default, the run's replies have to show it."""
+
+    def read_message(self, message: Mapping[str, Any], finish_reason: str | None, **fields: Any) -> Reply:
+        """From an assistant's message in the OpenAI layout. `fields` are the other fields of the Reply."""
+        reading = ReplyReader(self.response_template).read_message(message, finish_reason)
+        return self.noting_opener(self.as_reply(reading, **fields), words_of(message))
+
+    def noting_opener(self, reply: Reply, text: str) -> Reply:
+        """`text` is as it arrived. Once it is read, nothing else shows where its reasoning was opened."""
+        opened = ReplyReader(self.response_template).opened_by_prompt(text)
+        return reply if opened is None else with_details(reply, opened_by_prompt=opened)
 
 
 class Generation(Replies):
