@@ -59,8 +59,8 @@ class AttentionTask {
   // A later task's rows were written by any thread, and lie too far apart for the hardware to foresee.
   void fetch_rows(int64_t begin, int64_t end) const {
     for (int64_t row = begin; row < end; ++row) {
-      fetch(head_of(args_.queries, row * group_), group_ * size_);
-      fetch(head_of(args_.out, row * group_), group_ * size_);
+      fetch(head_of(args_.queries, row, 0), group_ * size_);
+      fetch(head_of(args_.out, row, 0), group_ * size_);
     }
     for (int64_t slot = plan(kFirstSlot, begin); slot <= plan(kSlot, end - 1); ++slot) {
       fetch(row_of<T>(args_.own_keys, slot) + key_head_ * size_, size_);
@@ -75,9 +75,9 @@ class AttentionTask {
     return args_.shape.window ? greater(0, at + 1 - args_.shape.window) : 0;
   }
 
-  // Queries are numbered row by row, and within a row by the heads that share this key head.
-  T* head_of(const Matrix& matrix, int64_t query) const {
-    return row_of<T>(matrix, query / group_) + (key_head_ * group_ + query % group_) * size_;
+  // `head` counts those that share this key head.
+  T* head_of(const Matrix& matrix, int64_t row, int64_t head) const {
+    return row_of<T>(matrix, row) + (key_head_ * group_ + head) * size_;
   }
 
   // Lays out the keys and values of positions [origin_, end) as operands.
@@ -102,14 +102,17 @@ class AttentionTask {
     }
   }
 
+  // Queries are numbered row by row, and within a row by head.
   void attend(int64_t first_query, int64_t count) {
     const int64_t lanes = round_up(count, kLanes);
     const T* heads[kQueryBlock];
+    T* outs[kQueryBlock];
     int32_t last_keys[kQueryBlock];
-    for (int64_t i = 0; i < lanes; ++i) {
-      const int64_t query = first_query + lesser(i, count - 1);
-      heads[i] = head_of(args_.queries, query);
-      last_keys[i] = int32_t(position(query / group_) - origin_);
+    for (int64_t i = 0, row = first_query / group_, head = first_query % group_; i < lanes; ++i) {
+      heads[i] = head_of(args_.queries, row, head);
+      outs[i] = head_of(args_.out, row, head);
+      last_keys[i] = int32_t(position(row) - origin_);
+      if (i + 1 < count && ++head == group_) ++row, head = 0;  // spare lanes repeat the last query
     }
     const int64_t begin = (first_visible(origin_ + last_keys[0]) - origin_) / kPerWord<T> * kPerWord<T>;
     const int64_t keys = last_keys[count - 1] + 1 - begin;
@@ -130,26 +133,30 @@ class AttentionTask {
                 count, width_);
     for (int64_t i = 0; i < count; ++i) {
       attended_ += origin_ + last_keys[i] + 1 - first_visible(origin_ + last_keys[i]);
-      T* out = head_of(args_.out, first_query + i);
       for (int64_t j = 0; j < size_; j += kLanes)
-        store(out + j, load(sums_ + i * width_ + j) * shares[i], size_ - j);
+        store(outs[i] + j, load(sums_ + i * width_ + j) * shares[i], size_ - j);
     }
   }
 
   // Turns one vector of queries' scores into words of softmax weights, in place. Returns their sums.
   Vec weigh(float* scores, int64_t keys, Ints last, Vec sinks) const {
     const AttentionShape shape = args_.shape;
-    const Ints before_window = args_.shape.window ? last - int32_t(args_.shape.window) : Ints{} - 1;
+    const Ints before_window = shape.window ? last - int32_t(shape.window) : Ints{} - 1;
     Vec peak = maximum(sinks, splat(-__FLT_MAX__));
-    for (int32_t key = 0; key < keys; ++key) {
+    // The lanes' positions rise, so all of them see the keys from `open` to `closed`, and none from `seen`
+    // on.
+    const int32_t open = before_window[kLanes - 1] + 1, closed = last[0], seen = last[kLanes - 1] + 1;
+    for (int32_t key = 0; key < seen; ++key) {
       Vec score = score_of(load(scores + key * kQueryBlock), shape);
-      score = select(key <= last, select(key > before_window, score, splat(-kInfinity)), splat(-kInfinity));
+      if (key < open || key > closed)
+        score = select((key <= last) & (key > before_window), score, splat(-kInfinity));
       store(scores + key * kQueryBlock, score);
       peak = maximum(score, peak);
     }
-    store(scores + keys * kQueryBlock, splat(-kInfinity));  // completes an odd key's pair
+    store(scores + seen * kQueryBlock, splat(-kInfinity));  // completes an odd key's pair
     Vec mass = shape.sinks ? exp(sinks - peak) : Vec{};
-    for (int64_t word = 0; word * kPerWord<T> < keys; ++word) {
+    int64_t word = 0;
+    for (; word * kPerWord<T> < seen; ++word) {
       Vec weights[kPerWord<T>];
       for (int64_t i = 0; i < kPerWord<T>; ++i) {
         weights[i] = exp<T>(load(scores + (word * kPerWord<T> + i) * kQueryBlock) - peak);
@@ -157,6 +164,7 @@ class AttentionTask {
       }
       store(scores + word * kQueryBlock, to_words<T>(weights));
     }
+    for (; word * kPerWord<T> < keys; ++word) store(scores + word * kQueryBlock, Vec{});
     return mass;
   }
 

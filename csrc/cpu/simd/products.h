@@ -43,6 +43,7 @@ struct alignas(64) Panel {
   float bias[kPanel];
   const T* upcoming[kPanel];  // the next panel's weight rows
   int64_t index, columns, fetched_rows, fetched_elements;
+  int64_t width;          // whole vectors, up to the last column that is not padding
   int64_t multiply_adds;  // of all this thread's tasks
   bool has_bias;
 
@@ -52,7 +53,7 @@ struct alignas(64) Panel {
   void pack(int64_t panel, int64_t depth, const ColumnOf& column_of) {
     const T* weights[kPanel];
     has_bias = false;
-    columns = 0;
+    columns = width = 0;
     for (int64_t i = 0; i < kPanel; ++i) {
       const Column now = column_of(panel, i), next = column_of(panel + 1, i);
       weights[i] = now.linear ? row_of<T>(now.linear->weight, now.index) : nullptr;
@@ -60,9 +61,10 @@ struct alignas(64) Panel {
       const bool biased = now.linear && now.linear->bias.data;
       bias[i] = biased ? load(row_of<T>(now.linear->bias, 0) + now.index, 1)[0] : 0.0f;
       has_bias |= biased;
-      columns += now.linear != nullptr;
+      if (now.linear) ++columns, width = round_up(i + 1, kLanes);
     }
-    pack_panel(words(), kPanel, weights, kPanel, depth);
+    pack_panel(words(), kPanel, weights, width, depth);
+    if (width < kPanel) memset(sums, 0, sizeof sums);  // `finish` reads the padding too
     index = panel;
     fetched_rows = fetched_elements = 0;
   }
@@ -108,13 +110,13 @@ int64_t for_each_panel(const Matrix& x, int64_t panels, int threads, const Colum
         for (int64_t row = top; is_last && row < top + height; ++row) expect(panel.index, first + row);
         multiply<T>({row_of<float>(a, first + top) + word, a.stride, 1, panel.words() + word * kPanel, kPanel,
                      panel.sums[top], kPanel, words, word > 0},
-                    height, kPanel);
+                    height, panel.width);
         panel.multiply_adds +=
             height * panel.columns * lesser(words * kPerWord<T>, x.cols - word * kPerWord<T>);
         if (!is_last) continue;
         for (int64_t row = top; row < top + height; ++row) {
           float* sums = panel.sums[row];
-          for (int64_t i = 0; panel.has_bias && i < kPanel; i += kLanes)
+          for (int64_t i = 0; panel.has_bias && i < panel.width; i += kLanes)
             store(sums + i, load(sums + i) + load(panel.bias + i));
           finish(panel.index, first + row, sums);
         }

@@ -106,6 +106,9 @@ FLASHGCG_INLINE Vec load(const T* from, int64_t count) {
   const __mmask16 mask = __mmask16((1 << greater(count, 0)) - 1);
   if constexpr (sizeof(T) == 4) return Vec(_mm512_maskz_loadu_ps(mask, from));
   return Vec(Bits(_mm512_maskz_cvtepu16_epi32(mask, _mm256_maskz_loadu_epi16(mask, from))) << 16);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof(T) == 4)
+    return Vec(_mm256_maskload_ps(from, __m256i(lane_numbers() < int32_t(greater(count, 0)))));
 #endif
   T padded[kLanes] = {};
   if (count > 0) memcpy(padded, from, count * sizeof(T));
@@ -121,7 +124,11 @@ FLASHGCG_INLINE void store(T* to, Vec x, int64_t count) {
 #endif
   T padded[kLanes];
   store(padded, x);
-  if (count > 0) memcpy(to, padded, count * sizeof(T));
+  // Pieces of fixed size are single moves. A call to memcpy, or AVX2's masked store, costs ten times as much.
+  const T* from = padded;
+  FLASHGCG_UNROLL
+  for (int64_t piece = kLanes / 2; piece > 0; piece /= 2)
+    if (count > 0 && count & piece) memcpy(to, from, piece * sizeof(T)), to += piece, from += piece;
 }
 
 template <class T>
