@@ -23,6 +23,7 @@ from flashgcg.engine.borrowing import device_of, is_hooked, projections, rms_nor
 from flashgcg.engine.families import Family, family_of
 from flashgcg.engine.layers import Layer, LayerReader
 from flashgcg.errors import BackendError
+from flashgcg.flops.counting import self_reported
 from flashgcg.ops.operands import Norm, Rotation
 
 Rotations = dict[Table, Rotation]
@@ -195,6 +196,7 @@ def unpacked_reason(model: Any) -> str | None:
     return None
 
 
+@self_reported()  # it takes a thousand views of weights, and multiplies nothing
 def read_architecture(model: Any) -> Architecture:
     if reason := unpacked_reason(model):
         raise BackendError(reason)

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import nn
 
+from flashgcg.engine.weights import modules_of
+
 _lock = threading.Lock()
 _overrides: dict[Hashable, tuple[int, Callable[[], None]]] = {}  # how many hold each, and what undoes it
 
@@ -64,7 +66,7 @@ def evaluating(model: nn.Module, device: torch.device, modules: Iterable[nn.Modu
     """`plain_arithmetic`, no dropout and no cuDNN attention. The model's `modules` save a walk over it."""
     with (
         plain_arithmetic(device),
-        _override(id(model), lambda: _stop_training(modules or model.modules())),
+        _override(id(model), lambda: _stop_training(modules or modules_of(model))),
         _override("cudnn", _avoid_cudnn_attention),
     ):
         yield

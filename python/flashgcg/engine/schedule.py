@@ -18,6 +18,8 @@ _FURTHER_LEADS = np.array([0.5, 1.0, 2.0])
 _RESUME_ROWS = 0.4
 # Stages save about a twentieth of the rows, and they and the pilot add about two passes.
 _PILOT_PAYS_FROM_PASSES = 40
+# A pass whose activations take no more than this stays in the last-level cache, however many rows it has.
+_CACHED_BYTES = 24 * 2**20
 
 
 class _Rates(NamedTuple):
@@ -62,7 +64,7 @@ class Tuning:
             _CPU_RATES if model.device.type == "cpu" else _GPU_RATES,
         )
         cost = tuning.pass_cost_rows + int(rates.launches / (rates.row + model.layer_flops * rates.flop))
-        rows = max(tuning.pass_rows, 16 * cost)
+        rows = max(tuning.pass_rows, 16 * cost, _CACHED_BYTES // model.pass_bytes)
         tuning = replace(tuning, padded_rows=2 * cost if model.device.type == "cuda" else 0)
         return replace(
             tuning, pass_rows=rows, pass_cost_rows=cost, min_pilot_rows=_PILOT_PAYS_FROM_PASSES * cost

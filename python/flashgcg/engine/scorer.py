@@ -20,7 +20,7 @@ from flashgcg.engine.schedule import Tuning
 from flashgcg.engine.screen import DEFAULT_WINDOW
 from flashgcg.engine.selection import select_path
 from flashgcg.engine.tokens import Loss, TokenLayout
-from flashgcg.engine.weights import WeightsStamp
+from flashgcg.engine.weights import WeightsStamp, modules_of
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.flops.counting import flop_phase
 from flashgcg.settings import BACKENDS, require_choice, require_integer, require_positive_or_none
@@ -48,7 +48,7 @@ class Engine:
         size = int(memory_mb * MEGABYTE) if memory_mb else default_budget(forward.model, forward.device)
         self.budget = MemoryBudget(size, forward.device)
         self._gradient = TokenGradient(forward, job)
-        self._modules = list(forward.model.modules())
+        self._modules = modules_of(forward.model)
         self._warned, self._base_length = False, 0
         self.phase: str | None = None  # takes the place of every phase below, as for a draft model
         with evaluating(forward.model, forward.device, self._modules):

@@ -12,19 +12,29 @@ _SAMPLES = 64  # values read from each parameter
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Those of `model.modules()`, which takes several times as long, since it also builds their names."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def structure(model: nn.Module) -> Hashable:
     """Which modules, hooks, adapters and tensors a model has, and where they lie. Not their values."""
     parts: list[Any] = []
-    for module in model.modules():
+    for module in modules_of(model):
         state = vars(module)
-        hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
-        parts += [id(module), id(state.get("forward"))]
-        parts += [id(hook) for hook in hooks if not is_recording_hook(hook)]
-        parts += [
-            (id(each), each.dtype, _address(each))
-            for each in state["_parameters"].values()
-            if each is not None
-        ]
+        parts += id(module), id(state.get("forward"))
+        for hooks in (state["_forward_hooks"], state["_forward_pre_hooks"]):
+            if hooks:
+                parts += [id(hook) for hook in hooks.values() if not is_recording_hook(hook)]
+        for each in state["_parameters"].values():
+            if each is not None:
+                parts += id(each), each.dtype, _address(each)
         if "_disable_adapters" in state:
             parts.append(repr([state.get(name) for name in _ADAPTER_STATE]))
     return tuple(parts)
@@ -48,12 +58,13 @@ class WeightsStamp:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        # accelerate swaps offloaded parameters in and out on every call, which changes no weight.
-        self._offloaded = any(parameter.is_meta for parameter in model.parameters())
+        parameters = list(model.parameters())
         self._structure, self._parameters = (
             structure(model),
-            [each for each in model.parameters() if not each.is_meta],
+            [each for each in parameters if not each.is_meta],
         )
+        # accelerate swaps offloaded parameters in and out on every call, which changes no weight.
+        self._offloaded = len(self._parameters) < len(parameters)
         self._views: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         with self_reported():
             for parameter in filter(_is_plain, self._parameters):
