@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from flashgcg.engine.memory import is_out_of_memory
+from flashgcg.engine.memory import available_bytes, is_out_of_memory
 from flashgcg.errors import BackendError, FallbackWarning, first_line
 from flashgcg.flops.counting import account, flop_phase, recorder, self_reported, tallying
 from flashgcg.flops.tally import Tally
@@ -94,10 +94,8 @@ class Graph:
         """`torch.cuda.graph` would also collect garbage and empty the cache, at 100 ms or more."""
         device, graph = self._device, torch.cuda.CUDAGraph()
         # The allocator frees nothing while it captures, not even the memory of graphs that are gone.
-        if (
-            torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            > torch.cuda.mem_get_info(device)[0]
-        ):
+        free, reusable = available_bytes(device)
+        if reusable > free:
             torch.cuda.empty_cache()
         with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
             torch.cuda.current_blas_handle()  # its workspace must not come from the graph's own memory

@@ -28,11 +28,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
+def available_bytes(gpu: torch.device) -> tuple[int, int]:
+    """Those that the driver has free, and those that torch's allocator holds and could reuse."""
+    return torch.cuda.mem_get_info(gpu)[0], torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
 def default_budget(model: nn.Module, device: torch.device) -> int:
     if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (free + reusable) // 2
+        return sum(available_bytes(device)) // 2
     # Not from the free memory, so that chunks, and with them the rounding, are the same in every run.
     weights = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
     return max(256 * MEGABYTE, weights // 8)

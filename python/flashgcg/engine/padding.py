@@ -4,17 +4,18 @@ Below a thousand rows or so the host takes longer to launch a pass than the GPU 
 thrown away, and as in the kernels' own tiles they are not counted.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flashgcg.engine.decoder import Decoder, shares_of
+from flashgcg.engine.decoder import Decoder
 from flashgcg.engine.graphs import Graph
 from flashgcg.engine.passes import Output, Pass, Screen, Sensitivities
+from flashgcg.engine.replays import ReplayPrices
 from flashgcg.flops.counting import account, self_reported, tallying
-from flashgcg.flops.tally import Shares, Tally
+from flashgcg.flops.tally import Tally
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan, Sensitivity, Windows
 
@@ -30,14 +31,12 @@ def padded_size(size: int) -> int:
 @dataclass
 class _Bucket:
     graph: Graph
-    launches: Tally = field(default_factory=Tally)  # of the latest pass that was not a replay
-    measures: list[Shares] = field(default_factory=list)  # of that pass
+    prices: ReplayPrices | None = None  # from the latest pass that was not a replay
 
 
 class PaddedPasses:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._windows = list(dict.fromkeys(each.attention.window for each in decoder.architecture.attentions))
         self._buckets: dict[tuple[int, int, bool], _Bucket] = {}  # the latest used comes last
 
     def release(self) -> None:
@@ -70,33 +69,16 @@ class PaddedPasses:
         payer = account()
         with tallying() as launches, self_reported():
             changes, states = bucket.graph.run([work.shared], run, *inputs)
-        measures = self._measures(padded)
         if launches.entries():
-            bucket.launches, bucket.measures = launches, measures
-        _real_part(bucket, measures).book([payer])
+            bucket.prices = ReplayPrices(self._decoder.architecture, padded, launches)
+        assert bucket.prices is not None
+        real = Tally()
+        for launch, calls, flops in bucket.prices.divided(padded):
+            real.add(launch, int(flops[0]), calls)
+        real.book([payer])
         # Copies, since the next replay overwrites the graph's own.
         states = states.index_select(0, upload(torch.from_numpy(work.wanted), device))
         return Output(states, work.screen and changes[: work.screen.windows.lines.shape[1]].clone())
-
-    def _measures(self, padded: Pass) -> list[Shares]:
-        """Each way in which the decoder divides a launch between the real rows and the padding."""
-        plan, screen = padded.plan, padded.screen
-        assert plan.sizes is not None
-        measures = [
-            plan.sizes,
-            *(shares_of(plan.sizes, plan.keys_seen_by_row(each)) for each in self._windows),
-        ]
-        if screen and screen.sizes:
-            measures += [shares_of(screen.sizes, screen.windows.pairs(each)) for each in self._windows]
-        return measures
-
-
-def _real_part(bucket: _Bucket, measures: list[Shares]) -> Tally:
-    """A replay launches the same kernels, and each one's work follows the measure that divided it."""
-    now, real = dict(zip(bucket.measures, measures, strict=True)), Tally()
-    for key, shares, calls, flops in bucket.launches.entries():
-        real.add(key, flops * now[shares][0] // sum(shares) if flops and shares else flops, calls)
-    return real
 
 
 def _padded(work: Pass) -> Pass:

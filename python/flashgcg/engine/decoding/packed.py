@@ -17,9 +17,9 @@ from flashgcg.engine.decoding.costs import Costs
 from flashgcg.engine.decoding.sampling import Request, Sampler
 from flashgcg.engine.graphs import Graph
 from flashgcg.engine.passes import Output, Pass
+from flashgcg.engine.replays import ReplayPrices
 from flashgcg.engine.schedule import Ints, Tuning, starts
 from flashgcg.flops.counting import recorder, self_reported, tallying
-from flashgcg.flops.ledger import Key
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan
 
@@ -62,7 +62,7 @@ class _Batch:
 
         replays = decoder.ops.name == "triton" and model.only_launches and not recorder().watcher
         self._graph = Graph(model.device, books=False) if replays else None
-        self._prices: list[tuple[Key, int, int, int]] = []  # calls, a row's FLOPs for a key, the most keys
+        self._prices: ReplayPrices | None = None
 
     def run(self) -> Costs:
         going, states = list(range(len(self._lengths))), self._prefill()
@@ -110,11 +110,9 @@ class _Batch:
     def _fixed_step(self, graph: Graph, going: list[int]) -> Tensor:
         """A graph keeps its shape, so a reply that has ended keeps an idle row, for which nobody pays.
 
-        A replay also reports nothing. So the first step is counted as if every row saw all the keys that
-        it ever can, which gives each launch's FLOPs for one key. A launch that reads no keys has one.
+        The first step prices all the others. It is counted as if its rows lay past every sliding window.
         """
-        lines = self._latest_lines(list(range(len(self._lengths))))
-        work = self._pass(lines)
+        work = self._pass(self._latest_lines(list(range(len(self._lengths)))))
         plan = replace(work.plan, host_positions=np.full(len(work.plan), _PAST_EVERY_WINDOW))
 
         def run(lines: Tensor) -> Output:
@@ -122,12 +120,9 @@ class _Batch:
 
         with tallying() as tally, self._reported():
             states = graph.run([self._cache], run, plan.lines).states
-        if not self._prices:
-            for key, shares, calls, flops in tally.entries():
-                keys = shares[0] if shares else 1
-                self._prices.append((key, calls, flops // (keys * len(plan)), keys))
-        seen = lines[1, going] + 1
-        launches = [(key, calls, each * np.minimum(seen, keys)) for key, calls, each, keys in self._prices]
+        if self._prices is None:
+            self._prices = ReplayPrices(self._decoder.architecture, replace(work, plan=plan), tally)
+        launches = [(key, calls, flops[going]) for key, calls, flops in self._prices.divided(work)]
         self._costs.add(launches, self._costs.one_row_each(going))
         if len(going) == len(plan):
             return states
