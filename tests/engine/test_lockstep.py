@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flashgcg import count_flops
-from flashgcg.engine import lockstep
+from flashgcg.engine import lockstep, waiting
 
 PRODUCT = 2 * 4 * 4 * 4
 
@@ -40,7 +40,7 @@ def test_a_task_pays_for_its_parts_and_errands_and_its_share_of_a_pass_but_not_f
                 seconds,
                 2 * seconds,
             ]
-            assert lockstep.on_caller(partial(spend, seconds)) is threading.main_thread()
+            assert waiting.on_caller(partial(spend, seconds)) is threading.main_thread()
         return lockstep.clock() - began, ledger.total
 
     with count_flops() as whole:

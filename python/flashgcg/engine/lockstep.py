@@ -3,7 +3,7 @@
 Each task is ordinary sequential code on a thread of its own, which gives it its own FLOP ledgers and torch
 modes. Only one thread runs at a time, in a fixed order, so tasks need no locks and a run repeats exactly.
 A task runs until it submits a pass. Once all wait, the caller's thread runs the passes that can go together.
-Only a task that is `away`, waiting for a server, runs beside the others.
+Only a task that waits for a server runs beside the others: see `waiting.py`.
 """
 
 import contextvars
@@ -51,7 +51,7 @@ class _Cancelled(BaseException):
     """Unwinds a task whose results nobody will read."""
 
 
-class _Task(threading.Thread):
+class Task(threading.Thread):
     def __init__(self, scheduler: "_Scheduler", work: Callable[[], Any], is_part: bool = False) -> None:
         super().__init__(name="flashgcg task", daemon=True)
         self.scheduler, self._work, self.is_part = scheduler, work, is_part  # of another task's `gather`
@@ -119,18 +119,18 @@ class _Task(threading.Thread):
             self.join(0.05)
 
 
-def _current() -> _Task | None:
+def current_task() -> Task | None:
     thread = threading.current_thread()
-    return thread if isinstance(thread, _Task) else None
+    return thread if isinstance(thread, Task) else None
 
 
 def is_active() -> bool:
-    return _current() is not None
+    return current_task() is not None
 
 
 def waited() -> float:
     """The seconds that this task has spent on other tasks' work. Its share of a joint pass is its own."""
-    task = _current()
+    task = current_task()
     return task.waited if task else 0.0
 
 
@@ -141,14 +141,14 @@ def clock() -> float:
 
 def check_cancelled() -> None:
     """Lets Ctrl-C end a task that goes a long time without submitting anything."""
-    if (task := _current()) and task.cancelled:
+    if (task := current_task()) and task.cancelled:
         raise _Cancelled
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Inside, this task keeps its turn, and runs what it submits by itself."""
-    if (task := _current()) is None:
+    if (task := current_task()) is None:
         yield
         return
     outer, task.is_alone = task.is_alone, True
@@ -170,7 +170,7 @@ def submit(
     `together` runs on the caller's thread, and says by `flops.counting.divide` whose work each launch is.
     If it fails, each task runs its own item, so that the error arises where it can be handled.
     """
-    if (task := _current()) is None or task.is_alone:
+    if (task := current_task()) is None or task.is_alone:
         return by_itself(item)
     task.request = request = _Request(batch, item, size, together, account())
     task.wait()
@@ -179,7 +179,7 @@ def submit(
 
 def hold(size: int, limit: int) -> None:
     """Says that this task keeps `size` more bytes until it ends. It first waits until all fit in `limit`."""
-    if (task := _current()) is None:
+    if (task := current_task()) is None:
         return
     if not task.held:  # one that has begun cannot wait for memory that it may be holding itself
         task.wanted, task.limit = size, limit
@@ -189,11 +189,11 @@ def hold(size: int, limit: int) -> None:
 
 def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
     """What each call returns. In a task they run as tasks, whose FLOPs and seconds are that task's."""
-    if (task := _current()) is None or task.is_alone or len(calls) < 2:
+    if (task := current_task()) is None or task.is_alone or len(calls) < 2:
         return [call() for call in calls]
     values: list[T] = []
     for first in range(0, len(calls), _MAX_GATHERED):
-        parts = [_Task(task.scheduler, call, is_part=True) for call in calls[first : first + _MAX_GATHERED]]
+        parts = [Task(task.scheduler, call, is_part=True) for call in calls[first : first + _MAX_GATHERED]]
         task.scheduler.add_after(task, parts)
         task.wait(partial(_have_finished, parts))
         task.waited -= sum(part.seconds for part in parts)
@@ -203,64 +203,8 @@ def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
     return values
 
 
-def _have_finished(tasks: Sequence[_Task]) -> bool:
+def _have_finished(tasks: Sequence[Task]) -> bool:
     return all(task.finished for task in tasks)
-
-
-def on_caller(call: Callable[[], T]) -> T:
-    """Runs code that may not expect another thread on the caller's, as part of this task's turn."""
-    if (task := _current()) is None:
-        return call()
-    variables, payer, waited_before = contextvars.copy_context(), account(), task.waited
-    values: list[T] = []
-    errors: list[BaseException] = []
-
-    def errand() -> None:
-        try:
-            with billed_to(payer):
-                values.append(variables.run(lambda: on_caller(call)))  # the caller may be a task too
-        except (Exception, SystemExit) as error:
-            errors.append(error)
-
-    task.errand = errand
-    task.wait()
-    task.waited = waited_before
-    if errors:
-        raise errors[0]
-    return values[0]
-
-
-@contextmanager
-def one_of(places: int, key: Hashable) -> Iterator[None]:
-    """At most `places` tasks are inside with the same key. The others wait."""
-    if (task := _current()) is None or task.is_alone:
-        yield
-        return
-    taken = task.scheduler.taken
-    if taken[key] >= places:
-        task.wait(lambda: taken[key] < places)
-    taken[key] += 1
-    try:
-        yield
-    finally:
-        taken[key] -= 1
-
-
-@contextmanager
-def away() -> Iterator[None]:
-    """The other tasks go on meanwhile, so the code inside must touch nothing that they share."""
-    if (task := _current()) is None or task.is_alone:
-        yield
-        return
-    check_cancelled()
-    task.is_away = True
-    task.end_turn()
-    try:
-        yield
-    finally:
-        task.is_away = False
-        task.scheduler.came_back.set()
-        task.await_turn()
 
 
 def run(tasks: Iterable[Callable[[], T]], max_tasks: int = MAX_TASKS) -> Generator[tuple[int, T], None, None]:
@@ -299,7 +243,7 @@ def stream(take: Callable[[], Iterator[T] | None], max_tasks: int = MAX_TASKS) -
 
 
 def _hand_over(items: Iterator[Any]) -> None:
-    task = _current()
+    task = current_task()
     assert task is not None
     for item in items:
         task.made.append(item)
@@ -308,15 +252,15 @@ def _hand_over(items: Iterator[Any]) -> None:
 
 class _Scheduler:
     def __init__(self) -> None:
-        self.active: list[_Task] = []
+        self.active: list[Task] = []
         self.taken: Counter[Hashable] = Counter()
         self.came_back = threading.Event()
 
-    def add_after(self, task: _Task, parts: Sequence[_Task]) -> None:
+    def add_after(self, task: Task, parts: Sequence[Task]) -> None:
         place = self.active.index(task) + 1
         self.active[place:place] = parts
 
-    def next_task(self, take: Callable[[], Iterator[Any] | None], max_tasks: int) -> _Task | None:
+    def next_task(self, take: Callable[[], Iterator[Any] | None], max_tasks: int) -> Task | None:
         """Runs shared passes until a task can go on. Those that are away may still join a pass."""
         active = self.active
         while True:
@@ -326,7 +270,7 @@ class _Scheduler:
                 return task
             has_room = sum(not task.is_part for task in active) < max_tasks
             if has_room and not any(task.wanted for task in active) and (items := take()) is not None:
-                active.append(_Task(self, partial(_hand_over, items)))
+                active.append(Task(self, partial(_hand_over, items)))
             elif any_away:
                 self.came_back.wait()
             elif active:
@@ -334,7 +278,7 @@ class _Scheduler:
             else:
                 return None
 
-    def _first_ready(self) -> _Task | None:
+    def _first_ready(self) -> Task | None:
         held = sum(task.held for task in self.active)
         for task in self.active:
             fits = not (task.wanted and held) or held + task.wanted <= task.limit
@@ -343,10 +287,10 @@ class _Scheduler:
         return None
 
 
-def _run_first_batch(active: Sequence[_Task]) -> None:
+def _run_first_batch(active: Sequence[Task]) -> None:
     waiting = [(task, task.request) for task in active if task.request]
     batch, size = min((request.batch for _, request in waiting), key=lambda batch: batch.rank), 0
-    chosen: list[tuple[_Task, _Request]] = []
+    chosen: list[tuple[Task, _Request]] = []
     for task, request in waiting:
         if request.batch.key == batch.key and (not chosen or size + request.size <= batch.max_size):
             chosen.append((task, request))

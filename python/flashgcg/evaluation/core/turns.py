@@ -15,10 +15,10 @@ def is_built_in(part: object) -> bool:
 
 def call_part(part: object, method: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
     """A team's own part runs on the thread that started the campaign, while every trial stands still."""
-    from flashgcg.engine import lockstep
+    from flashgcg.engine import waiting
 
     call = partial(method, *arguments, **named)
-    return call() if is_built_in(part) else lockstep.on_caller(call)
+    return call() if is_built_in(part) else waiting.on_caller(call)
 
 
 def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
