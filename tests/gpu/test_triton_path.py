@@ -354,6 +354,16 @@ def test_padding_changes_no_result_and_is_not_counted(short_self_check):
     torch.testing.assert_close(found[0], found[1], atol=1e-5, rtol=0)
 
 
+def test_looking_ahead_in_a_padded_pass_gives_the_models_own_logits(short_self_check):
+    model = tiny_model("mistral", num_hidden_layers=2).to(DEVICE)
+    job = TokenLayout(*(ids.to(DEVICE) for ids in FIXED))
+    engine = Engine(Forward(model), job, "triton", None, Tuning(padded_rows=99))
+    engine.logits(BASE.to(DEVICE))
+    ids = [*job.prefix.tolist()[:-1], 7, 8, 9]
+    own = model(torch.tensor([ids], device=DEVICE)).logits[0, -2:]
+    torch.testing.assert_close(engine.look_ahead(ids, 2), own, atol=2e-4, rtol=1e-3)
+
+
 def graphed_search(**settings):
     tokenizer = tiny_tokenizer()
     model = tiny_model("gemma3", vocab_size=len(tokenizer)).to(DEVICE)
@@ -418,7 +428,9 @@ def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch)
     first, second = torch.device("meta", 0), torch.device("meta", 1)
     used = set()
     monkeypatch.setattr(TritonOps, "_start", lambda ops, *_: used.add(ops.device))
-    monkeypatch.setattr("flashgcg.ops.triton.empty", lambda *shape, **where: torch.empty(shape, **where))
+    monkeypatch.setattr(
+        "flashgcg.ops.triton.launcher.empty", lambda *shape, **where: torch.empty(shape, **where)
+    )
     monkeypatch.setattr("flashgcg.engine.decoder.load_ops", lambda _name, device, _dtype: TritonOps(device))
     borrowed = SimpleNamespace(Linear=torch.nn.Linear, Parameter=FakeTensor)  # or every weight is called
     monkeypatch.setattr("flashgcg.engine.borrowing.nn", borrowed)
