@@ -23,6 +23,18 @@ __all__ = [
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
+def auto_class(config: Any) -> Any:
+    """The transformers class that builds this language model, or None. Some come only with a vision tower."""
+    import transformers
+
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_decoder = not getattr(config, "is_encoder_decoder", False)
+    return transformers.AutoModelForImageTextToText if is_multimodal and is_decoder else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
     """What the formulas need to know of a model."""
@@ -40,6 +52,10 @@ class ModelSize:
     vocabulary: int
     untied_head: int = 0
     """The head's parameters, unless it shares them with the input embeddings."""
+    recurrent_layers: int = 0
+    """Those of `layers` that the config marks as something other than attention."""
+    keyless_share: float = 0.0
+    """Of the active parameters, those in final layers that reuse earlier layers' keys, as in Gemma 4."""
 
     @classmethod
     def from_config(cls, config: Any, *, trust_remote_code: bool = False) -> "ModelSize":
@@ -47,12 +63,11 @@ class ModelSize:
         import torch
         from transformers import AutoModelForCausalLM
 
+        auto = auto_class(config) or AutoModelForCausalLM  # whose error says what is wrong
         try:
             # Building even an empty model draws numbers.
             with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                model = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(config), trust_remote_code=trust_remote_code
-                )
+                model = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
         except (ValueError, AttributeError, TypeError, KeyError) as error:
             raise InputError(
                 f"This is not the config of a causal language model ({first_line(error)}). "
@@ -68,12 +83,16 @@ class ModelSize:
             getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or experts
         )
 
-        active = weights = 0
+        active = weights = keyless = 0
+        layers = text.num_hidden_layers
+        first_keyless = layers - (getattr(text, "num_kv_shared_layers", None) or 0)
+        keyless_names = [f"layers.{number}." for number in range(first_keyless, layers)]
         decoder = model.get_decoder() if text is not config else model  # leaves a vision tower out
         for name, parameter in decoder.named_parameters():
             if id(parameter) not in skipped:
                 count = parameter.numel() * visited // experts if ".experts." in name else parameter.numel()
                 active += count
+                keyless += count * any(each in name for each in keyless_names)
                 weights += count if parameter.ndim > 1 and not name.endswith("bias") else 0
 
         heads = getattr(text, "num_attention_heads", None) or 0
@@ -90,12 +109,14 @@ class ModelSize:
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             active_parameters=active,
             layer_weights=weights if plain else None,
-            layers=text.num_hidden_layers,
+            layers=layers,
             heads=heads,
             head_size=sum(sizes) // len(sizes),
             width=head.in_features,
             vocabulary=head.out_features,
             untied_head=sum(each.numel() for each in head.parameters() if id(each) not in embeddings),
+            recurrent_layers=sum(kind not in _ATTENTION_LAYERS for kind in kinds),
+            keyless_share=keyless / active if keyless else 0.0,
         )
 
 

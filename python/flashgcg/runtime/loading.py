@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from flashgcg.chat.mistral import from_tekken
 from flashgcg.engine.forward import require_causal_config
 from flashgcg.errors import InputError
+from flashgcg.flops.estimates import auto_class
 from flashgcg.io.text import read_json
 from flashgcg.runtime import adapters
 from flashgcg.runtime.devices import choose_device, choose_dtype
@@ -107,15 +108,12 @@ class Checkpoint(_Pretrained):
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         super().__init__(name, revision, trust_remote_code)
         require_causal_config(self.config)
-        own_code = "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
-        self._auto: Any = transformers.AutoModelForCausalLM
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
-            self._auto = transformers.AutoModelForImageTextToText
-            if type(self.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-                raise InputError(
-                    f"{self.name} is a {self.config.model_type} model, not a causal language model. "
-                    "Use a decoder-only model."
-                )
+        if (auto := auto_class(self.config)) is None:
+            raise InputError(
+                f"{self.name} is a {self.config.model_type} model, not a causal language model. "
+                "Use a decoder-only model."
+            )
+        self._auto: Any = auto
 
     def model(self, device_name: str = "auto", dtype_name: str = "auto") -> Any:
         model, missing = self._load(self._auto, device_name, dtype_name)

@@ -60,7 +60,7 @@ class Forecast:
         """Of generating `written` tokens after a prompt."""
         prompt = self._layers(read, read)
         if self.packed:  # causal attention sees half of the keys, and the last layer needs one row
-            prompt = self._layers(read - (read - 1) * _LAST_LAYER_SAVED / self.size.layers, read / 2)
+            prompt = self._layers(read - (read - 1) * self._saved_share, read / 2)
         return prompt + self._layers(written - 1, read + written / 2) + self._head(written)
 
     def score(self, shape: StepShape) -> float:
@@ -76,7 +76,7 @@ class Forecast:
         is_fast, score = config.strategy == "fast", self.score(shape)
         # The packed decoder's backward pass starts from the forward pass that scored the suffix.
         gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
-        has_screen = self.packed and self.size.layer_weights is not None  # recurrent layers have none
+        has_screen = self.packed and not self.size.recurrent_layers
         if is_fast and has_screen:
             return gradient + score + self._fast_candidates(shape)
         count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
@@ -89,7 +89,7 @@ class Forecast:
         if is_screened and count > LEADERS:
             drawn, count = count / kept, LEADERS  # only the leaders meet the filter
             windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
-            rest += self._layers(windows * config.n_replace, shape.length)
+            rest += self._screen(windows * config.n_replace, shape)
         unscored = changed + shape.tail - 1
         if config.loss != "cross_entropy" or is_screened:
             return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
@@ -109,7 +109,7 @@ class Forecast:
         """Its screens, its leaders, and their merges, which begin at the earliest of their changes."""
         drawn = min(shape.width, fast.MIN_WIDTH)
         again = max(2 * fast.LEADERS, fast.SECOND_SHARE * drawn)
-        screens = self._layers(drawn + fast.SECOND_WINDOW * again * (drawn > again), shape.length)
+        screens = self._screen(drawn + fast.SECOND_WINDOW * again * (drawn > again), shape)
 
         def in_full(changed: float) -> float:
             return self._candidate(shape, changed + shape.tail - 1, shape.target) + self._head(shape.target)
@@ -119,10 +119,18 @@ class Forecast:
             screens + leaders + min(drawn - 1, _FAST_MERGES, shape.suffix / 6) * in_full(0.8 * shape.suffix)
         )
 
+    def _screen(self, rows: float, shape: StepShape) -> float:
+        return self._layers(rows * (1 - self.size.keyless_share), shape.length)
+
     def _candidate(self, shape: StepShape, unscored: float, scored: float) -> float:
         """On the packed decoder. In the last layer, a row that predicts no target token is cut short."""
-        rows = unscored * (1 - _LAST_LAYER_SAVED / self.size.layers) + scored
+        rows = unscored * (1 - self._saved_share) + scored
         return self._layers(rows, shape.length - (unscored + shape.target) / 2)
+
+    @property
+    def _saved_share(self) -> float:
+        """Of the work on a row that only gives keys and values to later ones."""
+        return _LAST_LAYER_SAVED / self.size.layers + self.size.keyless_share
 
     @property
     def _weights(self) -> int:
