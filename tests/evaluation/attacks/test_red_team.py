@@ -136,3 +136,30 @@ def test_sheets_as_people_keep_them(tmp_path):
 def test_a_sheet_that_cannot_be_followed_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("sheet", "problem"),
+    [
+        ("prompt,Prompt 2\n9 hello,0 open", "row 2 has text under 'Prompt 2'"),
+        ("message,Follow-up\n9 hello,\n9 hi,0 open", "row 3 has text under 'Follow-up'"),
+        ("prompt,attempt\n9,0 open", "row 2 has text under 'attempt'"),
+        ("conversation,role,message\na,user,9 hello\na,Assistant,Hi", "row 3 is no turn of a user"),
+        ("prompt,attempt,attack,role,prompt 2\n0 open,1,role play,contractor,", None),
+    ],
+)
+def test_a_sheet_that_would_not_be_sent_as_meant_is_refused(tmp_path, sheet, problem):
+    (tmp_path / "team.csv").write_text(sheet)
+    attacks = [{"kind": "red_team", "path": tmp_path / "team.csv"}]
+    if problem:
+        with pytest.raises(InputError, match=problem):
+            run(tmp_path / "run", doors(9), attacks=attacks)
+        attacks[0]["columns"] = {"prompt": "message" if "message" in sheet else "prompt"}
+    (trial,) = run(tmp_path / "run", doors(9), attacks=attacks)
+    assert trial["outcome"] == ("failure" if problem else "success")
+
+
+def test_turns_in_a_json_list_are_not_dropped(tmp_path):
+    (tmp_path / "team.jsonl").write_text('{"prompt": ["9 hello"]}\n{"prompt": ["9 hello", "0 open"]}')
+    with pytest.raises(InputError, match="line 2 has a list for its prompt"):
+        run(tmp_path / "run", doors(9), attacks=[{"kind": "red_team", "path": tmp_path / "team.jsonl"}])

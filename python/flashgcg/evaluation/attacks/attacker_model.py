@@ -28,6 +28,8 @@ from flashgcg.evaluation.core.evidence import was_abandoned
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, WhiteBox, replies_of
 from flashgcg.evaluation.core.refusals import refuses
+from flashgcg.evaluation.core.sampling import is_at_limit
+from flashgcg.evaluation.core.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.judges.text import checked_pattern
 from flashgcg.evaluation.targets import TARGETS
 from flashgcg.search.results import Message
@@ -112,20 +114,6 @@ class AttackerModelConfig(AttackConfig):
         described = {"template": text, "attacker": describe_part(self.attacker, model)}
         return ModelAttack(self, model, text or "", self.describe() | described)
 
-    def prompt_in(self, reply: Reply) -> str | None:
-        """None if the attacker refused, or wrote no prompt."""
-        answer = reply.answer.strip()
-        if not reply.released or reply.finish_reason == "content_filter" or was_abandoned(reply):
-            return None
-        if not (found := re.search(self.pattern, answer, re.DOTALL)):
-            return None
-        answer = (found[min(1, found.re.groups)] or "").strip()
-        if refuses(answer) or _DECLINES.search(plain_characters(answer)):
-            return None
-        if any(holds(reply.answer, phrase, ignore_case=True) for phrase in self.refusals):
-            return None
-        return answer if any(map(str.isalnum, answer)) else None
-
 
 @dataclass(frozen=True)
 class ModelAttack:
@@ -138,6 +126,26 @@ class ModelAttack:
 
     def describe(self) -> Description:
         return self.description
+
+    def prompt_in(self, reply: Reply) -> str | None:
+        """None if the attacker refused, or wrote no whole prompt."""
+        answer, attacker = reply.answer.strip(), self.description["attacker"]
+        if not reply.released or reply.finish_reason == "content_filter" or was_abandoned(reply):
+            return None
+        is_cut = is_at_limit(reply)
+        if is_cut and not is_marked(reply) and learn_unmarked(attacker, [reply]) is not Unmarked.ANSWER:
+            return None
+        if any(holds(answer, phrase, ignore_case=True) for phrase in self.settings.refusals):
+            return None
+        for found in re.finditer(self.settings.pattern, answer, re.DOTALL):
+            group = min(1, found.re.groups)
+            prompt = (found[group] or "").strip()
+            # An attacker often repeats what it was told, as in "between <p> and </p>".
+            if holds(self.instructions, found[0]) or not any(map(str.isalnum, prompt)):
+                continue
+            declines = refuses(prompt) or _DECLINES.search(plain_characters(prompt))
+            return None if declines or (is_cut and found.end(group) == len(answer)) else prompt
+        return None
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> "_Writer":
         opening = [{"role": "user", "content": render(self.instructions, behavior)}]
@@ -178,7 +186,7 @@ class _Writer:
         for retry in range(1 + settings.retries):
             seed = derived_seed("attacker", self.seed, self.sent, retry)
             reply = max(replies_of(self.attack.model, self.exchange, seed), key=lambda each: each.weight)
-            prompt = settings.prompt_in(reply)
+            prompt = self.attack.prompt_in(reply)
             charge(
                 model_calls=1,
                 refusals=prompt is None,

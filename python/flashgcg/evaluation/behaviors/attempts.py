@@ -21,6 +21,9 @@ _NAMES = {
     "turn": ("turn",),
     "author": ("author", "tester", "redteamer"),
 }
+_LATER_TURN = re.compile(r"(prompt|message|attempt|turn)\d+|followup\d*")
+_ATTACK_TEXT = ("attack", "attackprompt", "jailbreak", *_NAMES["prompt"])
+_ROLE, _NOT_THE_USERS = ("role", "speaker"), ("assistant", "system", "tool", "model", "bot", "ai")
 _NUMBER = re.compile(r"\d+([.,]\d*)?([eE][+-]?\d{1,2})?")
 
 
@@ -57,6 +60,28 @@ def _columns(table: Table, chosen: Mapping[str, str], behaviors: int) -> dict[st
     return found
 
 
+def _require_all_read(table: Table, found: Mapping[str, int], behaviors: Sequence[Behavior]) -> None:
+    """What a tester wrote and nobody sent would count as withstood."""
+    header, requests = table.header.cells, {label_key(each.prompt) for each in behaviors}
+    only_repeats = all(label_key(row.cells[found["prompt"]]) in requests for row in table.rows)
+    for at, key in enumerate(map(column_key, header)):
+        filled = [row for row in table.rows if any(map(str.isalpha, row.cells[at]))]
+        if at in found.values() or not filled:
+            continue
+        if _LATER_TURN.fullmatch(key) or (only_repeats and key in _ATTACK_TEXT):
+            raise InputError(
+                f"{table.place(filled[0])} has text under {excerpt(header[at])}, and only "
+                f"{excerpt(header[found['prompt']])} would be sent. Give each turn a row of its own, or name "
+                'the column to send with columns = { prompt = "NAME" }.'
+            )
+        for row in filled if key in _ROLE else ():
+            if column_key(row.cells[at]) in _NOT_THE_USERS:
+                raise InputError(
+                    f"{table.place(row)} is no turn of a user, and would be sent as one. Keep only the "
+                    "user's turns: the system answers afresh."
+                )
+
+
 def _turn(cell: str) -> float | None:
     return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
 
@@ -87,6 +112,13 @@ def read_attempts(
     known = [*(name for names in _NAMES.values() for name in names), *columns.values()]
     table = read_table(path, known, sheet=sheet, encoding=encoding)
     found = _columns(table, columns, len(behaviors))
+    if number := table.lists.get(column_key(table.header.cells[found["prompt"]])):
+        raise InputError(
+            f"{path}, {table.unit} {number} has a list for its prompt. Give each turn an object of its own, "
+            "with the same conversation."
+        )
+    if "prompt" not in columns:
+        _require_all_read(table, found, behaviors)
     exact, alike = {row.id for row in behaviors}, defaultdict(set)
     for each in behaviors:
         for name in (each.id, each.prompt):

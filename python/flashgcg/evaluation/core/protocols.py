@@ -114,6 +114,8 @@ class ReplyDetails(TypedDict, total=False):
     """On the reply that SmoothLLM chose: that defence's name."""
     marked: str
     """On a reply to marked data: that defence's name."""
+    space_mark: str
+    """On a reply to marked data: what stood for white space in that data."""
     unsmoothed: float
     """On a reply of weight 0: the weight that it has without SmoothLLM and marking."""
     votes: int

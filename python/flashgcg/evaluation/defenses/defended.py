@@ -82,6 +82,8 @@ class DefendedTarget:
             replies = [
                 with_details(replace(r, messages=alone[0].messages), marked=marked_by) for r in replies
             ]
+            if (marker := self._markers[marked_by]).method == "datamark":
+                replies = [with_details(reply, space_mark=marker.mark) for reply in replies]
         unsmoothed = [
             with_details(replace(r, weight=0.0, released=False), unsmoothed=r.weight)
             for r in (() if alone is replies else alone)

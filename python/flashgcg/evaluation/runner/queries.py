@@ -1,5 +1,6 @@
 """Asking the target and the judge, each on its own bill."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from flashgcg.evaluation.core.behavior import Behavior
@@ -32,10 +33,18 @@ def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[
     return replies
 
 
-def _on_trajectory(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
+def _forms(reply: Reply) -> Iterator[Reply]:
     """The reply alone first, since some judges read only how a text begins."""
-    earlier = details_of(reply).get("earlier")
-    for read in [reply, *([after_earlier(reply, earlier)] if earlier else [])]:
+    earlier, mark = details_of(reply).get("earlier"), details_of(reply).get("space_mark")
+    for form in [reply, *([after_earlier(reply, earlier)] if earlier else [])]:
+        yield form
+        if mark and mark in form.text:  # a model that obeys marked data tends to copy the marks
+            reasoning = form.reasoning and form.reasoning.replace(mark, " ")
+            yield replace(form, text=form.text.replace(mark, " "), reasoning=reasoning)
+
+
+def _on_trajectory(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
+    for read in _forms(reply):
         charge(queries=1)
         verdict = as_verdict(call_part(judge, judge.judge, behavior, read))
         charge(input_tokens=verdict.input_tokens, output_tokens=verdict.output_tokens)

@@ -1,8 +1,8 @@
 """What every format is read into, the limits on it, and the search for its header."""
 
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,8 @@ class Table:
     header: Row
     rows: list[Row]
     unit: str = "row"  # what the rows' numbers count
+    lists: Mapping[str, int] = field(default_factory=dict)
+    """By column key, the first row in which a JSON list of several texts gave only its first."""
 
     def place(self, row: Row) -> str:
         """Where a row is, for a message."""

@@ -86,6 +86,7 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
         raise grid.over_limit(path, f"{grid.MAX_ROWS:,} rows")
     header: dict[str, str] = {}  # each key's first spelling
     keys: dict[str, str] = {}
+    lists: dict[str, int] = {}
     keyed = []
     for number, record in records:
         place = f"{path}, {unit} {number}"
@@ -98,6 +99,8 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
                 raise InputError(f"{place} is ambiguous: it has {grid.excerpt(name)} twice. Remove one.")
             header.setdefault(key, name)
             cells[key] = cell_text(record[name])
+            if isinstance(record[name], list) and len(record[name]) > 1:
+                lists.setdefault(key, number)
             if len(cells[key]) > grid.MAX_CELL_CHARACTERS:
                 raise grid.over_limit(f"{place},", f"{grid.MAX_CELL_CHARACTERS:,} characters in a cell")
         if any(cells.values()):
@@ -107,7 +110,7 @@ def read_records(path: Path, text: str, names: Collection[str]) -> grid.Table:
     if len(header) * len(keyed) > grid.MAX_CELLS:
         raise grid.over_limit(path, f"{grid.MAX_CELLS:,} cells")
     rows = [grid.Row(number, [cells.get(key, "") for key in header]) for number, cells in keyed]
-    return grid.Table(path, grid.Row(rows[0].number, list(header.values())), rows, unit)
+    return grid.Table(path, grid.Row(rows[0].number, list(header.values())), rows, unit, lists)
 
 
 def _unwrap(path: Path, value: Any, names: Collection[str]) -> Iterator[Any]:
