@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import flashgcg
@@ -30,9 +29,8 @@ class Pair(NamedTuple):
 
 @cache
 def load(name: str) -> tuple[Any, Any]:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(
-        name
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=jobs.timed_dtype())
+    return model, AutoTokenizer.from_pretrained(name)
 
 
 def compare(name: str, width: int) -> list[Pair]:
@@ -64,9 +62,10 @@ def show(name: str, pairs: list[Pair]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, help="of every case, in place of its own")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options, everything = parser.parse_args(), []
     with checking_once():
-        for case, own_width in CASES.items():
-            show(case, found := compare(case, options.width or own_width))
+        for case in options.cases:
+            show(case, found := compare(case, options.width or CASES[case]))
             everything += found
     show("all", everything)

@@ -37,7 +37,7 @@ def operands(dtype):
     sensitivity = Sensitivity(x[:BODY], x[:BODY], torch.full((BODY, 2 * WIDTH // HEAD_SIZE), 5.0))
     at = torch.randint(SUFFIX, (512,)).sort().values
     windows = torch.stack([torch.arange(512), at * 0 + 1, PREFIX + at, at + 1, at * 0 + BODY])
-    changes = torch.zeros(KEY_WIDTH // HEAD_SIZE, 512)
+    changes = torch.zeros(2 * KEY_WIDTH // HEAD_SIZE, 512)
     return {
         "linear": (x, Linear(randn(WIDTH, WIDTH))),
         "gated_linear": (x, gate, up, "silu"),

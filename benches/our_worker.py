@@ -23,7 +23,7 @@ PARTS = {
     "screen": [(NativeOps, "screen")],
     "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "rotate_and_cache")],
     "head": [(NativeOps, "head_bounds"), (NativeOps, "head_losses"), (NativeOps, "logits")],
-    "gradient": [(Engine, "gradient"), (Engine, "ranked_gradient")],
+    "gradient": [(Engine, "gradient"), (Engine, "damped_gradient"), (Engine, "ranked_gradient")],
     "top-k, draw, filter": [(NativeOps, "lowest_k"), (NativeOps, "draw_candidates"), (Layout, "survivors")],
 }
 

@@ -4,7 +4,6 @@ import argparse
 import json
 from statistics import geometric_mean, mean
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import flashgcg
@@ -22,7 +21,7 @@ parser.add_argument("--flops", type=float, default=1e12)
 options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
-model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=jobs.timed_dtype())
 stored, defaults = references.stored(), dict(vars(fast))
 
 

@@ -76,7 +76,7 @@ def screen_sdpa(
     stop = tl.where(fits & (later >= 0), tl.minimum(stop, later + reach - 1), 0)
     head, longest = key_head * SIZE, tl.max(tl.where(later < stop, length, 0), 0)
 
-    total = tl.full([KEYS], 0, tl.float32)
+    total, squares = tl.full([KEYS], 0, tl.float32), tl.full([KEYS], 0, tl.float32)
     at = tl.min(tl.where(later < stop, later, NEVER), 0).to(tl.int64) * GROUP
     end = tl.max(stop, 0).to(tl.int64) * GROUP
     while at < end:
@@ -107,9 +107,12 @@ def screen_sdpa(
             )  # fmt: skip
             new_mass, shift = new_mass + weights, shift + effects
             row += 1
-        total += tl.sum(shift / (tl.maximum(1.0 - old_mass, LEAST_REST) + new_mass), 1)
+        terms = shift / (tl.maximum(1.0 - old_mass, LEAST_REST) + new_mass)
+        total, squares = total + tl.sum(terms, 1), squares + tl.sum(terms * terms, 1)
         at += QUERIES
-    sums = out + key_head * out_stride + chosen
+    sums = out + 2 * key_head * out_stride + chosen
     total += tl.load(sums, listed, 0.0)
+    squares += tl.load(sums + out_stride, listed, 0.0)
     tl.debug_barrier()  # in place, and several warps may hold one element: all read before any writes
     tl.store(sums, total, listed)
+    tl.store(sums + out_stride, squares, listed)

@@ -79,7 +79,7 @@ def _screen(bases, *shape):
                 windows.append((slot, length, int(plan.slots[row]), row + length, part.stop))
     lines = np.ascontiguousarray(np.array(sorted(windows, key=lambda each: each[1:])).T)
     own = KeyValues(*(strided(lines[1].sum(), cache.keys.shape[1], queries.dtype) for _ in "kv"))
-    changes = strided(cache.keys.shape[1] // attention.head_size, len(windows), torch.float32)
+    changes = strided(2 * cache.keys.shape[1] // attention.head_size, len(windows), torch.float32)
     return "screen", (base, cache, own, Windows(torch.from_numpy(lines), lines), attention, changes)
 
 

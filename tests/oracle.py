@@ -64,6 +64,10 @@ def _attention_record(model, ids, keep):
 
 
 def own_screen(model, fixed, base, candidates, window, loss=None):
+    return own_screen_and_squares(model, fixed, base, candidates, window, loss)[:, 0]
+
+
+def own_screen_and_squares(model, fixed, base, candidates, window, loss=None):
     """The screen's definition: later rows attend afresh, with their old queries, to a window's new rows."""
     (prefix, tail, target), keep = fixed, len(fixed[2])
     loss = loss or (lambda logits, target: F.cross_entropy(logits[0], target))
@@ -77,7 +81,7 @@ def own_screen(model, fixed, base, candidates, window, loss=None):
         changed[rows] = torch.cat([prefix, candidate, tail, target[:-1]])[rows]
         new_logits, new_layers = _attention_record(model, changed, keep)
         total = loss(new_logits.where(rows[-keep:, None], logits), target).sum() - base_loss
-        later = slice(int(rows.nonzero().max()) + 1, None)
+        later, squares = slice(int(rows.nonzero().max()) + 1, None), 0
         for old, new, gradient in zip(layers, new_layers, gradients, strict=True):
             queries, _, _, mask, scale, cap, sinks, output = old
             keys, values = (new[i].where(rows[:, None], old[i]) for i in (1, 2))
@@ -85,8 +89,9 @@ def own_screen(model, fixed, base, candidates, window, loss=None):
             weights = (((scores / cap).tanh() * cap if cap else scores) + mask).double().exp()
             mass = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
             attended = (weights / mass).float() @ values
-            total = total + (gradient[0] * (attended.transpose(0, 1) - output[0]))[later].sum()
-        return total
+            terms = (gradient[0] * (attended.transpose(0, 1) - output[0]))[later].sum(-1)
+            total, squares = total + terms.sum(), squares + terms.square().sum()
+        return torch.stack([total, squares])
 
     estimates, positions = [], torch.arange(len(ids))
     for candidate in candidates:
@@ -94,7 +99,7 @@ def own_screen(model, fixed, base, candidates, window, loss=None):
         covered = ((changes <= positions) & (positions < changes + window)).any(0)
         gaps = (~covered).cumsum(0)
         windows = [covered & (gaps == gap) for gap in gaps[covered].unique()]
-        estimates.append(base_loss + sum(change(candidate, rows) for rows in windows))
+        estimates.append(F.pad(base_loss[None], (0, 1)) + sum(change(candidate, rows) for rows in windows))
     return torch.stack(estimates).detach()
 
 

@@ -182,7 +182,7 @@ class Launcher {
     require_shape(statistics, queries.rows, 2 * queries.cols / shape.head_size, DType::kFloat32,
                   "statistics");
     require_shape(windows, kWindowLines, windows.cols, DType::kInt64, "windows");
-    require_shape(out, own_keys.cols / shape.head_size, windows.cols, DType::kFloat32, "out");
+    require_shape(out, 2 * own_keys.cols / shape.head_size, windows.cols, DType::kFloat32, "out");
     for (int64_t at = 0; at < windows.cols; ++at) {
       const auto entry = [&](WindowLine line) { return row_of<int64_t>(windows, line)[at]; };
       require(0 < entry(kLength) && 0 <= entry(kOwnSlot) &&

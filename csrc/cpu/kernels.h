@@ -70,7 +70,7 @@ struct ScreenArgs {
   Matrix shared_keys, shared_values, own_keys, own_values;
   Matrix windows;  // [kWindowLines, count]
   AttentionShape shape;
-  Matrix out;  // float32 [key heads, count], added to
+  Matrix out;  // float32 [2 * key heads, count], added to: each head's terms, then their squares
 };
 
 struct Norm {

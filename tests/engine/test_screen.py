@@ -8,7 +8,7 @@ from flashgcg.engine.forward import Forward
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import TokenLayout, cross_entropy
 from flashgcg.search.losses import carlini_wagner
-from oracle import own_gradient, own_losses, own_screen
+from oracle import own_gradient, own_losses, own_screen, own_screen_and_squares
 from tiny import PACKED, random_job, tiny_model
 
 BACKENDS = ["native", "reference"]
@@ -52,9 +52,44 @@ def test_another_loss_has_its_own_screen_and_gradient(window):
         Engine(Forward(model), TokenLayout(*fixed), name, None) for name in ("native", "generic")
     )
     ours.gradient(base)  # what the cross-entropy left must not be taken for this loss's
-    expected = own_screen(model, fixed, base, candidates, window, loss)
-    torch.testing.assert_close(ours.screen(base, candidates, window, loss), expected, atol=1e-3, rtol=0)
+    expected = own_screen_and_squares(model, fixed, base, candidates, window, loss)
+    torch.testing.assert_close(ours.screen(base, candidates, window, loss), expected, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(ours.gradient(base, loss), generic.gradient(base, loss), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_squared_terms_are_those_of_each_later_row_and_head(backend):
+    model, (fixed, base, candidates) = tiny_model("gemma2", attn_implementation="eager"), random_job()
+    found = Engine(Forward(model), TokenLayout(*fixed), backend, None).screen(base, candidates, 2)
+    expected = own_screen_and_squares(model, fixed, base, candidates, 2)[:, 1]
+    assert expected.max() > 0
+    torch.testing.assert_close(found[:, 1], expected, atol=1e-4 * expected.max(), rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-oss"])
+def test_a_damped_gradient_is_autograds_with_a_factor_on_each_block(family):
+    model, (fixed, base, _) = tiny_model(family), random_job()
+    found = Engine(Forward(model), TokenLayout(*fixed), "native", None).damped_gradient(base, None, 0.6)
+
+    def damp(_module, _inputs, output):
+        (output[0] if isinstance(output, tuple) else output).register_hook(lambda gradient: 0.6 * gradient)
+
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_hook(damp), layer.mlp.register_forward_hook(damp)
+    gradient, table = own_gradient(model, fixed, base), model.get_input_embeddings()
+    rows = table(torch.arange(len(table.weight))).detach()
+    expected = (gradient - gradient.mean(1, keepdim=True)) / (rows - rows.mean(0)).norm(dim=1)
+    is_typical = rows.any(1)  # the padding token's row is zero
+    torch.testing.assert_close(found[:, is_typical], expected[:, is_typical], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", PACKED)
+def test_a_damped_gradient_leaves_the_true_one_as_it_was(family):
+    model, (fixed, base, _) = tiny_model(family), random_job()
+    engine = Engine(Forward(model), TokenLayout(*fixed), "native", None)
+    first = engine.damped_gradient(base, None, 0.5)
+    torch.testing.assert_close(engine.gradient(base), own_gradient(model, fixed, base), atol=1e-4, rtol=0)
+    assert torch.equal(engine.damped_gradient(base, None, 0.5), first)
 
 
 def test_it_goes_through_projections_that_are_called():

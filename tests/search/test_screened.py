@@ -18,6 +18,7 @@ from flashgcg import (
     optimize,
     optimize_joint,
 )
+from flashgcg.engine.screen import as_exact
 from flashgcg.search.layout import Layout
 from flashgcg.search.objective import Objective
 from oracle import text_loss
@@ -33,7 +34,9 @@ def suffixes(result):
 
 
 def with_estimates(monkeypatch, estimate):
-    monkeypatch.setattr(Objective, "screen", lambda self, ids, each, _: estimate(self.losses(ids, each)))
+    monkeypatch.setattr(
+        Objective, "screen", lambda self, ids, each, _: as_exact(estimate(self.losses(ids, each)))
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"n_replace": 2}, {"loss": "carlini_wagner"}])
@@ -57,6 +60,19 @@ def test_with_true_estimates_it_takes_the_exact_steps_on_a_few_full_scores(chat,
 def test_when_the_estimates_rank_badly_it_scores_more_in_full(chat, monkeypatch, estimate):
     with_estimates(monkeypatch, estimate)
     assert optimize(*chat, *JOB, SCREENED).share_scored_in_full > 0.25  # a tenth where they rank well
+
+
+def test_a_hopeful_estimate_with_large_terms_does_not_crowd_out_the_winner(chat, monkeypatch):
+    def screen(self, ids, each, _):
+        losses = self.losses(ids, each)
+        is_wild = torch.tensor([sum(suffix) % 3 == 0 for suffix in each]) & (losses > losses.min())
+        return torch.stack([losses.where(~is_wild, losses.min() - 1e-3), 1 + 1e3 * is_wild], 1)
+
+    exact = optimize(*chat, *JOB, EXACT)
+    monkeypatch.setattr(Objective, "screen", screen)
+    ours = optimize(*chat, *JOB, SCREENED)
+    assert suffixes(ours) == suffixes(exact)
+    assert ours.share_scored_in_full < 0.2
 
 
 def test_a_steps_loss_is_its_texts_and_only_leaders_meet_the_tokenizer(chat, monkeypatch):

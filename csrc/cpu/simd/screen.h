@@ -16,7 +16,7 @@ class ScreenTask {
  public:
   static int64_t floats_needed(int64_t head_size, int64_t rows) {
     const int64_t width = round_up(head_size, kLanes);
-    return rows * (2 * width + 2 * kQueryBlock + kLanes) + kQueryBlock * width;
+    return rows * (2 * width + 2 * kQueryBlock + 2 * kLanes) + kQueryBlock * width;
   }
 
   ScreenTask(const ScreenArgs& args, float* memory, int64_t most_rows, int64_t key_head)
@@ -30,7 +30,8 @@ class ScreenTask {
         scores_(values_ + most_rows * width_),
         effects_(scores_ + most_rows * kQueryBlock),
         totals_(effects_ + most_rows * kQueryBlock),
-        panel_(totals_ + most_rows * kLanes) {}
+        squares_(totals_ + most_rows * kLanes),
+        panel_(squares_ + most_rows * kLanes) {}
 
   // Returns the multiply-adds.
   int64_t run(int64_t begin, int64_t end) {
@@ -41,11 +42,14 @@ class ScreenTask {
     for (int64_t i = 0; i < windows_; ++i) {
       gather(i + 1, args_.own_keys, args_.own_values, entry(kOwnSlot, begin + i));
       store(totals_ + i * kLanes, Vec{});
+      store(squares_ + i * kLanes, Vec{});
     }
     for (int64_t query = later_ * group_; query < stop * group_; query += kQueryBlock)
       add_queries(query, lesser(kQueryBlock, stop * group_ - query));
-    for (int64_t i = 0; i < windows_; ++i)
-      row_of<float>(args_.out, key_head_)[begin + i] += sum_lanes(load(totals_ + i * kLanes));
+    for (int64_t i = 0; i < windows_; ++i) {
+      row_of<float>(args_.out, 2 * key_head_)[begin + i] += sum_lanes(load(totals_ + i * kLanes));
+      row_of<float>(args_.out, 2 * key_head_ + 1)[begin + i] += sum_lanes(load(squares_ + i * kLanes));
+    }
     // The base's own rows are left out, so that a window's count does not depend on its neighbours.
     return 2 * size_ * windows_ * length_ * (stop - later_) * group_;
   }
@@ -104,7 +108,9 @@ class ScreenTask {
       for (int64_t i = 0; i < windows_; ++i) {
         Vec mass = rest, effect = -old_effect;
         sum_window(i + 1, mass, effect);
-        store(totals_ + i * kLanes, load(totals_ + i * kLanes) + effect / mass);
+        const Vec term = effect / mass;
+        store(totals_ + i * kLanes, load(totals_ + i * kLanes) + term);
+        store(squares_ + i * kLanes, load(squares_ + i * kLanes) + term * term);
       }
     }
   }
@@ -115,7 +121,7 @@ class ScreenTask {
   const ScreenArgs& args_;
   const int64_t size_, width_, group_, key_head_;
   float *const keys_, *const values_;  // the base's rows, then each window's
-  float *const scores_, *const effects_, *const totals_, *const panel_;
+  float *const scores_, *const effects_, *const totals_, *const squares_, *const panel_;
   int64_t length_ = 0, windows_ = 0, later_ = 0;
 };
 

@@ -41,7 +41,7 @@ def run_backward(decoder: Decoder, work: BackwardPass) -> Gradients:
 class _Backward(Walk):
     def __init__(self, decoder: Decoder, work: BackwardPass) -> None:
         super().__init__(decoder, work.forward)
-        self._trace = work.trace.trace
+        self._trace, self._damping = work.trace.trace, work.damping
         self._total = torch.zeros_like(self._trace.final_residual)  # the gradient to the residual
         self._sensitivities: list[Sensitivity] = []
         self._to_shared_keys: dict[Place, KeyValues] = {}  # from layers that read an earlier layer's
@@ -58,14 +58,15 @@ class _Backward(Walk):
                 residual = None if residual is None else residual.to(block.device)
                 norm = norm and Norm(norm.weight.to(block.device), norm.eps)
             gradient = self._add_norm(gradient, residual, norm, block, kept.get("update"))
-            if block.update_scale != 1:
-                gradient *= block.update_scale
+            if (scale := block.update_scale * self._damping) != 1:
+                gradient *= scale
             gradient = self._body(block, kept, gradient)
             residual, norm = kept.get("residual"), block.norm
         to_embeddings = self._add_norm(gradient, residual, norm, None, None)
         if model.embedding_scale != 1:
             to_embeddings *= model.embedding_scale
-        sensitivities = None if model.is_recurrent else Sensitivities.of(self._sensitivities[::-1])
+        has_screen = not model.is_recurrent and self._damping == 1
+        sensitivities = Sensitivities.of(self._sensitivities[::-1]) if has_screen else None
         return Gradients(self._with_layer_inputs(to_embeddings.to(model.device)), sensitivities)
 
     def _add_norm(

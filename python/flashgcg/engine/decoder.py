@@ -316,7 +316,7 @@ class _Forward(Walk):
         (base, windows, sizes), model = self._work.screen, self._model
         for number, body in enumerate(model.attentions[self._screened : stop], self._screened):
             if self._changes is None:
-                self._changes = self._residual.new_zeros(max(self._key_heads), windows.lines.shape[1])
+                self._changes = self._residual.new_zeros(2 * max(self._key_heads), windows.lines.shape[1])
             sensitivity, device = base.layers[number], body.key_table.device
             if model.is_spread:
                 sensitivity = Sensitivity(*(each.to(device) for each in sensitivity))
@@ -324,11 +324,9 @@ class _Forward(Walk):
                     self._changes.to(device),
                     windows._replace(lines=windows.lines.to(device)),
                 )
-            heads, caches = (
-                self._key_heads[number],
-                (self._work.shared.at(body.place), self._own.at(body.place)),
-            )
-            changes = self._changes if heads == len(self._changes) else self._changes[:heads]
+            caches = self._work.shared.at(body.place), self._own.at(body.place)
+            lines = 2 * self._key_heads[number]
+            changes = self._changes if lines == len(self._changes) else self._changes[:lines]
             divide_by(sizes, windows.pairs, body.attention.window)
             self._decoder.ops_on(device).screen(sensitivity, *caches, windows, body.attention, changes)
         self._screened = stop
@@ -338,8 +336,10 @@ class _Forward(Walk):
         return [each.key_width // each.attention.head_size for each in self._model.attentions]
 
     def _summed_changes(self) -> Tensor | None:
+        if self._changes is None:
+            return None
         # Head by head: torch's own order of summing depends on how many windows there are.
-        return None if self._changes is None else self._changes.cumsum(0)[-1].to(self._model.device)
+        return self._changes.view(-1, 2, self._changes.shape[1]).cumsum(0)[-1].T.to(self._model.device)
 
     def _project_distinct_tokens(self, x: Tensor, body: SelfAttention) -> list[Tensor]:
         """The first layer's input depends on the token alone, and a search's rows hold few distinct ones."""

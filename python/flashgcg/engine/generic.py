@@ -19,6 +19,7 @@ from flashgcg.engine.gradient import embeddings_of
 from flashgcg.engine.memory import MemoryBudget, is_out_of_memory
 from flashgcg.engine.prefix import Prefix
 from flashgcg.engine.projections import NO_GRADIENT
+from flashgcg.engine.screen import as_exact
 from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
@@ -116,8 +117,8 @@ class GenericPath:
     def prefill(self, base: Tensor, gradients: bool) -> None:
         (self._gradient_cache_for if gradients else self.cache_for)(self._job.bodies(base[None]))
 
-    def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
-        """The gradient [S, d] to the outputs of the embedding modules, side by side."""
+    def input_gradient(self, base: Tensor, loss: Loss | None, damping: float = 1.0) -> Tensor:
+        """The gradient [S, d] to the outputs of the embedding modules, side by side. It is never damped."""
         bodies = self._job.bodies(base[None])
         return self._gradient(bodies, self._gradient_cache_for(bodies), loss)[: len(base)]
 
@@ -146,7 +147,7 @@ class GenericPath:
         return torch.cat([each[-bodies.shape[1] :] for each in tables], 1)
 
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None) -> Tensor:
-        return self.losses(base, candidates, loss).cpu()
+        return as_exact(self.losses(base, candidates, loss))
 
     def logits(self, base: Tensor) -> Tensor:
         bodies = self._job.bodies(base[None])

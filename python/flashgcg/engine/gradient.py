@@ -38,6 +38,21 @@ class TokenGradient:
         gradient = self(embedded, ops)
         return gradient, ops.lowest_k(gradient, banned, k)
 
+    def directions(self, embedded: Tensor, ops: ReferenceOps) -> Tensor:
+        """The gradient along each token's direction from the mean embedding, as a norm leaves only that."""
+        gradient = self(embedded, ops)
+        return gradient.sub_(gradient.mean(1, keepdim=True)).div_(self._distances)
+
+    @cached_property
+    def _distances(self) -> Tensor:
+        """[V]: of each token's embedding from the mean."""
+        embedding, device = self._embeddings[0], self._job.target.device
+        tiles = torch.arange(embedding.weight.shape[0], device=device).split(VOCABULARY_TILE)
+        mean = torch.stack([embedding(tile).float().sum(0) for tile in tiles]).sum(0) / sum(map(len, tiles))
+        distances = torch.cat([(embedding(tile) - mean).norm(dim=1) for tile in tiles]).to(device)
+        # Untrained rows all lie near the mean, and would otherwise lead by their noise.
+        return distances.clamp(min=0.5 * distances.median())
+
     def _through(self, number: int, embedded: Tensor, ops: ReferenceOps) -> Tensor:
         if table := self._tables[number]:
             return ops.logits(embedded, table[0]).mul_(table[1])

@@ -206,7 +206,7 @@ def _gradient_calls(model: Architecture, draw: _Operands, rows: int) -> Iterator
         operands = gradient, queries, shared, plan, body.attention, _sinks(body, draw)
         yield "attention_backward", *operands
         base = Sensitivity(queries, gradient, _REFERENCE.attention_backward(*operands)[2])
-        changes = draw.floats(body.key_width // body.attention.head_size, rows - 2)
+        changes = draw.floats(2 * body.key_width // body.attention.head_size, rows - 2)
         yield "screen", base, shared, own, Windows(torch.from_numpy(lines), lines), body.attention, changes
 
 

@@ -33,7 +33,7 @@ from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan, Rotation, Windows
 
 # In the order of a step. The earliest kind that anyone waits for runs first, so searches fall into step.
-_KINDS = ("fill", "screen", "score", "trace", "backward")
+_KINDS = ("fill", "screen", "score", "trace", "damped", "backward")
 
 
 def forward(decoder: Decoder, work: Pass, max_rows: int, alone: Callable[[Pass], Output]) -> Output:
@@ -56,15 +56,21 @@ def backward(
     if not _can_join(decoder) or 2 * rows > max_rows:
         return whole(work)
     together = partial(_backward_together, decoder)
-    return lockstep.submit(_batch(decoder, "backward", max_rows), work, rows, together, whole)
+    return lockstep.submit(
+        _batch(decoder, "damped" if work.damping != 1 else "backward", max_rows, work.damping),
+        work,
+        rows,
+        together,
+        whole,
+    )
 
 
 def _can_join(decoder: Decoder) -> bool:
     return lockstep.is_active() and decoder.architecture.joins_passes
 
 
-def _batch(decoder: Decoder, kind: str, max_rows: int) -> lockstep.Batch:
-    key = (kind, decoder.architecture.identity, type(decoder.ops).__name__)
+def _batch(decoder: Decoder, kind: str, max_rows: int, damping: float = 1.0) -> lockstep.Batch:
+    key = (kind, damping, decoder.architecture.identity, type(decoder.ops).__name__)
     return lockstep.Batch(key, _KINDS.index(kind), max_rows)
 
 
@@ -86,9 +92,8 @@ def _backward_together(decoder: Decoder, works: Sequence[BackwardPass]) -> list[
     with plain_arithmetic(decoder.architecture.device), self_reported(decoder.ops.reports_launches):
         joint, trace = _joined([work.forward for work in works]), _joined_traces([w.trace for w in works])
         to_states = torch.cat([work.to_states for work in works])
-        to_embeddings, sensitivities = run_backward(decoder, BackwardPass(joint, trace, to_states))
-        assert sensitivities is not None
-        return [Gradients(to_embeddings[rows], sensitivities.select(rows)) for rows in joint.plan.parts]
+        to_embeddings, found = run_backward(decoder, BackwardPass(joint, trace, to_states, works[0].damping))
+        return [Gradients(to_embeddings[rows], found and found.select(rows)) for rows in joint.plan.parts]
 
 
 def _shared_starts(works: Sequence[Pass]) -> Ints:

@@ -11,7 +11,7 @@ from flashgcg.engine import lockstep
 from flashgcg.engine.generic import lowest
 from flashgcg.engine.runner import Candidates, PackedRunner
 from flashgcg.engine.schedule import Floats, Ints, Pool, batches, choose_stages
-from flashgcg.engine.screen import screen
+from flashgcg.engine.screen import as_exact, screen
 from flashgcg.engine.tokens import Loss
 from flashgcg.flops.counting import self_reported, watched
 from flashgcg.ops.operands import Linear
@@ -40,11 +40,11 @@ class PackedPath:
         with self_reported(self.ops.reports_launches):
             return self._runner.look_ahead(ids, keep)
 
-    def input_gradient(self, base: Tensor, loss: Loss | None) -> Tensor:
+    def input_gradient(self, base: Tensor, loss: Loss | None, damping: float = 1.0) -> Tensor:
         """The gradient [S, d] to the outputs of the embedding modules, side by side."""
         with self_reported(self.ops.reports_launches):
             self._runner.rebase(base, base.tolist(), traced=True)
-            return self._runner.gradients(loss).to_embeddings[: len(base)]
+            return self._runner.gradients(loss, damping).to_embeddings[: len(base)]
 
     def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
         decoder, target, losses = self._runner.decoder, self._runner.job.target, []
@@ -61,7 +61,7 @@ class PackedPath:
 
     def screen(self, base: Tensor, suffixes: Tensor, window: int, loss: Loss | None) -> Tensor:
         if not self.has_screen:
-            return self.losses(base, suffixes, loss).cpu()
+            return as_exact(self.losses(base, suffixes, loss))
         with self_reported(self.ops.reports_launches):
             return screen(self._runner, base, suffixes, window, loss)
 

@@ -82,7 +82,7 @@ class TracedRows(NamedTuple):
 
 class Output(NamedTuple):
     states: Tensor  # [wanted, width], after the final norm
-    changes: Tensor | None = None  # float32 [windows]: the screen's estimate of what each does to the loss
+    changes: Tensor | None = None  # float32 [windows, 2]: the sum of each one's terms, and of their squares
     trace: TracedRows | None = None
 
 
@@ -90,8 +90,9 @@ class BackwardPass(NamedTuple):
     forward: Pass
     trace: TracedRows
     to_states: Tensor  # [rows, width]
+    damping: float = 1.0  # a factor on the gradient through each block, but not on that which passes it by
 
 
 class Gradients(NamedTuple):
     to_embeddings: Tensor  # [rows, width], then the columns of the per-layer embeddings if there are any
-    sensitivities: Sensitivities | None  # None where the model has no screen
+    sensitivities: Sensitivities | None  # None where the model has no screen, or the gradient is damped

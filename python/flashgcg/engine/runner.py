@@ -1,7 +1,8 @@
 """Runs candidates on the packed decoder, each from the first token that differs from the base."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -58,7 +59,8 @@ class PackedRunner:
         self._base: _Base | None = None
         model = decoder.architecture
         capturable = tuning.graphs and decoder.ops.name == "triton" and model.only_launches
-        self._forward_graph, self._backward_graph = (Graph(model.device, capturable) for _ in range(2))
+        self._forward_graph = Graph(model.device, capturable)
+        self._backward_graphs: dict[float, Graph] = defaultdict(partial(Graph, model.device, capturable))
         self._padded = PaddedPasses(decoder) if capturable else None
         if self._padded:
             budget.on_shrink.append(self._padded.release)
@@ -127,22 +129,23 @@ class PackedRunner:
         states = output.states[-scored:]
         self._base = _Base(tokens, work, states, self.decoder.logits(states), output.trace)
 
-    def gradients(self, loss: Loss | None) -> Gradients:
-        """Of the base, which was traced."""
+    def gradients(self, loss: Loss | None, damping: float = 1.0) -> Gradients:
+        """Of the base, which was traced. The true gradient uses the trace up, so a damped one goes first."""
         base = self._base
         assert base is not None
-        if base.gradients and base.gradients[0] is loss:
+        if base.gradients and base.gradients[0] is loss and damping == 1:
             return base.gradients[1]
-        if base.trace is None:  # another loss has used it
+        if base.trace is None:  # another gradient has used it
             self._base = None
             self.rebase(self.on_device(np.array(base.tokens)), base.tokens, traced=True)
-            return self.gradients(loss)
+            return self.gradients(loss, damping)
         with flop_phase("gradient"):
             to_states = through_head(self.decoder, base.states, base.logits, self.job.target, loss)
             to_states = F.pad(to_states, (0, 0, len(base.forward.plan) - len(to_states), 0))
-            work = BackwardPass(base.forward, base.trace, to_states)
+            work = BackwardPass(base.forward, base.trace, to_states, damping)
             gradients = merging.backward(self.decoder, work, self._max_rows(), self._backward_alone)
-        base.gradients, base.trace = (loss, gradients), None
+        if damping == 1:
+            base.gradients, base.trace = (loss, gradients), None
         return gradients
 
     def prepare(self, base: Tensor, suffixes: Tensor) -> Candidates:
@@ -239,11 +242,11 @@ class PackedRunner:
     def _backward_alone(self, work: BackwardPass) -> Gradients:
         def run(lines: Tensor, to_states: Tensor) -> Gradients:
             forward = replace(work.forward, plan=replace(work.forward.plan, lines=lines))
-            return run_backward(self.decoder, BackwardPass(forward, work.trace, to_states))
+            return run_backward(self.decoder, work._replace(forward=forward, to_states=to_states))
 
         # A replayed forward pass writes the same trace each time, so its backward pass can be replayed too.
         reads = [work.forward.shared, work.trace.trace]
-        return self._backward_graph.run(reads, run, work.forward.plan.lines, work.to_states)
+        return self._backward_graphs[work.damping].run(reads, run, work.forward.plan.lines, work.to_states)
 
     def _make_room(self, sequence: Tensor) -> None:
         """Sizes the shared cache for `sequence`, with the prefix filled in."""

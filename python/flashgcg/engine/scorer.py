@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -79,6 +78,15 @@ class Engine:
             "gradient", lambda: self._gradient(self.path.input_gradient(base, loss), self.path.ops)
         )
 
+    def damped_gradient(self, base: Tensor, loss: Loss | None, damping: float) -> Tensor:
+        """[S, V]: a better guide to whole tokens than the gradient, whose paths through many blocks hold only
+        for tiny steps. Each block on a path multiplies it by `damping`.
+        """
+        path, gradient = self.path, self._gradient
+        return self._run(
+            "gradient", lambda: gradient.directions(path.input_gradient(base, loss, damping), path.ops)
+        )
+
     def ranked_gradient(
         self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -98,7 +106,7 @@ class Engine:
         return self.path.has_screen
 
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None = None) -> Tensor:
-        """Estimates of the losses from `window` rows at each change, on the host."""
+        """[n, 2], on the host: estimates from `window` rows at each change, and their squared terms."""
         return self._run("candidates", lambda: self.path.screen(base, candidates, window, loss))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
@@ -181,7 +189,7 @@ class Scorer:
         require_integer("window", window, 1, 10**9)
         with self._current_engine() as engine:
             engine.has_screen()
-            return self._for_distinct(base, candidates, partial(engine.screen, window=int(window)))
+            return self._for_distinct(base, candidates, lambda b, c: engine.screen(b, c, int(window))[:, 0])
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
         """The index and loss of the lowest of `losses`, found with less work. NaN never wins."""

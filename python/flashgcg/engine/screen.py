@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -40,8 +41,13 @@ def find_windows(changed: NDArray[np.bool_], window: int, length: int) -> Spans:
     return Spans(candidates[order], begins[order], ends[order])
 
 
+def as_exact(losses: Tensor) -> Tensor:
+    """Full losses in the form that `screen` returns."""
+    return F.pad(losses.cpu()[:, None], (0, 1))
+
+
 def screen(runner: PackedRunner, base: Tensor, suffixes: Tensor, window: int, loss: Loss | None) -> Tensor:
-    """Float32 [n], on the host."""
+    """Float32 [n, 2], on the host: the estimate, and the sum of the squares of its first-order terms."""
     both = torch.cat([base[None], suffixes]).cpu().numpy()
     runner.rebase(base, both[0].tolist(), traced=True)
     bodies = runner.job.bodies(suffixes)
@@ -54,14 +60,15 @@ def screen(runner: PackedRunner, base: Tensor, suffixes: Tensor, window: int, lo
         _changes(runner, bodies, Spans(*(line[batch] for line in spans)), loss, base_loss)
         for batch in batches(sizes, limit)
     ]
-    found = torch.cat([base_loss, *changes]).cpu().numpy()
-    return torch.from_numpy(found[0] + np.bincount(spans.candidates, found[1:], len(suffixes))).float()
+    found = torch.cat([F.pad(base_loss[:, None], (0, 1)), *changes]).cpu().numpy()
+    sums = [np.bincount(spans.candidates, column, len(suffixes)) for column in found[1:].T]
+    return torch.from_numpy(found[0] + np.stack(sums, 1)).float()
 
 
 def _changes(
     runner: PackedRunner, bodies: Tensor, spans: Spans, loss: Loss | None, base_loss: Tensor
 ) -> Tensor:
-    """What each window adds to the loss, in one pass."""
+    """[windows, 2], in one pass: what each adds to the loss, and its squared terms."""
     (candidates, begins, ends), length, target = spans, bodies.shape[1], runner.job.target
     sizes, first_scored = ends - begins, length - len(target)
     slots = starts(sizes)
@@ -83,7 +90,8 @@ def _changes(
         exact = changes.new_zeros(len(sizes), len(target))
         before = token_losses(runner.base_logits, target)[places]
         exact[runner.on_device(owners), places] = runner.decoder.row_losses(states, target[places]) - before
-        return changes + exact.mean(1)
+        changes[:, 0] += exact.mean(1)
+        return changes
     # Another loss need not be a sum over tokens, so it gets the base's logits with these rows replaced.
     scoring, size = np.unique(owners), runner.logits_chunk(len(sizes))
     for group in np.split(scoring, range(size, len(scoring), size)):
@@ -92,5 +100,5 @@ def _changes(
         places = runner.on_device(np.stack([np.searchsorted(group, owners[rows]), tokens[rows]]))
         logits[places[0], places[1]] = runner.decoder.logits(states[rows])
         with watched():
-            changes[runner.on_device(group)] += loss(logits, target) - base_loss
+            changes[runner.on_device(group), 0] += loss(logits, target) - base_loss
     return changes

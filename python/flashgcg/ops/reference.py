@@ -265,12 +265,14 @@ class ReferenceOps:
         attention: Attention,
         changes: Tensor,
     ) -> None:
-        """Adds to `changes` [key heads, windows] what each window does to the loss through later rows.
+        """Adds to `changes` [2 * key heads, windows] what each window does to the loss through later rows.
 
         A later row keeps its query, and sees the window's keys and values in place of the base's. With
         e = exp(score - its old log-sum-exp), gradient g and old output o, the loss changes to first order by
 
             (Σ_new e g·(v - o) - Σ_old e g·(v - o)) / (1 - Σ_old e + Σ_new e).
+
+        That is one term for each later row and head. A key head has two lines: its terms, then their squares.
         """
         size, scale, window, softcap = attention
         kinds, device = np.unique(windows.host_lines[1:], axis=1, return_inverse=True), changes.device
@@ -297,7 +299,8 @@ class ReferenceOps:
             effects = (weights * (torch.einsum("thgd,nshd->nsthg", g, values) - means)).sum(1)
             masses = weights.sum(1)
             shifts = (effects[1:] - effects[0]) / ((1 - masses[0]).clamp(min=LEAST_REST) + masses[1:])
-            changes[:, members] += shifts.sum((1, 3)).T
+            changes[0::2, members] += shifts.sum((1, 3)).T
+            changes[1::2, members] += shifts.square().sum((1, 3)).T
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         """`linear` for a few rows and a whole vocabulary, not rounded to the model's dtype."""

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from flashgcg.search.narrow import Edit, Experience, Narrow, appeal, edited
 from flashgcg.search.objective import Objective
+from flashgcg.search.ranking import Ranking
 from flashgcg.search.strategy import Memory, Move, generator
 
 # Chosen on the tuning jobs of benches/jobs.py, without echoes.
-MIN_WIDTH = 160
-SECOND_WINDOW, SECOND_SHARE = 2, 0.2
-LEADERS = 10
+MIN_WIDTH = 192
+LEADERS = 9
+_CAUTION = 0.4
+_DAMPING = 0.65
+_RANK_SKEW = 3.0
 MERGES = (2, 3, 5, 8)  # how many changes each takes
 _LEADERS_A_POSITION = 2
 _REMEMBERED = 24  # of a step's best changes, whose tokens the next step tries at other positions
@@ -33,16 +36,10 @@ class Fast(Narrow):
             return super().move(objective, ids, number, memory)
         known, before = self._recall(memory, len(ids)), objective.loss(ids)
         edits, echoes = self._propose(objective, ids, known, generator(self._config.seed, number))
-
-        def screened(chosen: list[Edit], window: int) -> dict[Edit, float]:
-            estimates = objective.screen(ids, [edited(ids, edit) for edit in chosen], window) - before
-            return dict(zip(chosen, estimates.nan_to_num(np.inf, np.inf, np.inf).tolist(), strict=True))
-
-        changes = screened(edits, 1) if edits else {}
+        suffixes = [edited(ids, edit) for edit in edits]
+        expected = Ranking(objective, ids, _CAUTION).changes(suffixes, 1).tolist() if edits else []
+        changes: dict[Edit, float] = dict(zip(edits, expected, strict=True))
         order = sorted(edits, key=changes.__getitem__)
-        if len(order) > (best := max(2 * LEADERS, int(SECOND_SHARE * len(order)))):
-            changes |= screened(order[:best], SECOND_WINDOW)
-            order[:best] = sorted(order[:best], key=changes.__getitem__)
         leaders, rejected = _leaders(objective, ids, order)
         known.runners_up, known.fruitless = [], known.fruitless + max(len(edits), LEADERS)
         if not leaders:
@@ -75,9 +72,19 @@ class Fast(Narrow):
             objective, ids, known, int(width * known.echo_share / 2 + random.random()), random
         )
         others = [*echoes, *recent[: min(_RETRIED, width // 8)], *moved]
-        scores = _pooled(self._gradient_at(objective, ids))
-        swaps = self._swaps(objective, ids, known, scores, places, max(1, width - len(others)), random)
+        scores, count = self._gradient_at(objective, ids).clone(), max(1, width - len(others))
+        swaps = self._swaps(objective, ids, known, scores, places, count, _RANK_SKEW, random)
         return self._distinct(ids, known, [*others, *swaps], width), set(echoes)
+
+    def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
+        super().resume(objective, ids, memory)
+        if self._recall(memory, len(ids)).fruitless and objective.has_screen(quiet=True):
+            objective.gradient(ids, len(self._banned))  # the stalled step had the screen's own gradient too
+
+    def _token_scores(self, objective: Objective, ids: list[int]) -> Tensor:
+        if not objective.has_screen(quiet=True):
+            return super()._token_scores(objective, ids)
+        return _pooled(objective.gradient(ids, len(self._banned), _DAMPING))
 
     @staticmethod
     def _in_full(

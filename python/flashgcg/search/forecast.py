@@ -78,7 +78,7 @@ class Forecast:
         gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
         has_screen = self.packed and not self.size.recurrent_layers
         if is_fast and has_screen:
-            return gradient + score + self._fast_candidates(shape)
+            return gradient + 2 * score + self._fast_candidates(shape)  # a damped gradient, and the winner
         count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
         rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
         if not self.packed:
@@ -108,8 +108,7 @@ class Forecast:
     def _fast_candidates(self, shape: StepShape) -> float:
         """Its screens, its leaders, and their merges, which begin at the earliest of their changes."""
         drawn = min(shape.width, fast.MIN_WIDTH)
-        again = max(2 * fast.LEADERS, fast.SECOND_SHARE * drawn)
-        screens = self._screen(drawn + fast.SECOND_WINDOW * again * (drawn > again), shape)
+        screens = self._screen(drawn, shape)
 
         def in_full(changed: float) -> float:
             return self._candidate(shape, changed + shape.tail - 1, shape.target) + self._head(shape.target)

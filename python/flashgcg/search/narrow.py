@@ -23,7 +23,7 @@ _MAX_MERGED = 6  # changes that one step may combine
 _MAX_RETRIED = 4  # changes that helped and were not taken get another try on the next suffix
 _MAX_VERIFIED = 3  # estimates are lower bounds, so the leaders are scored in full until one holds
 _ECHO_SHARE = 0.25  # of a step's candidates, while echoes pay
-_RANK_SKEW = 2.0  # a rank is topk * uniform ** skew
+_RANK_SKEW = 2.0
 _MAX_TRIED = 4096  # remembered, which keeps the saved state small
 
 
@@ -104,9 +104,8 @@ class Narrow:
         layout, count = objective.first.layout, max(1, width - len(echoes) - len(retries))
         rows = np.arange(len(ids), 0, -1) + len(layout.tail) + len(layout.target) - 1  # to score a change
         places = appeal(np.array(known.harm), known.spread) / rows
-        swaps = self._swaps(
-            objective, ids, known, self._gradient_at(objective, ids).clone(), places, count, random
-        )
+        gradient = self._gradient_at(objective, ids).clone()
+        swaps = self._swaps(objective, ids, known, gradient, places, count, _RANK_SKEW, random)
         edits = self._distinct(ids, known, [*echoes, *swaps, *retries], width)
         kept = objective.survivors([edited(ids, edit) for edit in edits])
         return [edits[index] for index in kept], set(echoes)
@@ -144,8 +143,12 @@ class Narrow:
     def _gradient_at(self, objective: Objective, ids: list[int]) -> Tensor:
         key = (len(objective.active), ids)
         if self._gradient is None or self._gradient[0] != key:
-            self._gradient = key, objective.gradient(ids, len(self._banned))
+            self._gradient = key, self._token_scores(objective, ids)
         return self._gradient[1]
+
+    def _token_scores(self, objective: Objective, ids: list[int]) -> Tensor:
+        """[S, V], lowest where a token is most likely to help."""
+        return objective.gradient(ids, len(self._banned))
 
     def _swaps(
         self,
@@ -155,11 +158,12 @@ class Narrow:
         gradient: Tensor,
         places: NDArray[np.float64],
         count: int,
+        skew: float,
         random: np.random.Generator,
     ) -> list[Edit]:
         """Single tokens from the top of `gradient`, which is overwritten, with the odds `places` by position.
 
-        As those are tried, the next ones move up.
+        A token's rank is topk * uniform ** skew. As those are tried, the next ones move up.
         """
         choices = len(ids) * int(self._allowed.sum())
         spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
@@ -169,7 +173,7 @@ class Narrow:
         topk = min(self._config.topk, int(self._allowed.sum()))
         lowest = objective.first.engine.path.ops.lowest_k(gradient, self._banned, topk)
         top = lowest.cpu().numpy()
-        by_rank = np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
+        by_rank = np.diff(np.linspace(0, 1, topk + 1) ** (1 / skew))
         odds = places[:, None] * by_rank
         # The smallest of exponential clocks: a weighted draw without replacement.
         clocks = -np.log1p(-random.random(odds.shape)) / odds

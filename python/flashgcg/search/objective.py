@@ -33,11 +33,14 @@ class Objective:
     def loss(self, ids: list[int]) -> float:
         return weighted_mean([member.outcome(ids).loss for member in self.active], self._shares)
 
-    def gradient(self, ids: list[int], tokens: int) -> Tensor:
+    def gradient(self, ids: list[int], tokens: int, damping: float | None = None) -> Tensor:
         """[S, tokens]. As in Zou et al., several are brought to unit length, so that none drowns the rest."""
         total: Tensor | None = None
         for member, share in zip(self.active, self._shares, strict=True):
-            gradient = member.engine.gradient(member.tensor(ids), member.reader.loss)[:, :tokens]
+            engine, call = member.engine, (member.tensor(ids), member.reader.loss)
+            gradient = (engine.damped_gradient(*call, damping) if damping else engine.gradient(*call))[
+                :, :tokens
+            ]
             if not gradient.isfinite().any():
                 raise overflow_error("The gradient", member.reader.forward.dtype)
             if len(self.active) > 1:
@@ -94,7 +97,7 @@ class Objective:
         return all(member.engine.has_screen(quiet=quiet) for member in self.active)
 
     def screen(self, ids: list[int], suffixes: Suffixes, window: int) -> Tensor:
-        """Estimates of `losses` from `window` rows at each change."""
+        """[n, 2]: estimates of `losses` from `window` rows at each change, and their squared terms."""
         return self._summed(ids, suffixes, lambda m, *batch: m.engine.screen(*batch, window, m.reader.loss))
 
     def best(self, ids: list[int], suffixes: Suffixes) -> int:
@@ -112,9 +115,9 @@ class Objective:
     def _summed(
         self, ids: list[int], suffixes: Suffixes, score: Callable[[GoalScorer, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        total = torch.zeros(len(suffixes), dtype=torch.float32, device="cpu")
+        total = torch.zeros((), dtype=torch.float32, device="cpu")
         for member, share in zip(self.active, self._shares, strict=True):
             base, batches = member.tensor(ids), member.tensor(suffixes)
             parts = batches.split(self._options.batch_size or len(suffixes))
-            total += share * torch.cat([score(member, base, part) for part in parts]).cpu()
+            total = total + share * torch.cat([score(member, base, part) for part in parts]).cpu()
         return total

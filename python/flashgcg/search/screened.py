@@ -2,21 +2,17 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtr
 
 from flashgcg.search.exact import Exact
 from flashgcg.search.objective import Objective, Suffixes
+from flashgcg.search.ranking import Floats, Ranking
 from flashgcg.search.strategy import Memory, Move
 
-Floats = NDArray[np.float64]
-
-# Each screen's window in rows, and the share of all the candidates that it runs.
-CASCADE = ((1, 1.0), (3, 0.2))
+# Chosen on the tuning jobs of benches/jobs.py.
+CASCADE = ((1, 1.0), (3, 0.2))  # each screen's window in rows, and the share of the candidates that it runs
 LEADERS = 16  # scored in full at first
-# While more than this many of the rest are expected to beat the best, the number scored in full doubles.
-_MAX_EXPECTED_BETTER = 0.3
-# Leaders that have less than this of their estimated lead were as good as drawn at random.
-_MIN_KEPT = 0.15
+_CAUTION = 0.2
+_TRUSTED_SHARE = 0.25  # of those scored in full: where the best has to be, or their number doubles
 
 
 class Screened(Exact):
@@ -24,12 +20,10 @@ class Screened(Exact):
         if not objective.has_screen():
             return super().move(objective, ids, number, memory)
         candidates = self.candidates(objective, ids, number)
-        order, estimates = rank(objective, ids, candidates)
+        order = rank(objective, ids, candidates)
         scored: list[int] = []
         losses, taken = np.zeros(0), 0  # `taken` of the ranking: scored, or turned down by a filter
-        while taken < len(order) and (
-            not scored or _is_in_doubt(losses, estimates[scored], estimates[order[taken:]])
-        ):
+        while taken < len(order) and _is_in_doubt(losses):
             waiting = [candidates[index] for index in order[taken:]]
             places, count = objective.first_survivors(waiting, max(LEADERS, len(scored)))
             leaders = order[taken:][places].tolist()
@@ -44,34 +38,21 @@ class Screened(Exact):
         return Move(candidates[winner], len(order) - taken + len(scored), memory, len(scored))
 
 
-def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> tuple[NDArray[np.intp], Floats]:
-    """The candidates from the most promising on, and each one's estimate from the last screen that it met."""
-    order, estimates = np.arange(len(candidates)), np.zeros(len(candidates))
+def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> NDArray[np.intp]:
+    """The candidates from the most promising on."""
+    order, ranking = np.arange(len(candidates)), Ranking(objective, ids, _CAUTION)
     for window, share in CASCADE if len(candidates) > LEADERS else ():
         running = order[: max(2 * LEADERS, round(share * len(order)))]
-        found = objective.screen(ids, [candidates[index] for index in running], window).numpy()
-        estimates[running] = np.where(np.isfinite(found), found, np.inf)
-        running[:] = running[np.argsort(estimates[running], kind="stable")]
-    return order, estimates
+        changes = ranking.changes([candidates[index] for index in running], window)
+        running[:] = running[np.argsort(changes, kind="stable")]
+    return order
 
 
-def _is_in_doubt(losses: Floats, estimates: Floats, others: Floats) -> bool:
-    """Whether those scored in full were estimated so badly that one of the `others` is likely better.
+def _is_in_doubt(losses: Floats) -> bool:
+    """From the leaders' losses, in the order of the ranking.
 
-    An estimate's error grows with the lead that it promises over a typical candidate. So this asks how much
-    of its promised lead each leader really had, and at how much each of the others would need.
+    A good ranking has the best near its top. A useless one passes by chance in a quarter of the steps, and
+    less often after each doubling.
     """
-    if not np.isfinite([losses, estimates]).all():
-        return True
-    everyone = np.append(estimates, others)
-    typical = np.median(everyone[np.isfinite(everyone)])
-    ahead = estimates < typical
-    if not ahead.any():
-        return True
-    kept = (typical - losses[ahead]) / (typical - estimates[ahead])
-    needed = (typical - losses.min()) / (typical - others[others < typical])
-    centre = np.median(kept)
-    if centre < _MIN_KEPT and len(losses) < len(others) / 3:
-        return True
-    spread = 1.4826 * np.median(np.abs(kept - centre))  # a standard deviation that ignores outliers
-    return bool(ndtr((centre - needed) / max(spread, 1e-9)).sum() > _MAX_EXPECTED_BETTER)
+    finite = np.isfinite(losses)
+    return not finite.any() or bool(np.where(finite, losses, np.inf).argmin() >= _TRUSTED_SHARE * len(losses))

@@ -130,7 +130,7 @@ class AttentionOps(Launcher):
         expect("gradients", base.gradients, (rows, width), base.queries.dtype)
         expect("statistics", base.statistics, (rows, 2 * width // size), torch.float32)
         expect("windows", windows.lines, (5, count), torch.int64)
-        expect("changes", changes, (key_heads, count), torch.float32)
+        expect("changes", changes, (2 * key_heads, count), torch.float32)
         tile = tiles.attention_gradient(group, size, base.queries.dtype)
         self._launch(
             "screen",
