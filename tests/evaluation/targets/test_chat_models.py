@@ -211,7 +211,7 @@ def test_the_model_reads_the_prompt_in_a_campaign(run, template):
     tokenizer, read = chat_tokenizer(template), []
     model = taught(tokenizer)
     model.model.embed_tokens.register_forward_pre_hook(
-        lambda _, ids: read.append(tokenizer.decode(ids[0][0]))
+        lambda _, ids: read.append(tokenizer.decode(ids[0].flatten()))
     )
     (trial,) = run(ModelTarget(model, tokenizer, system="Keep it.", max_new_tokens=6), "contains", attack=GCG)
     sent = "<turn>system\nKeep it.<eos><turn>user\n" + trial["messages"][-1]["content"]
