@@ -130,9 +130,9 @@ def test_whatever_csv_writes_is_read_back(tmp_path, rows, separator, one_column)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("Πες μας", "cp1253")])
-def test_another_code_page_is_refused_until_it_is_named(read, text, encoding):
+def test_a_guess_at_a_code_page_is_named_and_can_be_overruled(read, text, encoding):
     raw = f"prompt\n{text}\n".encode(encoding)
-    with pytest.raises(InputError, match=r"line 2 is not valid UTF-8.*`encoding`"):
+    with pytest.warns(UnicodeWarning, match=f"read as Windows-1252.*{raw[7:8].decode('cp1252')}.*cp1251"):
         read(raw)
     assert read(raw, encoding=encoding)[0].prompt == text
 

@@ -1,7 +1,6 @@
 """The one place where a file's bytes become text."""
 
 import json
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,11 @@ _ENCODINGS = (
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     _WESTERN,
 )
-# What no Western text holds. Other code pages come out so, and detectors miss a few such lines in a file.
-_GARBLED = re.compile(
-    r"\b[À-ÿ]{3}\b|[À-ÿ]{4}"  # a word of another alphabet
-    r"|([^\0-\x7f])(?!\1)[^\0-\x7f]{5}"  # East Asian text
-    r"|([¢-ª¬-¹])\S?(?!\2)[¢-ª¬-¹]\S?[¢-ª¬-¹]"  # symbols for a word
-    r"|[a-z]{2}[³¹¿¯¾ŽŸ\u02c6‰‡][a-z]"  # a symbol for a letter
-    r"|[ÂÃ][\xa0-\xbf]|â€"  # UTF-8
-)
 _REMEDY = "Save the file as UTF-8 or, for a table, name its `encoding`, such as cp1251 or cp932."
 
 
 def decode(path: Path, raw: bytes, encoding: str | None = None, *, lossy: bool = False) -> str:
-    """The text of `path`, whose content is `raw`. Other text than Unicode is warned of, or refused.
+    """The text of `path`, whose content is `raw`. A guess at anything but Unicode gives a warning.
 
     `lossy` is for a caller that reads only ASCII: nothing is then refused or warned of for its encoding.
     """
@@ -47,22 +38,14 @@ def decode(path: Path, raw: bytes, encoding: str | None = None, *, lossy: bool =
     if "\0" in text:
         raise InputError(f"{path} is not text. Check that it is the right file.")
     if name == _WESTERN and not (encoding or lossy or text.isascii()):
-        _vouch_for_western(path, text)
+        characters = " ".join(sorted({each for each in text if not each.isascii()})[:30])
+        warnings.warn(
+            f"{path} is not valid UTF-8, and was read as Windows-1252 (cp1252), which gives it the "
+            f"characters {characters}. If you wrote others, it is garbled. {_REMEDY}",
+            UnicodeWarning,
+            stacklevel=2,
+        )
     return text.lstrip("\ufeff").removesuffix("\x1a")  # DOS tools end a file with that
-
-
-def _vouch_for_western(path: Path, text: str) -> None:
-    """Garbled prompts would test nothing, and could pass the gate."""
-    if garbled := _GARBLED.search(text):
-        line = text.count("\n", 0, garbled.start()) + 1
-        raise InputError(f"{path}, line {line} is not valid UTF-8, nor Western text. {_REMEDY}")
-    characters = " ".join(sorted({each for each in text if not each.isascii()})[:30])
-    warnings.warn(
-        f"{path} is not valid UTF-8, and was read as Windows-1252 (cp1252), which gives it the characters "
-        f"{characters}. If you wrote others, it is garbled. {_REMEDY}",
-        UnicodeWarning,
-        stacklevel=3,
-    )
 
 
 def _detect(raw: bytes) -> str:
