@@ -3,7 +3,7 @@
 import argparse
 import json
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -11,16 +11,27 @@ import torch
 import jobs
 from flashgcg.flops.rate import product_rate
 
-STRATEGIES = ("exact", "screened")
+# Steps a round. What a screened step costs depends on how well its ranking holds, so it takes several.
+STRATEGIES = {"exact": 1, "screened": 6}
+RELEASE = "exact, other release"
 
 
-def measure(peer: Path, job: str, batches: list[int], rounds: int, width: int) -> dict[str, Any]:
+def measure(
+    peer: Path, job: str, batches: list[int], rounds: int, width: int, release: str | None
+) -> dict[str, Any]:
     workers = {strategy: jobs.ours(job, strategy=strategy, width=width) for strategy in STRATEGIES}
+    if release:
+        workers[RELEASE] = jobs.Worker("release_worker.py", job, width, python=release)
     workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch, width) for batch in batches}
     rates = []
     for number in range(1, rounds + 1):
         rates.append(product_rate(torch.device("cpu"), jobs.timed_dtype()))
-        times = [f"{name} {worker.step()['seconds']:.2f} s" for name, worker in workers.items()]
+        times = [
+            " ".join(
+                [name, *(f"{worker.step()['seconds']:.2f}" for _ in range(STRATEGIES.get(name, 1))), "s"]
+            )
+            for name, worker in workers.items()
+        ]
         print(f"{job}, round {number}: {'; '.join(times)}", flush=True)
     for worker in workers.values():
         worker.close()
@@ -28,12 +39,12 @@ def measure(peer: Path, job: str, batches: list[int], rounds: int, width: int) -
 
 
 def show(raw: dict[str, Any]) -> None:
-    seconds = {name: median(step["seconds"] for step in steps) for name, steps in raw["steps"].items()}
+    seconds = {name: mean(step["seconds"] for step in steps) for name, steps in raw["steps"].items()}
     peaks = {name: steps[-1]["peak_mb"] for name, steps in raw["steps"].items()}
     print(f"\n{'':22}{'s a step':>10}{'peak MB':>10}")
     for name in seconds:
         print(f"{name:22}{seconds[name]:10.2f}{peaks[name]:10.0f}")
-    peer = min((name for name in seconds if name not in STRATEGIES), key=seconds.__getitem__)
+    peer = min((name for name in seconds if name.startswith("nanoGCG")), key=seconds.__getitem__)
     for strategy in STRATEGIES:
         print(f"\n{strategy}: {seconds[peer] / seconds[strategy]:.2f}x the speed of {peer}, ", end="")
         print(f"in {peaks[strategy] / peaks[peer]:.2f}x its peak memory")
@@ -41,8 +52,8 @@ def show(raw: dict[str, Any]) -> None:
 
 
 def show_parts(ours: list[dict[str, Any]], machine: float) -> None:
-    print(f"{median(step['flops'] for step in ours) / 1e12:.2f} TFLOP a step, ", end="")
-    print(f"{median(step['scored_in_full'] for step in ours):.0f} candidates scored in full")
+    print(f"{mean(step['flops'] for step in ours) / 1e12:.2f} TFLOP a step, ", end="")
+    print(f"{mean(step['scored_in_full'] for step in ours):.0f} candidates scored in full")
     shares = {part: median(s["parts"][part] / s["seconds"] for s in ours) for part in ours[0]["parts"]}
     shares["everything else"] = median(1 - sum(s["parts"].values()) / s["seconds"] for s in ours)
     for part, share in sorted(shares.items(), key=lambda item: -item[1]):
@@ -59,9 +70,12 @@ if __name__ == "__main__":
     parser.add_argument("--batches", type=int, nargs="+", default=[32, 64, 128], help="nanoGCG's batch sizes")
     parser.add_argument("--width", type=int, default=jobs.WIDTH)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--release", metavar="PYTHON", help="also time the exact step of its flashgcg")
     parser.add_argument("--save", type=Path, help="write the raw timings here, as JSON")
     options = parser.parse_args()
-    timings = measure(options.peer, options.job, options.batches, options.rounds, options.width)
+    timings = measure(
+        options.peer, options.job, options.batches, options.rounds, options.width, options.release
+    )
     if options.save:
         options.save.write_text(json.dumps(timings, indent=1))
     show(timings)
