@@ -18,12 +18,11 @@ from flashgcg.search.strategy import Memory, Move, generator
 
 # Chosen on the tuning jobs of benches/jobs.py, without echoes.
 MIN_WIDTH = 192
-LEADERS = 9
-_CAUTION = 0.4
+LEADERS = 7
+_CAUTION = 0.45
 _DAMPING = 0.65
 _RANK_SKEW = 3.0
-MERGES = (2, 3, 5, 8)  # how many changes each takes
-_LEADERS_A_POSITION = 2
+MERGES = (2, 3, 5, 7)  # how many changes each takes
 _REMEMBERED = 24  # of a step's best changes, whose tokens the next step tries at other positions
 _RETRIED = 8  # of those, where they were
 _MOVED_SHARE = 0.25
@@ -122,12 +121,7 @@ def _moved(
 
 def _leaders(objective: Objective, ids: list[int], order: list[Edit]) -> tuple[list[Edit], int]:
     """The best that pass the filters, spread over positions to merge well; and how many did not pass."""
-    ranks = np.zeros(len(ids), np.int64)
-    crowded = set()
-    for edit in order:
-        ranks[edit.position] += 1
-        if ranks[edit.position] > _LEADERS_A_POSITION:
-            crowded.add(edit)
-    order = sorted(order, key=crowded.__contains__)
+    firsts = {edit.position: edit for edit in reversed(order)}
+    order = sorted(order, key=lambda edit: edit != firsts[edit.position])
     places, taken = objective.first_survivors([edited(ids, edit) for edit in order], LEADERS)
     return [order[place] for place in places], taken - len(places)
