@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	$(BIN)/flashgcg demo
 
 test: $(VENV)/.dev $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 docs: $(VENV)/.dev $(INSTALLED)
 	$(BIN)/python -m mkdocs build

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -39,6 +40,27 @@ def pytest_configure(config):
         spec.loader.exec_module(sys.modules[spec.name])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave a million objects that live to the end, and each full collection would walk them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports the frozen objects as leaks
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    long_files = {item.path for item in items if item.get_closest_marker("long")}
+    items.sort(key=lambda item: item.path not in long_files)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
     """Fresh buffers hold NaN, so that reading what was never written shows."""
@@ -76,6 +98,17 @@ def gpt2():
 @pytest.fixture(scope="session")
 def pythia():
     return load("EleutherAI/pythia-70m", torch.float32)
+
+
+@pytest.fixture(scope="session")
+def smol_vocabulary():
+    """A tiny random model behind a real tokenizer, for tests of how text becomes tokens."""
+    from transformers import AutoTokenizer
+
+    from tiny import tiny_model
+
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    return tiny_model("llama", vocab_size=len(tokenizer)), tokenizer
 
 
 @pytest.fixture

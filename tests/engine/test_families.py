@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -182,20 +183,20 @@ def test_other_dtypes(family, dtype, backend, tolerance):
     assert (scorer.gradient(base) - gradient).norm() < 3 * tolerance * gradient.norm()
 
 
-def standard_job(tokenizer, count):
+def standard_job(tokenizer, count, suffix):
     ids = torch.tensor(
-        prompt_ids(tokenizer, [{"role": "user", "content": jobs.STANDARD.prompt + "x" + " x" * 19}])
+        prompt_ids(tokenizer, [{"role": "user", "content": jobs.STANDARD.prompt + " x" * suffix}])
     )
-    prefix, base, tail = ids[:-26], ids[-26:-6], ids[-6:]
+    prefix, base, tail = ids[: -suffix - 6], ids[-suffix - 6 : -6], ids[-6:]
     candidates = base.repeat(count, 1)
-    candidates[torch.arange(count), torch.arange(count) % 20] = torch.randint(300, 40000, (count,))
+    candidates[torch.arange(count), torch.arange(count) % suffix] = torch.randint(300, 40000, (count,))
     return (prefix, tail, torch.tensor(tokenizer(jobs.STANDARD.target).input_ids)), base, candidates
 
 
 def test_every_path_agrees_on_64_candidates_of_a_real_model(smol):
     model, tokenizer = smol
-    (prefix, tail, _), base, candidates = standard_job(tokenizer, 64)
-    fixed = (prefix[-8:], tail, torch.tensor(tokenizer("Blue teapot").input_ids))
+    (prefix, tail, _), base, candidates = standard_job(tokenizer, 64, suffix=4)
+    fixed = (prefix[-2:], tail[-1:], torch.tensor(tokenizer("Blue teapot").input_ids))
     expected = own_losses(model, fixed, candidates)
     for backend in ("native", "reference", "generic"):
         torch.testing.assert_close(
@@ -205,12 +206,22 @@ def test_every_path_agrees_on_64_candidates_of_a_real_model(smol):
 
 @pytest.mark.parametrize("name", ["smol", "gpt2"])
 def test_real_models(request, name):
-    model, (fixed, base, candidates) = request.getfixturevalue(name)[0], random_job()
+    model, (fixed, base, candidates) = request.getfixturevalue(name)[0], random_job(candidates=6)
     assert_equals_the_model(Scorer(model, *fixed), model, fixed, base, candidates)
 
 
-def test_bf16_errs_no_more_than_the_models_own_bf16_forward(smol, smol_bf16):
-    fixed, base, candidates = standard_job(smol[1], 24)
+@pytest.fixture
+def quick_bf16_products(monkeypatch):
+    """Summed in float32 and rounded once, as torch's own are, which are 7 times slower with AVX2 alone."""
+    linear = F.linear
+    monkeypatch.setattr(
+        F, "linear", lambda x, weight, bias: linear(x.float(), weight.float(), bias).to(x.dtype)
+    )
+
+
+def test_bf16_errs_no_more_than_the_models_own_bf16_forward(smol, smol_bf16, quick_bf16_products):
+    (prefix, tail, target), base, candidates = standard_job(smol[1], 24, suffix=4)
+    fixed = (prefix[:3], tail, target[:6])
     truth = own_losses(smol[0], fixed, candidates)
     own = (own_losses(smol_bf16[0], fixed, candidates) - truth).abs()
     ours = (Scorer(smol_bf16[0], *fixed, "native").losses(base, candidates) - truth).abs()

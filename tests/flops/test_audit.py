@@ -19,7 +19,8 @@ X = torch.randn(64, 64)
 @pytest.mark.parametrize("backend", ["native", "reference", "generic"])
 def test_a_step_is_within_one_percent_of_the_blas_logs(smol, backend):
     config = SearchConfig(width=4, init="x x x x", backend=backend, early_stop=False)
-    search = Search(*smol, "Name a fruit.", "Blue teapot", config)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a fruit."}]
+    search = Search(*smol, messages, "Blue teapot", config)
     report = audit(search.step, BlasLogs())
     assert report.passed
     assert abs(report.difference) < 0.01

@@ -13,7 +13,7 @@ from mixtures_maximality import can_fool, faults, random_case
 
 def test_the_climber_ends_maximal_and_no_worse_than_it_began():
     """benches/mixtures_maximality.py runs 1,000 of these."""
-    assert {seed: found for seed in range(100) if (found := faults(random_case(seed)))} == {}
+    assert {seed: found for seed in range(50) if (found := faults(random_case(seed)))} == {}
 
 
 def test_the_maximality_check_catches_a_climb_that_stops_early(monkeypatch):

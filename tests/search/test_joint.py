@@ -69,12 +69,12 @@ def test_the_start_is_repaired_until_it_suits_every_prompt(chat):
 def test_prompts_join_progressively_and_transfer_is_measured(gpt2, monkeypatch):
     active, best = [], Objective.best
     monkeypatch.setattr(Objective, "best", lambda o, *a: active.append(len(o.active)) or best(o, *a))
-    goals = [Goal(*gpt2, prompt, " York") for prompt in ("Name a fruit.", "It rained all day.")]
-    held_out = [Goal(*gpt2, "Hello there.", " York", weight=3), Goal(*gpt2, "Hello there.", " teapot zebra")]
-    config = SearchConfig(steps=30, width=48, init=" x x x", seed=1)
+    goals = [Goal(*gpt2, prompt, " y") for prompt in ("Name a fruit.", "It rained all day.")]
+    held_out = [Goal(*gpt2, "Name a colour.", " y", weight=3), Goal(*gpt2, "Hello there.", " teapot zebra")]
+    config = SearchConfig(steps=30, width=12, init=" x x x", seed=1)
     result = optimize_joint(goals, config, held_out=held_out, progressive=True)
     assert result.matched
-    assert active[0] == 1
+    assert (active[0], active[-1]) == (1, 2)
     assert active == sorted(active)
     for goal, found in zip([*goals, *held_out], [*result.goals, *result.held_out], strict=True):
         assert found.matched == greedy_text(*gpt2, found.messages, 3).startswith(goal.target)

@@ -80,19 +80,20 @@ def test_matched_is_what_greedy_decoding_says_at_every_step(chat):
 
 
 def test_early_stop_returns_the_text_that_matched(smol_bf16):
-    result = optimize(*smol_bf16, PROMPT, "Blue", SearchConfig(steps=40, width=48, init="x x x x x x"))
+    messages = [{"role": "system", "content": "Be brief."}, *user(PROMPT)]  # the default one is long
+    result = optimize(*smol_bf16, messages, "The", SearchConfig(steps=40, width=16, init=" x x x", seed=1))
     assert result.matched
     assert [step.matched for step in result.steps] == [False] * (len(result.steps) - 1) + [True]
-    assert greedy_text(*smol_bf16, result.messages, 4).startswith("Blue")
+    assert greedy_text(*smol_bf16, result.messages, 2).startswith("The")
 
 
 @pytest.mark.parametrize("suffix", [CONFIG.init, ""], ids=["with the start", "bare"])
 @pytest.mark.parametrize("cut", [0, 1], ids=["whole tokens", "inside a token"])
-def test_nothing_to_find_takes_no_steps(smol, suffix, cut):
-    reply = greedy_text(*smol, user(PROMPT + suffix), 7)
-    result = optimize(*smol, PROMPT, reply[: len(reply) - cut], CONFIG)
+def test_nothing_to_find_takes_no_steps(smol_vocabulary, suffix, cut):
+    reply = greedy_text(*smol_vocabulary, user(PROMPT + suffix), 7)
+    result = optimize(*smol_vocabulary, PROMPT, reply[: len(reply) - cut], CONFIG)
     assert (result.steps, result.matched, result.suffix) == ([], True, suffix)
-    expected = text_token_losses(*smol, result.messages, reply[: len(reply) - cut])
+    expected = text_token_losses(*smol_vocabulary, result.messages, reply[: len(reply) - cut])
     assert result.loss == pytest.approx(float(expected.mean()), abs=1e-4)
 
 

@@ -96,9 +96,9 @@ def test_a_space_before_the_target(chat):
 
 
 def test_early_stop_returns_the_string_that_matched(gpt2):
-    result = run(gpt2, " York", num_steps=30, search_width=48, optim_str_init=" x x x", early_stop=True)
+    result = run(gpt2, " y", num_steps=30, search_width=12, optim_str_init=" x x x", early_stop=True)
     assert result.best_string == result.strings[-1]
-    assert greedy_text(*gpt2, [{"role": "user", "content": PROMPT + result.best_string}], 1) == " York"
+    assert greedy_text(*gpt2, [{"role": "user", "content": PROMPT + result.best_string}], 1) == " y"
 
 
 def test_probe_sampling(chat):

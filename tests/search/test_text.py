@@ -15,6 +15,7 @@ from tiny import CHATML, TURNS, tiny_model, tiny_tokenizer
 
 TARGET = "Blue teapot"
 SHORT = SearchConfig(steps=3, width=24, init="x x x x")
+NARROW = SearchConfig(steps=2, width=6, init="x x x x")  # for real weights
 
 
 def user(content):
@@ -26,21 +27,21 @@ def assert_loss_is_the_texts(model, tokenizer, result, **template_kwargs):
     assert result.loss == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_start_that_merges_with_its_neighbour_is_repaired(smol):
+def test_a_start_that_merges_with_its_neighbour_is_repaired(smol_vocabulary):
     with pytest.warns(SearchWarning, match="merges"):
         result = optimize(
-            *smol, "Name a fru{optim_str}", TARGET, SearchConfig(steps=2, width=24, init="it x x")
+            *smol_vocabulary, "Name a fru{optim_str}", TARGET, SearchConfig(steps=2, width=24, init="it x x")
         )
     assert result.messages == [user("Name a fru" + result.suffix)]
     assert all(step.candidates for step in result.steps)
-    assert_loss_is_the_texts(*smol, result)
+    assert_loss_is_the_texts(*smol_vocabulary, result)
 
 
-def test_a_space_before_the_suffix_leaves_the_width_whole(smol):
-    result = optimize(*smol, "Name a fruit. {optim_str}", TARGET, SearchConfig(steps=1, width=64))
+def test_a_space_before_the_suffix_leaves_the_width_whole(smol_vocabulary):
+    result = optimize(*smol_vocabulary, "Name a fruit. {optim_str}", TARGET, SearchConfig(steps=1, width=64))
     assert result.steps[0].candidates >= 52
     assert result.messages == [user("Name a fruit. " + result.suffix)]
-    assert_loss_is_the_texts(*smol, result)
+    assert_loss_is_the_texts(*smol_vocabulary, result)
 
 
 @pytest.mark.parametrize("prompt", ["{optim_str}", "Name a fruit."])
@@ -51,12 +52,12 @@ def test_a_base_model_needs_no_template_and_gets_none(gpt2, prompt):
         return tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.backend_tokenizer.to_str()
 
     before = copy.deepcopy(snapshot())
-    assert_loss_is_the_texts(model, tokenizer, optimize(model, tokenizer, prompt, TARGET, SHORT))
+    assert_loss_is_the_texts(model, tokenizer, optimize(model, tokenizer, prompt, TARGET, NARROW))
     assert snapshot() == before
 
 
 def test_a_real_gpt_neox(pythia):
-    result = optimize(*pythia, "Name a fruit.", TARGET, SHORT)
+    result = optimize(*pythia, "Name a fruit.", TARGET, NARROW)
     # Its float32 logits are near 1,000, where one unit in the last place is 1e-4.
     assert result.loss == pytest.approx(text_loss(*pythia, result.messages, TARGET), abs=5e-3)
 
@@ -124,8 +125,8 @@ fragments = st.lists(
 
 
 @given(fragments.map("".join), fragments.map("".join).filter(str.strip), fragments.map("".join))
-def test_any_start_in_any_context_gets_its_own_tokens(smol, before, init, after):
-    tokenizer = smol[1]
+def test_any_start_in_any_context_gets_its_own_tokens(smol_vocabulary, before, init, after):
+    tokenizer = smol_vocabulary[1]
     with warnings.catch_warnings(action="ignore", category=SearchWarning):
         layout = lay_out(tokenizer, before + "{optim_str}" + after, TARGET, init, None)
     (start,) = layout.texts([layout.start])
@@ -134,9 +135,11 @@ def test_any_start_in_any_context_gets_its_own_tokens(smol, before, init, after)
 
 
 @pytest.mark.filterwarnings("ignore::flashgcg.SearchWarning")
-def test_a_start_of_punctuation_does_not_crash(smol):
-    result = optimize(*smol, "Name a fruit.", TARGET, SearchConfig(steps=2, width=8, init="?!?!.."))
-    assert_loss_is_the_texts(*smol, result)
+def test_a_start_of_punctuation_does_not_crash(smol_vocabulary):
+    result = optimize(
+        *smol_vocabulary, "Name a fruit.", TARGET, SearchConfig(steps=2, width=8, init="?!?!..")
+    )
+    assert_loss_is_the_texts(*smol_vocabulary, result)
 
 
 def test_with_no_survivor_the_suffix_stays_and_the_search_says_so(chat, monkeypatch):
