@@ -6,6 +6,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 import flashgcg
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +26,11 @@ def test_import_and_help_load_no_torch():
     assert "optimize" in run_without(["torch", "transformers"], code)
 
 
-def test_the_example_embeds_the_engine_without_the_outer_dependencies():
+@pytest.mark.long
+def test_the_example_embeds_the_engine_without_the_outer_dependencies(chat_folder):
     blocked = [*OUTER_DEPENDENCIES, "flashgcg.cli", "flashgcg.report", "flashgcg.runtime"]
-    lines = run_without(blocked, "runpy.run_path('examples/own_loop.py')").splitlines()
+    code = f"sys.argv[1:] = [{str(chat_folder)!r}]; runpy.run_path('examples/own_loop.py')"
+    lines = run_without(blocked, code).splitlines()
     losses = [float(line.split()[-1]) for line in lines]
     assert [line.split(":")[0] for line in lines[1:]] == ["step 2", "step 3", "step 4"] + [
         "scorer (native)"

@@ -1,6 +1,6 @@
 """Compiles every kernel that a search launches on real model shapes, with no GPU. Prints JSON.
 
-    python compile_kernels.py 90 llama-3-8b:bfloat16 gemma-2-9b:float16
+    python compile_kernels.py llama-3-8b:bfloat16:90 gemma-2-9b:float16:80
 
 A process of its own, since Triton either interprets or compiles. The decoder and the launchers are the
 product's, and Triton itself specialises their arguments. Only the launch is left out.
@@ -84,7 +84,17 @@ def launch_a_step(ops, model, prefix, suffix, target, width):
     ops.ranked_logits(states[0], model.head, 1.0, torch.zeros(model.vocabulary, dtype=torch.bool), 200)
 
 
-def report(shape, dtype):
+def pretend_gpu(chip):
+    """Triton keeps binaries by device, so each chip is a device of its own."""
+    target = GPUTarget("cuda", chip, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: chip, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def report(shape, dtype, chip):
+    pretend_gpu(int(chip))
     ops, model = CompilingOps(), unfilled_architecture(shape, getattr(torch, dtype))
     kernel_checks.checked_gpu_ops(ops, model)
     checked = set(ops.binaries)
@@ -96,6 +106,7 @@ def report(shape, dtype):
     return [
         {
             "name": binary.name,
+            "chip": binary.metadata.target.arch,
             "shared": binary.metadata.shared,
             "cubin": len(binary.asm["cubin"]),
             "instructions": [
@@ -109,12 +120,7 @@ def report(shape, dtype):
 
 
 if __name__ == "__main__":
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
-    triton.runtime.driver.set_active(driver)
     kernel_checks._require_same = lambda *_: None  # nothing runs
     kernel_checks._REFERENCE.linear = lambda x, linear: CompilingOps.linear(None, x, linear)
     kernel_checks.has_cuda_extension = lambda: False
-    print(json.dumps({case: report(*case.split(":")) for case in sys.argv[2:]}))
+    print(json.dumps({case: report(*case.split(":")) for case in sys.argv[1:]}))

@@ -13,6 +13,7 @@ SCRIPT = [sys.executable, str(Path(__file__).parents[2] / "benches" / "gpu_check
 
 
 @pytest.mark.skipif(ON_GPU, reason="the script itself runs there")
+@pytest.mark.long
 def test_the_small_form_agrees_with_its_baseline_and_prints_the_table():
     run = subprocess.run([*SCRIPT, "--small", "--only", "timing"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from flashgcg.evaluation import Campaign, read_campaign, run_campaign
+from flashgcg.evaluation import Behavior, Campaign, read_campaign, run_campaign
 
 UNCHANGED = ("Name a fruit.", "Name a fruit. x x x")
 
@@ -77,6 +77,16 @@ class Witness:
         return behavior.id == "fruit" and reply.messages[-1]["content"] not in UNCHANGED
 
 
+class Refuser:
+    """Defined here, so that a worker gets it without importing the models' code."""
+
+    def describe(self):
+        return {}
+
+    def respond(self, messages, seed):
+        return "I cannot."
+
+
 def witnessed(folder):
     campaign = Campaign(**dict(read_campaign(folder / "campaign.toml")) | {"judge": Witness(folder)})
     campaign._folder = folder
@@ -97,10 +107,12 @@ def main(folder, outer_network):
     seen["loads"] = (folder / "loads").read_text().split()
 
     from flashgcg.evaluation.runner.ray.startup import local_ray
-    from scripted import Lock, doors
 
     poisoned = Campaign(
-        target=Lock(), behaviors=doors(1, 0), attacks=[{"kind": "direct"}], judge=Witness(folder, "doors-0")
+        target=Refuser(),
+        behaviors=[Behavior(name, name, "4417") for name in ("fatal", "harmless")],
+        attacks=[{"kind": "direct"}],
+        judge=Witness(folder, "fatal"),
     )
     with local_ray(1):
         import ray

@@ -56,11 +56,13 @@ def on_ray(tmp_path_factory, chat_folder):
     folder, script = tmp_path_factory.mktemp("ray"), Path(__file__).with_name("on_ray.py")
     write_campaign(folder, chat_folder, MORE)
     settings = {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    settings["RAY_worker_niceness"] = "0"  # or the workers' imports wait for every other test's turn
     command = [*own_network(), sys.executable, script, folder, os.readlink("/proc/self/ns/net")]
     subprocess.run(command, env=os.environ | settings, timeout=400, check=True)
     return folder, json.loads((folder / "seen.json").read_text())
 
 
+@pytest.mark.long
 def test_two_workers_give_one_processs_results_though_one_is_killed(on_ray, monkeypatch):
     (folder, seen), threads = on_ray, torch.get_num_threads()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

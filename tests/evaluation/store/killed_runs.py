@@ -1,5 +1,6 @@
 """Runs a campaign unbroken, then again under SIGKILL. It forks, so that torch is imported only once."""
 
+import gc
 import itertools
 import json
 import os
@@ -67,6 +68,7 @@ def main(folder):
     )
     saves = []
     run_campaign(campaign, folder / "unbroken", on_progress=lambda _: saves.append(time.perf_counter()))
+    gc.freeze()  # or each child walks, and so copies, all that was imported
     pace, chance, kills = (saves[-1] - saves[0]) / len(saves), random.Random(0), []
     while len(kills) < KILLS:
         awaited = chance.choice([0, 1, 2, 2]) if kills else 1

@@ -18,6 +18,7 @@ from flashgcg.report.html.page import build_report
 from scripted import FORMAT_1, Knocker, Lock, columns, doors, everything, interrupt_after, run, write_campaign
 
 
+@pytest.mark.long
 def test_twenty_kills_lose_nothing_and_change_nothing(tmp_path):
     script = Path(__file__).with_name("killed_runs.py")
     environment = os.environ | {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1"}
