@@ -1,10 +1,42 @@
 """These tests run on the GPU where there is one, and otherwise on the CPU in Triton's interpreter."""
 
+from dataclasses import replace
+from importlib.util import find_spec
+
 import pytest
 import torch
 from on_device import DEVICE, ON_GPU, Moved
 
+from flashgcg.engine import kernel_checks, selection
 from flashgcg.ops.backends import has_cuda_extension, load_ops
+
+
+@pytest.fixture(autouse=True)
+def lean_interpreter(monkeypatch):
+    """Spares the interpreter work that has no effect, and is a third of its time.
+
+    It computes overflow checks that it never asserts, and patches the language anew at each call in a kernel.
+    """
+    if ON_GPU or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, patched = interpreter.interpreter_builder, set()
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()  # the last launch undid its patches
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"] if ON_GPU else ["float32", "float16"])
@@ -25,3 +57,12 @@ def cuda_ops():
     from flashgcg.ops.cuda import CudaOps
 
     return Moved(CudaOps(DEVICE))
+
+
+@pytest.fixture
+def short_self_check(monkeypatch):
+    """The interpreter takes seconds over it. The tests of bad kernels and of a whole search run it all."""
+    if not ON_GPU:
+        monkeypatch.setattr(selection, "_require_agreement", lambda *_: None)
+        for calls in ("_rowwise_calls", "_attention_calls", "_head_calls", "_gradient_calls"):
+            monkeypatch.setattr(kernel_checks, calls, lambda *_: [])
