@@ -4,6 +4,7 @@
 """
 
 import argparse
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
@@ -33,9 +34,9 @@ def curve(trace: references.Trace) -> Curve:
     return Curve(*totals, list(accumulate(trace["loss"], min)))
 
 
-def run_fast(job: str, loss: float) -> Curve:
+def run_fast(job: str, loss: float, off: Sequence[str] = ()) -> Curve:
     """From setting up until the loss is passed, or the FLOPs are spent. The best so far cannot rise."""
-    worker, budget = jobs.ours(job, strategy="fast", echo=False), references.budget(job)
+    worker, budget = jobs.ours(job, strategy="fast", echo=False, off=off), references.budget(job)
     steps = [worker.ready]
     while steps[-1]["loss"] >= loss and sum(step["flops"] for step in steps) + steps[-1]["flops"] <= budget:
         steps.append(worker.step())
@@ -44,11 +45,11 @@ def run_fast(job: str, loss: float) -> Curve:
 
 
 def compare_flops(job: str) -> dict[str, Curve]:
-    """The references' runs are stored, since FLOPs do not depend on the machine."""
+    """The references' runs are stored, since FLOPs do not depend on the machine. No side looks for a match."""
     stored = references.stored()
     curves = {side: curve(stored[f"{side}/{job}/0"]) for side in SIDES if f"{side}/{job}/0" in stored}
     curves["exact"] = Curve(*(line[: references.EXACT_STEPS] for line in curves["exact"]))
-    fast = run_fast(job, min(each.loss[-1] for each in curves.values()))
+    fast = run_fast(job, min(each.loss[-1] for each in curves.values()), ["the match"])
     print(f"{job}: fast has {fast.loss[-1]:.4f} on {fast.flops[-1] / 1e12:.1f} TFLOP")
     for side, theirs in curves.items():
         at = fast.first_at(theirs.loss[-1])
