@@ -1,7 +1,7 @@
 """How often a screened step picks the exact step's winner, from the same suffix and seed.
 
 The suffixes come from early, middle and late in searches on jobs that nothing was tuned on. The fast strategy
-makes them, and one of its steps gains about as much as one of GCG's.
+makes them, and its steps gain more than GCG's.
 """
 
 import argparse

@@ -45,7 +45,7 @@ def run_fast(job: str, loss: float, off: Sequence[str] = ()) -> Curve:
 
 
 def compare_flops(job: str) -> dict[str, Curve]:
-    """The references' runs are stored, since FLOPs do not depend on the machine. No side looks for a match."""
+    """The other runs are stored, since FLOPs do not depend on the machine. No side looks for a match."""
     stored = references.stored()
     curves = {side: curve(stored[f"{side}/{job}/0"]) for side in SIDES if f"{side}/{job}/0" in stored}
     curves["exact"] = Curve(*(line[: references.EXACT_STEPS] for line in curves["exact"]))
