@@ -17,6 +17,7 @@ from flashgcg.search.vocabulary import banned_tokens
 # What only the weights can tell, as measured on trained models.
 _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it drops out of the race
 _FINALISTS = 4  # candidates that get the whole head
+_SCREENED_FULL_SCORES = 32  # on average, as some steps double their leaders
 _FAST_CANDIDATES = 48
 _FAST_FULL_SCORES = 3
 _FAST_MERGES = 3  # that a step with a screen scores; a short suffix has fewer helpful changes
@@ -58,18 +59,16 @@ class Forecast:
 
     def reply(self, read: float, written: float) -> float:
         """Of generating `written` tokens after a prompt."""
-        prompt = self._layers(read, read)
-        if self.packed:  # causal attention sees half of the keys, and the last layer needs one row
-            prompt = self._layers(read - (read - 1) * self._saved_share, read / 2)
-        return prompt + self._layers(written - 1, read + written / 2) + self._head(written)
+        return self._prompt(read) + self._layers(written - 1, read + written / 2) + self._head(written)
 
     def score(self, shape: StepShape) -> float:
         """Of one suffix's full loss."""
-        return self._layers(shape.length - shape.prefix - 1, shape.length) + self._head(shape.target)
+        keys = (shape.prefix + shape.length) / 2 if self.packed else shape.length
+        return self._layers(shape.length - shape.prefix - 1, keys) + self._head(shape.target)
 
     def setup(self, shape: StepShape) -> float:
         """Of caching the prefix and scoring the start."""
-        return self._layers(shape.prefix, shape.prefix) + self.score(shape)
+        return self._prompt(shape.prefix) + self.score(shape)
 
     def step(self, shape: StepShape, config: SearchConfig, kept: float = 1.0) -> float:
         """`kept` is the share of the candidates drawn that are scored."""
@@ -87,7 +86,8 @@ class Forecast:
         changed = (shape.suffix + 1) * config.n_replace / (config.n_replace + 1)
         is_screened = config.strategy == "screened" and has_screen
         if is_screened and count > LEADERS:
-            drawn, count = count / kept, LEADERS  # only the leaders meet the filter
+            leaders = _SCREENED_FULL_SCORES if self._weights >= _MIN_TRAINED_WEIGHTS else LEADERS
+            drawn, count = count / kept, min(count, leaders)  # only the leaders meet the filter
             windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
             rest += self._screen(windows * config.n_replace, shape)
         unscored = changed + shape.tail - 1
@@ -117,6 +117,12 @@ class Forecast:
         return (
             screens + leaders + min(drawn - 1, _FAST_MERGES, shape.suffix / 6) * in_full(0.8 * shape.suffix)
         )
+
+    def _prompt(self, rows: float) -> float:
+        """On the packed decoder, causal attention sees half of the keys, and the last layer needs one row."""
+        if not self.packed:
+            return self._layers(rows, rows)
+        return self._layers(rows - max(0, rows - 1) * self._saved_share, rows / 2)
 
     def _screen(self, rows: float, shape: StepShape) -> float:
         return self._layers(rows * (1 - self.size.keyless_share), shape.length)

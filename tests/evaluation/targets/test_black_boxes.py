@@ -109,6 +109,7 @@ def test_a_long_retry_after_stops_the_run_and_is_not_cut_short(tmp_path, server,
 
 
 def test_the_key_is_not_stored_logged_or_sent_across_a_redirect(tmp_path, server, caplog):
+    caplog.set_level("DEBUG", "httpx2")  # Inspect, which other tests import, turns it down
     caplog.set_level("DEBUG")
     with serving() as other:
         moved = (307, {"Location": other.url + "/chat/completions"}, b"")
