@@ -62,6 +62,11 @@ def test_when_the_estimates_rank_badly_it_scores_more_in_full(chat, monkeypatch,
     assert optimize(*chat, *JOB, SCREENED).share_scored_in_full > 0.25  # a tenth where they rank well
 
 
+def test_with_estimates_in_reverse_it_still_takes_the_exact_steps(chat, monkeypatch):
+    with_estimates(monkeypatch, torch.neg)
+    assert suffixes(optimize(*chat, *JOB, SCREENED)) == suffixes(optimize(*chat, *JOB, EXACT))
+
+
 def test_a_hopeful_estimate_with_large_terms_does_not_crowd_out_the_winner(chat, monkeypatch):
     def screen(self, ids, each, _):
         losses = self.losses(ids, each)

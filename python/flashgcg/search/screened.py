@@ -12,7 +12,6 @@ from flashgcg.search.strategy import Memory, Move
 CASCADE = ((1, 1.0), (3, 0.2))  # each screen's window in rows, and the share of the candidates that it runs
 LEADERS = 16  # scored in full at first
 _CAUTION = 0.2
-_TRUSTED_SHARE = 0.25  # of those scored in full: where the best has to be, or their number doubles
 
 
 class Screened(Exact):
@@ -23,7 +22,7 @@ class Screened(Exact):
         order = rank(objective, ids, candidates)
         scored: list[int] = []
         losses, taken = np.zeros(0), 0  # `taken` of the ranking: scored, or turned down by a filter
-        while taken < len(order) and _is_in_doubt(losses):
+        while taken < len(order) and _is_in_doubt(losses, len(order)):
             waiting = [candidates[index] for index in order[taken:]]
             places, count = objective.first_survivors(waiting, max(LEADERS, len(scored)))
             leaders = order[taken:][places].tolist()
@@ -48,11 +47,12 @@ def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> NDArray[
     return order
 
 
-def _is_in_doubt(losses: Floats) -> bool:
-    """From the leaders' losses, in the order of the ranking.
+def _is_in_doubt(losses: Floats, candidates: int) -> bool:
+    """Whether to double the leaders, from their losses in the order of the ranking.
 
-    A good ranking has the best near its top. A useless one passes by chance in a quarter of the steps, and
-    less often after each doubling.
+    A good ranking has the best in their first quarter, which a useless one does by chance in one step of
+    four. Once a quarter of all candidates are scored, doubling is dear, and their first half will do.
     """
     finite = np.isfinite(losses)
-    return not finite.any() or bool(np.where(finite, losses, np.inf).argmin() >= _TRUSTED_SHARE * len(losses))
+    trusted = len(losses) / (2 if len(losses) >= max(candidates / 4, 4 * LEADERS) else 4)
+    return not finite.any() or bool(np.where(finite, losses, np.inf).argmin() >= trusted)
