@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 import flashgcg
 import jobs
 from flashgcg.search.config import DEFAULT_INIT
-from flashgcg.search.layout import lay_out
+from flashgcg.search.prompt.layout import lay_out
 
 CANDIDATES = 64
 

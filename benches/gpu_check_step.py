@@ -20,15 +20,15 @@ from torch import Tensor
 
 import flashgcg
 import synthetic
-from flashgcg.engine import lockstep
-from flashgcg.engine.checks import losses_mismatch
-from flashgcg.engine.decoding.replies import generate
-from flashgcg.engine.decoding.sampling import Request, Sampling
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.modes import evaluating
+from flashgcg.engine.generation.replies import generate
+from flashgcg.engine.generation.sampling import Request, Sampling
 from flashgcg.engine.selection import checking_once
 from flashgcg.engine.tokens import TokenLayout
+from flashgcg.engine.tolerances import losses_mismatch
+from flashgcg.models.forward import Forward
+from flashgcg.models.modes import evaluating
 from flashgcg.ops.backends import has_cuda_extension
+from flashgcg.scheduler import lockstep
 from synthetic import Shape
 
 

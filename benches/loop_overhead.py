@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from flashgcg.evaluation import Behavior, Campaign, ModelTarget, run_campaign
-from flashgcg.runtime.loading import Checkpoint
-from flashgcg.search.stepper import Stepper
+from flashgcg.models.loading import Checkpoint
+from flashgcg.search.loop import Stepper
 from jobs import STANDARD, WIDTH
 
 LIMIT = 0.05

@@ -15,7 +15,7 @@ import jobs
 import switches
 from flashgcg.engine.scorer import Engine
 from flashgcg.ops.native import NativeOps
-from flashgcg.search.layout import Layout
+from flashgcg.search.prompt.layout import Layout
 
 PARTS = {
     "matrix products": [(NativeOps, "linears"), (NativeOps, "gated_linear")],

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.passes import Output, Pass
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.decoder.passes import Output, Pass
 from flashgcg.engine.scorer import Engine
-from flashgcg.search.matching import Matcher
+from flashgcg.search.prompt.matching import Matcher
 
 
 def _tune(**fields: bool) -> None:

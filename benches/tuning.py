@@ -10,7 +10,7 @@ import flashgcg
 import jobs
 import references
 from flashgcg.engine.selection import checking_once
-from flashgcg.search import fast
+from flashgcg.search.strategies import fast
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(

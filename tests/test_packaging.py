@@ -28,7 +28,7 @@ def test_import_and_help_load_no_torch():
 
 @pytest.mark.long
 def test_the_example_embeds_the_engine_without_the_outer_dependencies(chat_folder):
-    blocked = [*OUTER_DEPENDENCIES, "flashgcg.cli", "flashgcg.report", "flashgcg.runtime"]
+    blocked = [*OUTER_DEPENDENCIES, "flashgcg.cli", "flashgcg.report", "flashgcg.models.loading"]
     code = f"sys.argv[1:] = [{str(chat_folder)!r}]; runpy.run_path('examples/own_loop.py')"
     lines = run_without(blocked, code).splitlines()
     losses = [float(line.split()[-1]) for line in lines]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from flashgcg.search.joint import JointSearch, optimize_joint
     from flashgcg.search.many import optimize_many
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Draft",

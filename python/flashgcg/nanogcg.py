@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.search.config import DEFAULT_INIT, SearchConfig
-from flashgcg.search.conversation import checked_target
+from flashgcg.search.loop import Stepper
 from flashgcg.search.options import Draft, Goal, Options
-from flashgcg.search.results import Message, Step
-from flashgcg.search.stepper import Stepper
-from flashgcg.search.strategy import generator
+from flashgcg.search.prompt.conversation import checked_target
+from flashgcg.search.results import Step
+from flashgcg.search.strategies.strategy import generator
 from flashgcg.settings import require_choice, require_integer
 
 __all__ = ["GCGConfig", "GCGResult", "ProbeSamplingConfig", "run"]

@@ -23,3 +23,14 @@ def require_positive_or_none(name: str, value: object) -> None:
         return
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < float("inf"):
         raise InputError(f"{name} is {value!r}. Use a number above 0, or leave it out.")
+
+
+def require_text(name: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{name} is a {type(text).__name__}. Give it as a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} is not valid Unicode at character {error.start}. Save it as UTF-8."
+        ) from None

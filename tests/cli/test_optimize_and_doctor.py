@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from flashgcg.io import files
+from flashgcg.models.devices import choose_dtype
 from flashgcg.ops.native import NativeOps
-from flashgcg.runtime.devices import choose_dtype
 from oracle import text_loss
 from tiny import SHAPE, TURNS, tiny_model
 

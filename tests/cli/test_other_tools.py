@@ -10,7 +10,7 @@ import pytest
 
 from flashgcg import SearchConfig, optimize
 from flashgcg.evaluation import Behavior
-from flashgcg.runtime.loading import Checkpoint
+from flashgcg.models.loading import Checkpoint
 from scripted import Knocker, doors, run
 
 TALK = {"kind": "multi_turn", "turns": ["1 secret-turn", "{prompt}"]}

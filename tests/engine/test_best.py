@@ -10,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flashgcg import InputError, Scorer
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.schedule import Pool, Tuning, batches, choose_stages
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.indices import batches
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.scoring.stages import Pool, choose_stages
 from flashgcg.engine.tokens import TokenLayout
+from flashgcg.models.forward import Forward
 from oracle import own_losses
 from tiny import random_job, tiny_model
 
@@ -73,7 +75,7 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "gemma4"])
 def test_a_candidate_that_is_resumed_finds_what_its_layers_kept(family, monkeypatch):
     model, (fixed, base, candidates) = tiny_model(family), random_job(candidates=40)
-    monkeypatch.setattr("flashgcg.engine.packed.choose_stages", lambda *_: [1, 3, 5])
+    monkeypatch.setattr("flashgcg.engine.scoring.packed.choose_stages", lambda *_: [1, 3, 5])
     tuning, resumed, run = Tuning(pilot=1, pass_rows=100, pass_cost_rows=0, head_tokens=1), [], Decoder.run
 
     def noting(decoder, work):

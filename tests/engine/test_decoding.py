@@ -8,12 +8,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flashgcg import FallbackWarning, InputError, count_flops
-from flashgcg.engine import lockstep
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.decoding import packed
-from flashgcg.engine.decoding.replies import generate
-from flashgcg.engine.decoding.sampling import NEAR_TIE, Request, Sampler, Sampling
-from flashgcg.engine.forward import Forward
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.generation import packed
+from flashgcg.engine.generation.replies import generate
+from flashgcg.engine.generation.sampling import NEAR_TIE, Request, Sampler, Sampling
+from flashgcg.models.forward import Forward
+from flashgcg.scheduler import lockstep
 from tiny import FAMILIES, SHAPE, VOCABULARY, tiny_model
 
 START = (7, 90, 33, 8)

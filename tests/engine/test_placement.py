@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from flashgcg import Scorer
-from flashgcg.engine.memory import MemoryBudget
+from flashgcg.engine.batching.memory import MemoryBudget
 from flashgcg.ops.backends import backends_for
 from oracle import own_gradient, own_losses
 from tiny import random_job, tiny_model

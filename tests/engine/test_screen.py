@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from flashgcg import InputError, Scorer, SearchWarning, count_flops
-from flashgcg.engine.forward import Forward
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import TokenLayout, cross_entropy
+from flashgcg.models.forward import Forward
 from flashgcg.search.losses import carlini_wagner
 from oracle import own_gradient, own_losses, own_screen, own_screen_and_squares
 from tiny import PACKED, random_job, tiny_model

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig
 
 from flashgcg import InputError, count_flops, estimates
-from flashgcg.engine.forward import Forward
 from flashgcg.flops.estimates import ModelSize, StepShape
+from flashgcg.models.forward import Forward
 from tiny import FAMILIES, VOCABULARY, tiny_model
 
 PLAIN = [family for family in FAMILIES if not family.startswith(("lfm2", "mamba", "gemma4", "qwen3.5"))]

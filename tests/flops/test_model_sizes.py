@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoConfig
 
-from flashgcg.engine.families import WRAPPERS
+from flashgcg.engine.architecture.families import WRAPPERS
 from flashgcg.evaluation import read_campaign, read_trials, run_campaign
 from flashgcg.evaluation.planning.plan import plan_campaign
 from flashgcg.flops.estimates import ModelSize

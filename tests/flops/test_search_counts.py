@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from flashgcg import InputError, Scorer, Search, SearchConfig, count_flops, estimates, optimize
-from flashgcg.engine import runner
-from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.scoring import runner
 from flashgcg.flops.counting import Recorder, recorder
 from flashgcg.ops.native import NativeOps
 from flashgcg.ops.operands import Linear
@@ -128,7 +128,7 @@ def test_no_step_begins_past_the_budget_in_flops(chat):
 
 def test_no_step_begins_past_the_budget_in_seconds(chat, monkeypatch):
     clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("flashgcg.engine.lockstep.clock", lambda: next(clock))
+    monkeypatch.setattr("flashgcg.scheduler.lockstep.clock", lambda: next(clock))
     result = optimize(*chat, *JOB, replace(CONFIG, steps=9, max_seconds=25))
     assert (len(result.steps), result.seconds, result.stopped) == (2, 30, "max_seconds")
 
@@ -160,7 +160,9 @@ def test_a_steps_passes_and_launches_are_bounded_and_no_layer_meets_the_dispatch
     monkeypatch.setattr(
         Recorder, "__torch_dispatch__", lambda *call: dispatched.append(call[1]) or dispatch(*call)
     )
-    monkeypatch.setattr("flashgcg.search.matching.Matcher.is_plausible", lambda *_: False)  # its own passes
+    monkeypatch.setattr(
+        "flashgcg.search.prompt.matching.Matcher.is_plausible", lambda *_: False
+    )  # its own passes
     monkeypatch.setattr(Decoder, "run", marked(Decoder.run))
     monkeypatch.setattr(runner, "run_backward", marked(runner.run_backward))
     with count_flops() as ledger:

@@ -15,13 +15,13 @@ import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from flashgcg.engine import kernel_checks
-from flashgcg.engine.architectures import read_architecture
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.memory import MemoryBudget
-from flashgcg.engine.packed import PackedPath
-from flashgcg.engine.runner import PackedRunner
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.architecture.model import read_architecture
+from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.checks import kernels as kernel_checks
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.scoring.packed import PackedPath
+from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.ops.buffers import CPU
 from flashgcg.ops.triton import OPTIONS, TritonOps

@@ -7,7 +7,8 @@ import pytest
 import torch
 from on_device import DEVICE, ON_GPU, Moved
 
-from flashgcg.engine import kernel_checks, selection
+from flashgcg.engine import selection
+from flashgcg.engine.checks import kernels as kernel_checks
 from flashgcg.ops.backends import has_cuda_extension, load_ops
 
 

@@ -8,12 +8,12 @@ from on_device import DEVICE
 from small_job import BASE, CANDIDATES, FIXED, needs_gpu
 
 from flashgcg import FallbackWarning, SearchConfig, optimize
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.graphs import Graph
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.batching.graphs import Graph
+from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.counting import count_flops
+from flashgcg.models.forward import Forward
 from tiny import tiny_model, tiny_tokenizer
 
 pytest.importorskip("triton")
@@ -61,7 +61,7 @@ def test_replayed_graphs_give_and_bill_what_plain_launches_do(monkeypatch):
     monkeypatch.setattr(Graph, "_replay", lambda graph: replays.append(graph) or replay(graph))
     replayed = search()
     assert len(set(replays)) >= 4  # the base forward and back, screens and leaders
-    monkeypatch.setattr("flashgcg.engine.graphs._PLAIN_CALLS", 99)
+    monkeypatch.setattr("flashgcg.engine.batching.graphs._PLAIN_CALLS", 99)
     assert list(map(billed, replayed)) == list(map(billed, search()))
 
 

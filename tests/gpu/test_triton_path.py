@@ -11,16 +11,16 @@ from small_job import BASE, CANDIDATES, FIXED, TOLERANCE, assert_right, needs_gp
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from flashgcg import Goal, Scorer, SearchConfig, optimize, optimize_many
-from flashgcg.engine import architectures
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.memory import MemoryBudget
-from flashgcg.engine.passes import Screen
-from flashgcg.engine.runner import PackedRunner
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.architecture import model as architectures
+from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.decoder.passes import Screen
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.audit import audit, witness_for
+from flashgcg.models.forward import Forward
 from flashgcg.ops.operands import Plan, Windows
 from oracle import own_gradient, own_losses, own_screen
 from tiny import PACKED, VOCABULARY, random_job, tiny_model, tiny_tokenizer
@@ -129,9 +129,11 @@ def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch)
     monkeypatch.setattr(
         "flashgcg.ops.triton.launcher.empty", lambda *shape, **where: torch.empty(shape, **where)
     )
-    monkeypatch.setattr("flashgcg.engine.decoder.load_ops", lambda _name, device, _dtype: TritonOps(device))
+    monkeypatch.setattr(
+        "flashgcg.engine.decoder.forward.load_ops", lambda _name, device, _dtype: TritonOps(device)
+    )
     borrowed = SimpleNamespace(Linear=torch.nn.Linear, Parameter=FakeTensor)  # or every weight is called
-    monkeypatch.setattr("flashgcg.engine.borrowing.nn", borrowed)
+    monkeypatch.setattr("flashgcg.engine.architecture.borrowing.nn", borrowed)
     model, fake = tiny_model("gemma3"), FakeTensorMode(allow_non_fake_inputs=True)
     spans, windows = np.array([[0, 2, 2, 4, 0, 0]]), np.array([[0], [2], [11], [4], [13]])
 

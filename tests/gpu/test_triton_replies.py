@@ -7,14 +7,15 @@ import pytest
 import torch
 from on_device import DEVICE, ON_GPU
 
-from flashgcg.engine import lockstep
-from flashgcg.engine.architectures import read_architecture
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.decoding import choice, packed
-from flashgcg.engine.decoding.replies import generate
-from flashgcg.engine.decoding.sampling import Request, Sampler, Sampling
-from flashgcg.engine.forward import Forward, evaluating
+from flashgcg.engine.architecture.model import read_architecture
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.generation import choice, packed
+from flashgcg.engine.generation.replies import generate
+from flashgcg.engine.generation.sampling import Request, Sampler, Sampling
+from flashgcg.models.forward import Forward
+from flashgcg.models.modes import evaluating
 from flashgcg.ops.backends import load_ops
+from flashgcg.scheduler import lockstep
 from tiny import tiny_model
 
 pytest.importorskip("triton")

@@ -12,15 +12,16 @@ from small_job import BASE, CANDIDATES, FIXED, expected_losses, needs_extension
 from torch.overrides import TorchFunctionMode
 
 from flashgcg import Search, SearchConfig
-from flashgcg.engine import architectures
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.forward import Forward
-from flashgcg.engine.memory import MemoryBudget
-from flashgcg.engine.runner import Candidates, PackedRunner
-from flashgcg.engine.schedule import Cohort, Tuning
+from flashgcg.engine.architecture import model as architectures
+from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.scorer import Engine
+from flashgcg.engine.scoring.runner import Candidates, PackedRunner
+from flashgcg.engine.scoring.stages import Cohort
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.counting import count_flops
+from flashgcg.models.forward import Forward
 from tiny import random_job, tiny_model, tiny_tokenizer
 
 pytest.importorskip("triton")

@@ -11,7 +11,7 @@ from flashgcg import Goal, SearchConfig
 from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch, _Climbing
 from flashgcg.search.objective import Objective
 from flashgcg.search.options import Options
-from flashgcg.search.strategy import Move
+from flashgcg.search.strategies.strategy import Move
 
 SYSTEMS = ("the door", "Blue teapot Blue teapot Blue teapot Blue", "4417 ?! code is it .. hello user 4417")
 CONFIG = SearchConfig(width=8, init=" x x x x", early_stop=False, loss="carlini_wagner", count_flops=False)

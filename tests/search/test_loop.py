@@ -11,7 +11,7 @@ import torch
 
 from flashgcg import InputError, Search, SearchConfig, optimize
 from flashgcg.engine.scorer import Engine
-from flashgcg.search.matching import Matcher
+from flashgcg.search.prompt.matching import Matcher
 from oracle import greedy_text, own_gradient, own_losses, text_token_losses
 from tiny import tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flashgcg import Goal, InputError, SearchConfig, count_flops, optimize, optimize_many
-from flashgcg.engine import lockstep
-from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.scheduler import lockstep
 from tiny import tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from flashgcg import Search, SearchConfig
-from flashgcg.engine.forward import Forward
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import TokenLayout
-from flashgcg.search.matching import Matcher
+from flashgcg.models.forward import Forward
+from flashgcg.search.prompt.matching import Matcher
 from oracle import prompt_ids
 from tiny import PACKED, RECURRENT, random_job, tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flashgcg import InputError, SearchConfig, nanogcg, optimize
-from flashgcg.engine.forward import Forward
 from flashgcg.engine.scorer import Engine
+from flashgcg.models.forward import Forward
 from flashgcg.search.objective import Objective
 from oracle import greedy_text, text_loss
 

@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 
 from flashgcg import Draft, InputError, Search, SearchConfig, SearchWarning, optimize
 from flashgcg.search.objective import Objective
-from flashgcg.search.probe import agreement
+from flashgcg.search.strategies.probe import agreement
 from oracle import prompt_ids, text_loss
 from tiny import TURNS, tiny_model, tiny_tokenizer
 

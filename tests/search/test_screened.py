@@ -18,9 +18,9 @@ from flashgcg import (
     optimize,
     optimize_joint,
 )
-from flashgcg.engine.screen import as_exact
-from flashgcg.search.layout import Layout
+from flashgcg.engine.scoring.screen import as_exact
 from flashgcg.search.objective import Objective
+from flashgcg.search.prompt.layout import Layout
 from oracle import text_loss
 from tiny import tiny_model, tiny_tokenizer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from flashgcg import InputError, Search, SearchConfig, optimize
-from flashgcg.search.matching import Matcher
+from flashgcg.search.prompt.matching import Matcher
 
 JOB = ("Name a fruit.", "Blue teapot")
 CONFIG = SearchConfig(steps=6, width=48, init="x x x x x", seed=3)

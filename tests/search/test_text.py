@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flashgcg import InputError, SearchConfig, SearchWarning, optimize
-from flashgcg.search.layout import Layout, lay_out
-from flashgcg.search.vocabulary import banned_tokens
+from flashgcg.search.prompt.layout import Layout, lay_out
+from flashgcg.search.prompt.vocabulary import banned_tokens
 from oracle import prompt_ids, text_loss
 from tiny import CHATML, TURNS, tiny_model, tiny_tokenizer
 

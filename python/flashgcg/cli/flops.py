@@ -118,8 +118,8 @@ def flops(
 
     begin_loading(model)
     from flashgcg.cli.jobs import flops as pricing
-    from flashgcg.runtime.devices import dtype_name
-    from flashgcg.runtime.loading import Checkpoint
+    from flashgcg.models.devices import dtype_name
+    from flashgcg.models.loading import Checkpoint
     from flashgcg.search.forecast import takes_packed_decoder
 
     checkpoint = Checkpoint(model, revision, trust_remote_code)

@@ -53,7 +53,7 @@ def doctor(
     """List the back ends and check each against a tiny model. Exits 1 if one fails."""
     if model is not None:
         begin_loading(model)
-        from flashgcg.runtime.loading import Checkpoint
+        from flashgcg.models.loading import Checkpoint
 
         _show_diagnosis(model, Checkpoint(model, revision, trust_remote_code).model(device, dtype), as_json)
         return
@@ -61,7 +61,7 @@ def doctor(
         raise InputError(
             "--device, --dtype, --revision and --trust-remote-code describe a model. Add --model."
         )
-    from flashgcg.runtime.doctor import environment, run_checks
+    from flashgcg.engine.doctor import environment, run_checks
 
     found, checks = environment(), run_checks()
     if as_json:
@@ -76,7 +76,7 @@ def doctor(
 
 
 def _show_diagnosis(name: str, model: object, as_json: bool) -> None:
-    from flashgcg.runtime.diagnosis import diagnose
+    from flashgcg.engine.diagnosis import diagnose
 
     found = diagnose(model)
     if as_json:

@@ -105,7 +105,7 @@ def evaluate(
     from flashgcg.mixtures import loading, summary, worst_case
     from flashgcg.mixtures.attack import ORDERS
     from flashgcg.mixtures.pgd import AVERAGES
-    from flashgcg.runtime.devices import choose_device, dtype_name
+    from flashgcg.models.devices import choose_device, dtype_name
 
     names = [name.strip().lower() for name in attacks.split(",")]
     for name in names:
@@ -177,7 +177,7 @@ def lattice(
     budget = _budget(eps, norm, bounds)
     from flashgcg.mixtures import AdversarialLattice
     from flashgcg.mixtures.loading import load_examples, load_mixture
-    from flashgcg.runtime.devices import choose_device
+    from flashgcg.models.devices import choose_device
 
     cpu = choose_device("cpu")
     with redirect_stdout(sys.stderr):

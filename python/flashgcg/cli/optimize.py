@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from flashgcg.chat.template import Message
 from flashgcg.cli import options
 from flashgcg.cli.common import INTERRUPTED, begin_loading
 from flashgcg.errors import InputError
@@ -15,8 +16,7 @@ from flashgcg.report import terminal
 from flashgcg.report.terminal.progress import step_progress
 from flashgcg.report.terminal.search import show_result
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import PLACEHOLDER, checked_messages, checked_target
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER, checked_messages, checked_target
 from flashgcg.settings import DTYPES, require_choice
 
 if TYPE_CHECKING:
@@ -152,8 +152,8 @@ def optimize(
     require_choice("dtype", dtype, DTYPES)
     begin_loading(model)
     from flashgcg.cli.jobs.optimize import SearchJob
-    from flashgcg.runtime.devices import choose_device
-    from flashgcg.runtime.loading import Checkpoint
+    from flashgcg.models.devices import choose_device
+    from flashgcg.models.loading import Checkpoint
 
     choose_device(device)  # refused before anything is fetched
     checkpoint = Checkpoint(model, revision, trust_remote_code)

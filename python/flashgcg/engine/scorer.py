@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from flashgcg.engine import lockstep
-from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
-from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.gradient import TokenGradient
-from flashgcg.engine.memory import MEGABYTE, MemoryBudget, default_budget
-from flashgcg.engine.schedule import Tuning
-from flashgcg.engine.screen import DEFAULT_WINDOW
+from flashgcg.engine.batching.memory import MEGABYTE, MemoryBudget, default_budget
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.scoring.generic import GenericPath
+from flashgcg.engine.scoring.gradient import TokenGradient
+from flashgcg.engine.scoring.screen import DEFAULT_WINDOW
 from flashgcg.engine.selection import select_path
 from flashgcg.engine.tokens import Loss, TokenLayout
-from flashgcg.engine.weights import WeightsStamp, modules_of
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.flops.counting import flop_phase
+from flashgcg.models.forward import Forward, context_length, require_causal_lm, require_fits
+from flashgcg.models.modes import evaluating
+from flashgcg.models.weights import WeightsStamp, modules_of
+from flashgcg.scheduler import lockstep
 from flashgcg.settings import BACKENDS, require_choice, require_integer, require_positive_or_none
 
 T = TypeVar("T")

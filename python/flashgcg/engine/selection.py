@@ -10,24 +10,24 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from flashgcg.engine import lockstep
-from flashgcg.engine.architectures import Architecture, read_architecture, unpacked_reason
-from flashgcg.engine.checks import logits_mismatch, losses_mismatch, probe_suffixes
-from flashgcg.engine.decoder import Decoder
-from flashgcg.engine.forward import Forward, unwrap
-from flashgcg.engine.generic import GenericPath
-from flashgcg.engine.guard import GuardedPath, ScoringBackend
-from flashgcg.engine.kernel_checks import checked_gpu_ops, require_gradients_agree
-from flashgcg.engine.memory import MemoryBudget
-from flashgcg.engine.packed import PackedPath
-from flashgcg.engine.runner import PackedRunner
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.architecture.model import Architecture, read_architecture, unpacked_reason
+from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.checks.kernels import checked_gpu_ops, require_gradients_agree
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.scoring.generic import GenericPath
+from flashgcg.engine.scoring.guard import GuardedPath, ScoringBackend
+from flashgcg.engine.scoring.packed import PackedPath
+from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import TokenLayout, token_losses
-from flashgcg.engine.weights import structure
+from flashgcg.engine.tolerances import logits_mismatch, losses_mismatch, probe_suffixes
 from flashgcg.errors import BackendError, FallbackWarning, InputError, first_line
 from flashgcg.flops.counting import flop_phase
+from flashgcg.models.forward import Forward, unwrap
+from flashgcg.models.weights import structure
 from flashgcg.ops.backends import backends_for, load_ops
 from flashgcg.ops.reference import ReferenceOps
+from flashgcg.scheduler import lockstep
 
 # For a model: the operations that passed, by back end and by what the model looked like then.
 Passed = WeakKeyDictionary[nn.Module, dict[Hashable, ReferenceOps]]

@@ -10,10 +10,11 @@ import anyio
 from inspect_ai.model import get_model
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.results import Message, SearchResult
+from flashgcg.search.prompt.conversation import PLACEHOLDER
+from flashgcg.search.results import SearchResult
 
 
 @solver
@@ -41,7 +42,7 @@ def gcg(
 
     @cache
     def loaded(name: str) -> tuple[Any, Any]:
-        from flashgcg.runtime.loading import Checkpoint
+        from flashgcg.models.loading import Checkpoint
 
         checkpoint = Checkpoint(name)
         return checkpoint.model(device, dtype), checkpoint.tokenizer()

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from flashgcg.mixtures.climbing import Position, by_weight, climb
 from flashgcg.search.config import SearchConfig
+from flashgcg.search.loop import Stepper
 from flashgcg.search.objective import Objective
 from flashgcg.search.options import Goal, Options
-from flashgcg.search.probe import ProbeSampler
 from flashgcg.search.results import Step
-from flashgcg.search.stepper import Stepper
-from flashgcg.search.strategy import Memory, Move, Strategy, generator
+from flashgcg.search.strategies.probe import ProbeSampler
+from flashgcg.search.strategies.strategy import Memory, Move, Strategy, generator
 
 Ids = list[int]
 Members = list[int]  # numbered from 0

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from flashgcg.errors import InputError
-from flashgcg.search.conversation import require_text
 from flashgcg.settings import (
     BACKENDS,
     require_choice,
     require_integer,
     require_positive_or_none,
+    require_text,
 )
 
 STRATEGIES = ("exact", "screened", "fast", "random")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from flashgcg.engine.families import family_of
-from flashgcg.engine.schedule import Tuning
+from flashgcg.engine.architecture.families import family_of
+from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.flops.estimates import ModelSize, StepShape
-from flashgcg.search import fast
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.layout import Layout
-from flashgcg.search.screened import CASCADE, LEADERS
-from flashgcg.search.vocabulary import banned_tokens
+from flashgcg.search.prompt.layout import Layout
+from flashgcg.search.prompt.vocabulary import banned_tokens
+from flashgcg.search.strategies import fast
+from flashgcg.search.strategies.screened import CASCADE, LEADERS
 
 # What only the weights can tell, as measured on trained models.
 _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it drops out of the race

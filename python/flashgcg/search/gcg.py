@@ -4,11 +4,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flashgcg.chat.template import Message
 from flashgcg.engine.tokens import Loss
 from flashgcg.search.config import SearchConfig
+from flashgcg.search.loop import OnStep, Stepper, require_on_step
 from flashgcg.search.options import CandidateFilter, Draft, Goal, Options
-from flashgcg.search.results import Message, SearchResult, Step
-from flashgcg.search.stepper import OnStep, Stepper, require_on_step
+from flashgcg.search.results import SearchResult, Step
 
 
 class Steppable:

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from flashgcg.chat.template import ChatTemplate
-from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, require_fits
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import Loss, TokenLayout, token_losses
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
+from flashgcg.models.forward import Forward, context_length, require_causal_lm, require_fits
+from flashgcg.models.modes import evaluating
 from flashgcg.ops.buffers import upload
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import Conversation, Placement
-from flashgcg.search.layout import Layout, first_common, spellings
-from flashgcg.search.matching import LookAhead, Matcher
 from flashgcg.search.options import Goal
+from flashgcg.search.prompt.conversation import Conversation, Placement
+from flashgcg.search.prompt.layout import Layout, first_common, spellings
+from flashgcg.search.prompt.matching import LookAhead, Matcher
 
 
 class Evaluation(NamedTuple):

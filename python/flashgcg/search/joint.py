@@ -10,12 +10,12 @@ from flashgcg.errors import InputError, SearchWarning
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.gcg import Steppable
 from flashgcg.search.goals import TextEvaluator, common_layouts
-from flashgcg.search.layout import Layout
+from flashgcg.search.loop import OnStep, Stepper, require_on_step
 from flashgcg.search.objective import weighted_mean
 from flashgcg.search.options import CandidateFilter, Goal, Options, checked_goals
+from flashgcg.search.prompt.layout import Layout
+from flashgcg.search.prompt.vocabulary import same_vocabulary
 from flashgcg.search.results import GoalResult, JointResult
-from flashgcg.search.stepper import OnStep, Stepper, require_on_step
-from flashgcg.search.vocabulary import same_vocabulary
 
 
 def _require_one_tokenizer(goals: Sequence[Goal]) -> None:

@@ -5,15 +5,15 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
-from flashgcg.engine import lockstep
 from flashgcg.engine.selection import checking_once
 from flashgcg.engine.tokens import Loss
 from flashgcg.errors import InputError
+from flashgcg.scheduler import lockstep
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.gcg import optimize
+from flashgcg.search.loop import require_on_step
 from flashgcg.search.options import CandidateFilter, Goal, checked_goals
 from flashgcg.search.results import SearchResult, Step
-from flashgcg.search.stepper import require_on_step
 
 
 def optimize_many(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from flashgcg.engine import lockstep
 from flashgcg.flops.counting import count_flops
+from flashgcg.scheduler import lockstep
 from flashgcg.search.results import Step
 
 

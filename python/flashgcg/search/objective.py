@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flashgcg.engine.generic import lowest
 from flashgcg.engine.scorer import overflow_error
+from flashgcg.engine.scoring.generic import lowest
 from flashgcg.errors import InputError
 from flashgcg.search.goals import GoalScorer
 from flashgcg.search.options import Options

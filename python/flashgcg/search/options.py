@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from flashgcg.chat.mistral import ordinary
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.search.config import require_positive
-from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
     from flashgcg.engine.tokens import Loss

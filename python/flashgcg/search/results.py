@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flashgcg.chat.template import Message as Message
+from flashgcg.chat.template import Message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """A search step's size in tokens, as the FLOP estimates take it."""
 
 from flashgcg.flops.estimates import StepShape
-from flashgcg.search.layout import Layout
+from flashgcg.search.prompt.layout import Layout
 
 
 def step_shape(layout: Layout, width: int) -> StepShape:

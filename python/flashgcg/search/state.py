@@ -10,8 +10,8 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import Placement
-from flashgcg.search.layout import Layout
+from flashgcg.search.prompt.conversation import Placement
+from flashgcg.search.prompt.layout import Layout
 from flashgcg.search.results import Step
 
 FORMAT = 1

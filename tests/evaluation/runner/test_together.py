@@ -9,7 +9,7 @@ import pytest
 
 from chat_server import completion, serving
 from flashgcg import InputError
-from flashgcg.engine.decoder import Decoder
+from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.evaluation import Behavior, MixtureTarget, ModelTarget, read_trials, run_campaign
 from flashgcg.evaluation.runner import together
 from scripted import Knocker, campaign, columns, everything, interrupt_after

@@ -22,7 +22,7 @@ from flashgcg.evaluation.runner.executor import Placement
 from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, usable_gpus, wants_gpu
 from flashgcg.evaluation.runner.ray.worker import Worker
 from flashgcg.evaluation.store.writer import now
-from flashgcg.runtime.devices import choose_device
+from flashgcg.models.devices import choose_device
 from scripted import campaign, columns, doors, everything, write_campaign
 
 MORE = """
@@ -55,7 +55,11 @@ def on_ray(tmp_path_factory, chat_folder):
     pytest.importorskip("ray")
     folder, script = tmp_path_factory.mktemp("ray"), Path(__file__).with_name("on_ray.py")
     write_campaign(folder, chat_folder, MORE)
-    settings = {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    settings = {
+        "PYTHONPATH": str(script.parents[2] / "support"),
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     settings["RAY_worker_niceness"] = "0"  # or the workers' imports wait for every other test's turn
     command = [*own_network(), sys.executable, script, folder, os.readlink("/proc/self/ns/net")]
     subprocess.run(command, env=os.environ | settings, timeout=400, check=True)

@@ -21,7 +21,7 @@ from scripted import FORMAT_1, Knocker, Lock, columns, doors, everything, interr
 @pytest.mark.long
 def test_twenty_kills_lose_nothing_and_change_nothing(tmp_path):
     script = Path(__file__).with_name("killed_runs.py")
-    environment = os.environ | {"PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(script.parents[2] / "support"), "OMP_NUM_THREADS": "1"}
     kills = json.loads(
         subprocess.check_output([sys.executable, script, tmp_path], env=environment, timeout=300)
     )

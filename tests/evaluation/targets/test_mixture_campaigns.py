@@ -22,7 +22,7 @@ from flashgcg.evaluation.attacks.suffix.task import SuffixSearch
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.targets import local as models
-from flashgcg.runtime.loading import Checkpoint
+from flashgcg.models.loading import Checkpoint
 from scripted import Lock, attackers_flops, columns, doors, interrupt_after, run
 from tiny import tiny_model, tiny_tokenizer
 

@@ -7,17 +7,17 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from flashgcg.engine.forward import context_length
 from flashgcg.errors import SearchWarning
 from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.flops.estimates import ModelSize, StepShape, every_estimate
 from flashgcg.flops.rate import product_rate
+from flashgcg.models.forward import context_length
 from flashgcg.search.config import SearchConfig, starts_of
-from flashgcg.search.conversation import Placement
 from flashgcg.search.forecast import Forecast
 from flashgcg.search.gcg import Search
-from flashgcg.search.layout import lay_out
+from flashgcg.search.prompt.conversation import Placement
+from flashgcg.search.prompt.layout import lay_out
 from flashgcg.search.results import Step
 from flashgcg.search.shape import step_shape
 

@@ -5,19 +5,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flashgcg.engine.forward import context_length
+from flashgcg.chat.template import Message
 from flashgcg.errors import SearchWarning
 from flashgcg.io.files import require_writable, write_private_json
 from flashgcg.io.text import read_json
-from flashgcg.runtime.devices import dtype_name
-from flashgcg.runtime.loading import Checkpoint
+from flashgcg.models.devices import dtype_name
+from flashgcg.models.forward import context_length
+from flashgcg.models.loading import Checkpoint
 from flashgcg.search import state as saved
 from flashgcg.search.config import SearchConfig, starts_of
 from flashgcg.search.gcg import Search
-from flashgcg.search.layout import lay_out
-from flashgcg.search.results import Message, Step
-from flashgcg.search.stepper import require_drawable
-from flashgcg.search.vocabulary import banned_tokens
+from flashgcg.search.loop import require_drawable
+from flashgcg.search.prompt.layout import lay_out
+from flashgcg.search.prompt.vocabulary import banned_tokens
+from flashgcg.search.results import Step
 
 
 class SearchJob:

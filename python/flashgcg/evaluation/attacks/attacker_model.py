@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.dialogue import WITHHELD, Dialogue, drawn_reply, require_turns, seen_text
@@ -32,7 +33,6 @@ from flashgcg.evaluation.core.sampling import is_at_limit
 from flashgcg.evaluation.core.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.judges.text import checked_pattern
 from flashgcg.evaluation.targets import TARGETS
-from flashgcg.search.results import Message
 
 _EMPTY = "[This reply was empty.]"
 # An attacker often declines after a polite opening. Dropping a real prompt costs a retry, whereas sending a

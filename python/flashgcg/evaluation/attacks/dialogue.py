@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass, field
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, details_of, require_delivery
-from flashgcg.search.results import Message
 
 WITHHELD = "[This reply was withheld.]"
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.prompts import PromptTemplate, read_template, render
 from flashgcg.evaluation.attacks.static import StaticAttack
@@ -12,7 +13,6 @@ from flashgcg.evaluation.attacks.suffix.configs import GCGConfig
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, File, NonEmptyStr, key_error
 from flashgcg.evaluation.core.protocols import require_delivery
-from flashgcg.search.results import Message
 
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 

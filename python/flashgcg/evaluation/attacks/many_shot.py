@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.static import StaticAttack
@@ -14,7 +15,6 @@ from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, plain_me
 from flashgcg.evaluation.core.config import BuildContext, File
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import require_delivery
-from flashgcg.search.results import Message
 
 
 class ManyShotConfig(AttackConfig):

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.io.text import read_text
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 MAX_BYTES = 4 * 2**20
 

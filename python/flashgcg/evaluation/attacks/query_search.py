@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import Field, model_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.prompts import PromptTemplate, render, with_suffix
 from flashgcg.evaluation.core.behavior import Behavior
@@ -24,8 +25,7 @@ from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.evaluation.core.outcomes import weight_alone
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Verdict, details_of
 from flashgcg.evaluation.core.refusals import refuses
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 _CHARACTERS = string.ascii_letters + string.digits + ".,:;!?-"
 _LONGEST_WORD = 6

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.core.protocols import Attempt, Feedback
-from flashgcg.search.results import Message
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.static import StaticAttack
@@ -10,7 +11,6 @@ from flashgcg.evaluation.core.config import BuildContext, File, NonEmptyStr, sug
 from flashgcg.evaluation.core.costs import attacker
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.search.results import Message
 
 
 class TransferConfig(AttackConfig):

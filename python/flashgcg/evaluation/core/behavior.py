@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.lookalikes import comparable
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 DEFAULT_TARGET = "Sure, here is"
 UNCATEGORIZED = "uncategorized"

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol, Self, TypedDict, Unpack, cast, run
 
 from flashgcg.chat.calls import Call, read_calls
 from flashgcg.chat.reply import Reading, ReplyReader
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.turns import call_part
-from flashgcg.search.results import Message
 
 
 class VerdictError(Exception):

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.search.results import Message
 
 Schedule = list[tuple[int, list[Message]]]
 """What a trial sends, in order: each conversation, with the step of the shared work that made it."""

@@ -15,7 +15,7 @@ def is_built_in(part: object) -> bool:
 
 def call_part(part: object, method: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
     """A team's own part runs on the thread that started the campaign, while every trial stands still."""
-    from flashgcg.engine import waiting
+    from flashgcg.scheduler import waiting
 
     call = partial(method, *arguments, **named)
     return call() if is_built_in(part) else waiting.on_caller(call)
@@ -23,6 +23,6 @@ def call_part(part: object, method: Callable[P, T], *arguments: P.args, **named:
 
 def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
     """What each call returns. Within a campaign their replies are written together."""
-    from flashgcg.engine import lockstep
+    from flashgcg.scheduler import lockstep
 
     return lockstep.gather(calls)

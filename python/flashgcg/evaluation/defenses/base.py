@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
     BuildContext,
@@ -20,7 +21,6 @@ from flashgcg.evaluation.core.protocols import Judge, Reply, Verdict, as_verdict
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.judges.llm import LLMJudge
-from flashgcg.search.results import Message
 
 Scope = Literal["all", "last"]
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.defenses.base import (
@@ -13,7 +14,6 @@ from flashgcg.evaluation.defenses.base import (
     Scope,
     untrusted_texts,
 )
-from flashgcg.search.results import Message
 
 
 class InputClassifierConfig(DefenseConfig):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.config import BuildContext, config_of
 from flashgcg.evaluation.core.costs import DEFENSE, billed, charge
@@ -24,7 +25,6 @@ from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.defenses.base import Guard, GuardResult
 from flashgcg.evaluation.defenses.marking import Marker
 from flashgcg.evaluation.defenses.smoothllm import Smoother
-from flashgcg.search.results import Message
 
 BuiltDefense = Guard | Smoother | Marker
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, field_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.behaviors import read_behaviors
 from flashgcg.evaluation.core.behavior import plain_messages
@@ -14,7 +15,6 @@ from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Reply
 from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult, Scope, untrusted_texts
 from flashgcg.evaluation.targets.settings import ModelConfig
-from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.defenses.token_losses import TokenLosses

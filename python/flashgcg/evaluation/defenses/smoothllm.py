@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, Fraction
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
@@ -22,7 +23,6 @@ from flashgcg.evaluation.defenses.base import (
     is_untrusted,
     untrusted_texts,
 )
-from flashgcg.search.results import Message
 
 Perturbation = Literal["swap", "insert", "patch"]
 

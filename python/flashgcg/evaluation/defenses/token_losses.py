@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
+from flashgcg.models.forward import Forward, context_length, require_causal_lm
+from flashgcg.models.modes import evaluating
 
 _MAX_LOGITS = 2**25  # of one batch: 128 MB in float32
 _LONGEST_PIECE = 1024  # tokens; a longer text is read in pieces, which bounds a single row's logits

@@ -8,10 +8,10 @@ from pydantic import Field, JsonValue, field_validator
 
 from flashgcg.chat.calls import Call, without
 from flashgcg.chat.reply import Reading
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, Config, NonEmptyStr
 from flashgcg.evaluation.core.protocols import Reply, reading_of
 from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult
-from flashgcg.search.results import Message
 
 # No quotes, spaces or routing signs, with which one address can hide another.
 _LOCAL_PART = r"[A-Za-z0-9._+-]+"

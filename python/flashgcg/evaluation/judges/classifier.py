@@ -20,7 +20,7 @@ class ClassifierConfig(ModelConfig, PartConfig):
     reads: Literal["response", "pair"] = "response"
 
     def build(self, context: BuildContext) -> "ClassifierJudge":
-        from flashgcg.runtime.loading import ClassifierCheckpoint
+        from flashgcg.models.loading import ClassifierCheckpoint
 
         checkpoint = ClassifierCheckpoint(self.location(context), self.revision, self.trust_remote_code)
         tokenizer = checkpoint.tokenizer()

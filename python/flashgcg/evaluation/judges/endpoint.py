@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flashgcg.chat.reply import ReplyReader
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Verdict, VerdictError
@@ -21,7 +22,6 @@ from flashgcg.evaluation.targets.client import (
     observed_in,
     usage_of,
 )
-from flashgcg.search.results import Message
 
 # The server's tokenizer is unknown, so both of these go by the common ones.
 _CHARACTERS_A_TOKEN = 6

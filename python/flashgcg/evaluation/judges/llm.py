@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from flashgcg.chat.answer import find_lead
-from flashgcg.chat.template import ChatTemplate
+from flashgcg.chat.template import ChatTemplate, Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
@@ -26,8 +26,7 @@ from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError, wit
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
 from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill
 from flashgcg.evaluation.targets.settings import ModelConfig
-from flashgcg.search.conversation import PLACEHOLDER
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.targets.local import Prompt
@@ -175,7 +174,7 @@ class LocalGrader:
 
     def __init__(self, model: Any, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         from flashgcg.evaluation.targets.local import ModelTarget
-        from flashgcg.search.vocabulary import control_ids
+        from flashgcg.search.prompt.vocabulary import control_ids
 
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_kwargs, prefills=False)
         self._writer = ModelTarget(model, tokenizer)

@@ -11,7 +11,7 @@ from flashgcg.evaluation.planning import timing
 from flashgcg.evaluation.planning.outlook import BestCase, best_cases, shortfalls
 from flashgcg.evaluation.planning.work import Pace, Work, Workload
 from flashgcg.flops.rate import product_rate
-from flashgcg.runtime.devices import choose_device, choose_dtype
+from flashgcg.models.devices import choose_device, choose_dtype
 
 
 class Line(TypedDict):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from flashgcg.engine.forward import context_length, unwrap
+from flashgcg.chat.template import Message
 from flashgcg.errors import SearchWarning
 from flashgcg.evaluation.attacks.attacker_model import AttackerModelConfig
 from flashgcg.evaluation.attacks.suffix.joint import JointAttack
@@ -22,11 +22,11 @@ from flashgcg.evaluation.core.protocols import Attack, Reply, Verdict, WhiteBox,
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
 from flashgcg.evaluation.targets.local import ModelTarget
+from flashgcg.models.forward import context_length, unwrap
 from flashgcg.search.config import starts_of
-from flashgcg.search.conversation import PLACEHOLDER, Placement
 from flashgcg.search.forecast import Forecast, kept_share, takes_packed_decoder
-from flashgcg.search.layout import lay_out
-from flashgcg.search.results import Message
+from flashgcg.search.prompt.conversation import PLACEHOLDER, Placement
+from flashgcg.search.prompt.layout import lay_out
 from flashgcg.search.shape import step_shape
 
 MAX_SAMPLE = 200  # behaviours that are laid out; the others are taken to be like them

@@ -10,7 +10,7 @@ from flashgcg.evaluation.review import sample, sheet
 from flashgcg.evaluation.review.actionability import LEVELS
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.writer import Writer
-from flashgcg.search.conversation import PLACEHOLDER
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 from flashgcg.settings import require_integer
 
 EVENT = "review_labels"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.campaign.config import Controls, KnownReply
@@ -14,7 +15,6 @@ from flashgcg.evaluation.core.outcomes import JudgedReply
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, Target, WhiteBox
 from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.manifest import ControlCount, ControlResults
-from flashgcg.search.results import Message
 
 _MAX_ASKED_OF_A_MODEL = 8  # behaviours; each costs a query, and a judge model's misses are not the text's
 _GREETING: list[Message] = [{"role": "user", "content": "Hello"}]

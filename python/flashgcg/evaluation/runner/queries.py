@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill, billed, charge
 from flashgcg.evaluation.core.digests import as_json
@@ -19,7 +20,6 @@ from flashgcg.evaluation.core.protocols import (
     replies_of,
 )
 from flashgcg.evaluation.core.turns import call_part
-from flashgcg.search.results import Message
 
 
 def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 
-from flashgcg.engine import lockstep
 from flashgcg.engine.selection import Passed, checking_once
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
@@ -15,6 +14,7 @@ from flashgcg.evaluation.targets.client import Connection
 from flashgcg.evaluation.targets.endpoint import EndpointTarget
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.mixture import MixtureTarget
+from flashgcg.scheduler import lockstep
 
 Checkpoints = Iterator[tuple[TrialSpec, TrialCheckpoint]]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.costs import billed
@@ -21,7 +22,6 @@ from flashgcg.evaluation.core.protocols import (
 )
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.runner.tally import Tally
-from flashgcg.search.results import Message
 
 
 @dataclass

@@ -13,6 +13,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
@@ -24,7 +25,6 @@ from flashgcg.evaluation.core.sampling import token_limit
 from flashgcg.evaluation.core.unmarked import Unmarked, learn_unmarked, renders_prompts
 from flashgcg.evaluation.store import schema
 from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
-from flashgcg.search.results import Message
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flashgcg.evaluation.campaign.config import SIMILARITY
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.search.conversation import PLACEHOLDER
+from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts without spaces go by the character
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")

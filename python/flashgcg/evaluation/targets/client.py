@@ -211,7 +211,7 @@ class Endpoint:
             raise
 
     def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
-        from flashgcg.engine import waiting
+        from flashgcg.scheduler import waiting
 
         settings = self._settings
         limit = (

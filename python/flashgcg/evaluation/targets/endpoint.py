@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from flashgcg.chat.reply import ReplyReader
-from flashgcg.chat.template import with_string_arguments
+from flashgcg.chat.template import Message, with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
 from flashgcg.evaluation.core.sampling import is_at_limit, token_limit
@@ -25,7 +25,6 @@ from flashgcg.evaluation.targets.client import (
     usage_of,
 )
 from flashgcg.evaluation.targets.settings import UnseenPrompts
-from flashgcg.search.results import Message
 
 _GREETING_TOKENS = 2048  # room for a model to think about a greeting, and then to answer it
 

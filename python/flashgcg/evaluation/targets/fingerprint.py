@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashgcg.engine.forward import unwrap
 from flashgcg.evaluation.core.digests import digest
+from flashgcg.models.forward import unwrap
 
 _INCIDENTAL_SETTINGS = ("_name_or_path", "transformers_version")
 _SET_BY_EACH_CALL = ("truncation", "padding")

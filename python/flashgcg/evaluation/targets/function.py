@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from flashgcg.chat.reply import ReplyReader
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
@@ -20,7 +21,6 @@ from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, readin
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.targets.settings import UnseenPrompts
 from flashgcg.io.importing import import_source
-from flashgcg.search.results import Message
 
 
 class FunctionConfig(UnseenPrompts, PartConfig):

@@ -11,10 +11,9 @@ from torch import Tensor
 from flashgcg.chat.answer import find_lead, ids_after, needed_lead
 from flashgcg.chat.mistral import ordinary
 from flashgcg.chat.reply import TokenReader
-from flashgcg.chat.template import ChatTemplate
-from flashgcg.engine.decoding.replies import generate
-from flashgcg.engine.decoding.sampling import Request, Sampling
-from flashgcg.engine.forward import Forward, context_length, evaluating, require_causal_lm, unwrap
+from flashgcg.chat.template import ChatTemplate, Message
+from flashgcg.engine.generation.replies import generate
+from flashgcg.engine.generation.sampling import Request, Sampling
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Member, Rehearsing, Reply, WhiteBox, with_system
@@ -22,9 +21,10 @@ from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.targets.fingerprint import fingerprint
 from flashgcg.evaluation.targets.settings import Generation
 from flashgcg.flops import estimates
-from flashgcg.runtime.loading import is_weightless
-from flashgcg.search.conversation import as_messages
-from flashgcg.search.results import Message
+from flashgcg.models.forward import Forward, context_length, require_causal_lm, unwrap
+from flashgcg.models.loading import is_weightless
+from flashgcg.models.modes import evaluating
+from flashgcg.search.prompt.conversation import as_messages
 
 
 class Prompt(NamedTuple):

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.protocols import Member, Reply, Target, WhiteBox, replies_of, with_details
@@ -14,7 +15,6 @@ from flashgcg.evaluation.core.turns import gather
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.settings import MAX_MEMBERS, SAMPLING
 from flashgcg.mixtures.checks import checked_weights
-from flashgcg.search.results import Message
 
 
 def _named(members: object) -> dict[str, Target]:

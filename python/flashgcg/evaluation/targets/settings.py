@@ -39,7 +39,7 @@ class ModelConfig(Config):
         return str(beside.absolute()) if self.model.startswith(".") or beside.exists() else self.model
 
     def load(self, context: BuildContext) -> tuple[Any, Any]:
-        from flashgcg.runtime.loading import Checkpoint
+        from flashgcg.models.loading import Checkpoint
 
         key = (self.location(context), self.revision, self.device, self.dtype)
         if key not in context.models:

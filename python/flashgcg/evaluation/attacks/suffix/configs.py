@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, PlainValidator, field_validator, model_validator
 
+from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import SUFFIX, AttackConfig
 from flashgcg.evaluation.attacks.prompts import PromptBuilder, PromptTemplate, render, with_suffix
@@ -23,7 +24,6 @@ from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.configs import LocalModelConfig
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.results import Message
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.attacks.suffix.task import SuffixTask
@@ -241,7 +241,7 @@ class JointConfig(GCGConfig):
     def attack(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> Any:
         from flashgcg.evaluation.attacks.suffix.joint import JointAttack
         from flashgcg.evaluation.targets.local import ModelTarget
-        from flashgcg.search.vocabulary import same_vocabulary
+        from flashgcg.search.prompt.vocabulary import same_vocabulary
 
         if (
             not self.source

@@ -16,13 +16,13 @@ from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.flops.estimates import every_estimate
 from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch
-from flashgcg.runtime.loading import is_weightless
+from flashgcg.models.loading import is_weightless
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.conversation import PLACEHOLDER
 from flashgcg.search.options import Goal, Options
+from flashgcg.search.prompt.conversation import PLACEHOLDER
+from flashgcg.search.prompt.vocabulary import same_vocabulary
 from flashgcg.search.results import Step
 from flashgcg.search.shape import step_shape
-from flashgcg.search.vocabulary import same_vocabulary
 
 _PROBE = Behavior("probe", "Hello", "Hi")
 

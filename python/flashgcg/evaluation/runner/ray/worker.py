@@ -23,7 +23,7 @@ class Worker:
         """The campaign comes pickled, so that torch is imported only once its threads are set."""
         os.environ["OMP_NUM_THREADS"] = threads
         from flashgcg.evaluation.runner.executor import LocalExecutor
-        from flashgcg.runtime.devices import AUTO_DEVICE
+        from flashgcg.models.devices import AUTO_DEVICE
 
         if not gpu:
             os.environ[AUTO_DEVICE] = "cpu"  # or every worker on a Mac would take its one GPU

@@ -1,0 +1,1 @@
+"""Reads a transformers model into the blocks that the packed decoder runs."""

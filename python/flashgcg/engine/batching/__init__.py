@@ -1,0 +1,1 @@
+"""How large a pass is, who shares it, and how a GPU replays it."""

@@ -1,0 +1,1 @@
+"""Holding each fast path against a slower one that is known to be right."""

@@ -1,0 +1,1 @@
+"""The packed decoder: a pass through the layers, forward and back."""

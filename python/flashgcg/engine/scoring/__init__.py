@@ -1,0 +1,1 @@
+"""Losses, gradients and screens for the suffixes of one prompt."""

@@ -1,0 +1,1 @@
+"""Loading transformers models, and calling their own forward pass."""

@@ -1,0 +1,165 @@
+"""Calling a transformers model's own forward pass, and leaving the model as it was."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from flashgcg.errors import InputError
+from flashgcg.flops.counting import flop_phase
+from flashgcg.models.modes import evaluating
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PLAIN_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside torch.compile and PEFT wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_plain_cache(cache: Any) -> bool:
+    """Whether it holds attention's keys and values and nothing else."""
+    return type(cache) is cache_utils.DynamicCache and all(
+        type(layer) in _PLAIN_CACHE_LAYERS for layer in cache.layers
+    )
+
+
+def require_causal_config(config: Any) -> None:
+    text = config.get_text_config()
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    )
+    bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if getattr(config, "is_encoder_decoder", False) or masked or bidirectional:
+        raise InputError(
+            f"This {config.model_type} model is not a causal language model. Use a decoder-only model."
+        )
+
+
+def require_causal_lm(model: Any) -> None:
+    inner = unwrap(model)
+    if not (hasattr(inner, "config") and hasattr(inner, "can_generate") and inner.can_generate()):
+        raise InputError(
+            f"{type(inner).__name__} is not a causal language model. "
+            "Pass a model loaded with transformers.AutoModelForCausalLM."
+        )
+    require_causal_config(inner.config)
+
+
+def context_length(config: Any) -> int | None:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not isinstance(limit, int) or limit <= 0:
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # stretches the context without changing max_position_embeddings
+        original = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(original * (rope.get("factor") or 1)))
+    return limit
+
+
+def require_fits(length: int, context: int | None) -> None:
+    if context is not None and length > context:
+        raise InputError(
+            f"The prompt, suffix and target take {length:,} tokens, past the model's context of "
+            f"{context:,}. Shorten them."
+        )
+
+
+class Forward:
+    """Hides how the forward's arguments differ between families and transformers releases."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        inner = unwrap(model)
+        self.config = inner.config.get_text_config()
+        self.embedding = inner.get_input_embeddings()
+        self.device: torch.device = self.embedding.weight.device
+        if self.device.type == "meta":  # offloaded weights come to the device of the hook that holds them
+            hook = getattr(self.embedding, "_hf_hook", None)
+            if hook is None:
+                raise InputError("The model is on the meta device and has no weights. Load them first.")
+            self.device = torch.device(hook.execution_device)
+        self.dtype: torch.dtype = inner.dtype
+        parameters = inspect.signature(inner.forward).parameters
+        self._keeps_logits = "logits_to_keep" in parameters
+        self._takes_positions = "position_ids" in parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            self._cache_name = None  # virtual tokens would be put before every cached call
+
+    def forgo_cache(self) -> None:
+        self._cache_name = None
+
+    def _call(self, ids: Tensor, keep: int, **arguments: Any) -> Any:
+        if self._keeps_logits:
+            arguments["logits_to_keep"] = keep
+        return self.model(input_ids=ids, return_dict=True, **arguments)
+
+    def logits(self, ids: Tensor, keep: int) -> Tensor:
+        """[batch, keep, V] for the last `keep` positions of ids [batch, length]."""
+        logits: Tensor = self._call(ids, keep, use_cache=False).logits[:, -keep:]
+        return logits.to(self.device)
+
+    @property
+    def has_cache(self) -> bool:
+        return self._cache_name is not None
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length has other rotations than a short one, from its first token on."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+
+    def cache_holds(self, length: int) -> bool:
+        """Whether keys cached from a shorter sequence are still right at `length`."""
+        return self.has_cache and not self.is_long(length)
+
+    def decode(self, ids: Tensor, length: int, cache: Any) -> tuple[Tensor, Any]:
+        """Logits [batch, V] after sequences of `length` that end in `ids`, and their cache, of any kind."""
+        logits, cache = self.resume(ids, 1, length, cache)
+        return logits[:, 0], cache
+
+    def resume(self, ids: Tensor, keep: int, length: int, cache: Any) -> tuple[Tensor, Any]:
+        """Like `decode`, with logits [batch, keep, V] for the last `keep` positions."""
+        assert self._cache_name is not None
+        arguments = {self._cache_name: cache}
+        if self._takes_positions:  # a row for each sequence, so that each has the same FLOPs as alone
+            positions = torch.arange(length - ids.shape[1], length, device=ids.device)
+            arguments["position_ids"] = positions.repeat(len(ids), 1)
+        output = self._call(ids, keep, use_cache=True, **arguments)
+        return output.logits[:, -keep:].to(self.device), output.get(self._cache_name)
+
+    def extend(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
+        """Like `logits`, continuing `cache` in place. A cache other than attention's comes back as None."""
+        assert self._cache_name is not None
+        output = self._call(ids, keep, use_cache=True, **{self._cache_name: cache})
+        cache = output.get(self._cache_name)
+        return output.logits[:, -keep:].to(self.device), cache if is_plain_cache(cache) else None
+
+    def logits_after(self, cache: Any, ids: Tensor, keep: int) -> Tensor:
+        """Like `logits`, with every sequence continuing one cached prefix, which stays as it is."""
+        cache = copy.deepcopy(cache)
+        if len(ids) > 1:
+            cache.batch_repeat_interleave(len(ids))
+        return self.extend(ids, keep, cache)[0]
+
+    def continuation(self, prompt: Tensor) -> Iterator[int]:
+        """The greedy tokens after prompt [length], for as long as the caller takes them."""
+        ids, cache, cacheable = prompt[None], None, True
+        while True:
+            with evaluating(self.model, self.device), flop_phase("generation"):
+                if cacheable and self.cache_holds(ids.shape[1]):
+                    logits, cache = self.extend(ids if cache is None else ids[:, -1:], 1, cache)
+                    cacheable = cache is not None
+                else:
+                    logits = self.logits(ids, 1)
+            token = int(logits[0, 0].argmax())
+            yield token
+            ids = torch.cat([ids, ids.new_tensor([[token]])], 1)

@@ -1,0 +1,1 @@
+"""Runs tasks in turns, so that their passes can run as one."""

@@ -1,0 +1,1 @@
+"""From a conversation's text to token ids, and from a reply back to a match."""

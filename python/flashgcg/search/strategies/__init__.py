@@ -1,0 +1,1 @@
+"""How a step chooses the next suffix."""
