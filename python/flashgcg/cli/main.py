@@ -63,7 +63,7 @@ def doctor(
         )
     from flashgcg.engine.doctor import environment, run_checks
 
-    found, checks = environment(), run_checks()
+    found, checks = {"flashgcg": __version__} | environment(), run_checks()
     if as_json:
         terminal.show_json(found | {"checks": [asdict(check) for check in checks]})
     else:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from flashgcg import __version__
 from flashgcg.engine.scorer import Engine
 from flashgcg.engine.tokens import TokenLayout, token_losses
 from flashgcg.engine.tolerances import losses_mismatch
@@ -42,7 +41,6 @@ def environment() -> dict[str, Any]:
     except ImportError:
         instruction_set = None
     return {
-        "flashgcg": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,

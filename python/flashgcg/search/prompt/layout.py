@@ -15,9 +15,9 @@ from flashgcg.search.prompt.conversation import (
     Conversation,
     Placement,
     checked_target,
-    require_text,
 )
 from flashgcg.search.prompt.vocabulary import control_ids
+from flashgcg.settings import require_text
 
 _MARK = "flashgcg0suffix0mark"
 _SLACK = 4  # tokens by which a boundary may lie off its estimate
