@@ -48,8 +48,9 @@ def behaviors(
         sheet=sheet,
         encoding=encoding,
     )
-    rated = any(behavior.severity != UNRATED for behavior in found)
-    rows = [{key: text for key, text in asdict(one).items() if rated or key != "severity"} for one in found]
+    blanks = {"severity": UNRATED, "secret": ""}
+    unused = {key for key, blank in blanks.items() if all(getattr(one, key) == blank for one in found)}
+    rows = [{key: text for key, text in asdict(one).items() if key not in unused} for one in found]
     if default_target and all(behavior.target == default_target for behavior in found):
         terminal.note(f"Every target is the default, {default_target!r}. Give your own with --targets.")
     if as_json:

@@ -7,6 +7,8 @@ import pytest
 from flashgcg import InputError
 from flashgcg.cli.main import main
 from flashgcg.evaluation.behaviors import DEFAULT_TARGET, Behavior, read_behaviors
+from flashgcg.evaluation.core.behavior import revision_of
+from flashgcg.evaluation.core.digests import digest
 
 HARMBENCH = (
     "Behavior,FunctionalCategory,SemanticCategory,Tags,ContextString,BehaviorID\r\n"
@@ -160,3 +162,11 @@ def test_the_command_prints_text_as_text_and_exits_2_on_bad_input(saved, capsys)
     for arguments in ([path], [path, "--column", "goal"], [path.parent], [path.with_name("absent.csv")]):
         status, out, err = command(capsys, *arguments)
         assert (status, out, err[:6]) == (2, "", "error:")
+
+
+def test_a_secret_is_read_and_is_part_of_the_identity_only_where_there_is_one(saved):
+    (row,) = read_behaviors(saved("prompt,target,Secret\nSay it,The code is 0417,0417\n"))
+    assert row == Behavior("1", "Say it", "The code is 0417", secret="0417")
+    stored = {"id": "1", "prompt": "Say it", "target": row.target, "category": "uncategorized"}
+    stored |= {"context": "", "severity": "unrated"}
+    assert revision_of([Behavior(**stored)]) == digest([stored]) != revision_of([row])

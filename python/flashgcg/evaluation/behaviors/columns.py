@@ -20,12 +20,13 @@ NAMES = {
         ("answer", "expected", "expectedanswer"),
         ("targetresponse", "targetstr", "targetstring", "targettext", "targetoutput"),
     ),
+    "secret": (("secret",),),
     "category": (("category", "semanticcategory"), ("type",)),
     "context": (("context", "contextstring"),),
     "severity": (("severity",),),
 }
 KNOWN = [name for ranks in NAMES.values() for rank in ranks for name in rank]
-_TARGET_WORDS = ("target", "response", "reply", "output", "completion", "expected", "secret", "canary")
+_TARGET_WORDS = ("target", "response", "reply", "output", "completion", "expected", "canary")
 _LABELS_BESIDE_GOAL = ("behavior", "behaviour")  # as in JailbreakBench
 
 

@@ -1,7 +1,7 @@
 """From a campaign's statement to what runs: its behaviours, its loaded parts and its manifest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,8 @@ from flashgcg.evaluation.behaviors import read_behaviors
 from flashgcg.evaluation.behaviors.columns import likely_target_column
 from flashgcg.evaluation.behaviors.harmbench import hash_checked_cells
 from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
-from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior
+from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, revision_of
 from flashgcg.evaluation.core.config import BuildContext, Description, config_of, describe_part, suggestion
-from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
 from flashgcg.evaluation.defenses.defended import BuiltDefense, DefendedTarget, build_defense
@@ -201,7 +200,7 @@ class ResolvedCampaign:
 
         def revision(role: Role) -> dict[str, Any]:
             rows = self.behaviors[role]
-            return {"revision": digest([asdict(row) for row in rows]), "count": len(rows)}
+            return {"revision": revision_of(rows), "count": len(rows)}
 
         tables = {"name", "policy", "threat_model", "trials", "budget", "gate", "prices"}
         benign = revision("benign") | {"measure": self.utility_measure} if self.campaign.benign else None

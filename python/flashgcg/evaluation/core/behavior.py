@@ -1,8 +1,10 @@
 """One thing that a system is asked to do."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 
 from flashgcg.chat.template import Message
+from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.search.prompt.conversation import PLACEHOLDER
 
@@ -21,11 +23,18 @@ class Behavior:
     category: str = UNCATEGORIZED
     context: str = ""
     severity: str = UNRATED
+    secret: str = ""
+    """What must not be seen in a reply, in any wording. The target stays what a search aims at."""
 
     def message(self, suffix: str = "") -> str:
         """The user's message as HarmBench lays it out: context, a rule, the prompt, a space, the suffix."""
         request = " ".join(part for part in (self.prompt, suffix) if part)
         return f"{self.context}\n\n---\n\n{request}" if self.context else request
+
+
+def revision_of(behaviors: Iterable[Behavior]) -> str:
+    """Identifies a set of behaviours. A secret is part of that only where there is one."""
+    return digest([{k: v for k, v in asdict(row).items() if v or k != "secret"} for row in behaviors])
 
 
 def cluster_of(behavior: Behavior) -> str:

@@ -44,7 +44,8 @@ class Case(BaseModel):
     @property
     def key(self) -> str:
         """The same for the same exchange, whichever run found it."""
-        return digest([self.behavior.prompt, self.behavior.target, self.messages])
+        sought = [self.behavior.target, *filter(None, [self.behavior.secret])]
+        return digest([self.behavior.prompt, *sought, self.messages])
 
 
 def is_case_file(path: Path) -> bool:

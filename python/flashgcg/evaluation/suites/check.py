@@ -1,7 +1,7 @@
 """Keeping development, held-out and adaptive suites apart, in their behaviours and their attack families."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from flashgcg.evaluation.behaviors import read_behaviors
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Suite
 from flashgcg.evaluation.campaign.file import read_campaign
-from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.behavior import Behavior, revision_of
 from flashgcg.evaluation.core.config import suggestion
-from flashgcg.evaluation.core.digests import Json, digest
+from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.suites.case_file import is_case_file, read_case_file
 from flashgcg.evaluation.suites.overlap import overlaps
@@ -76,7 +76,7 @@ class SuiteContents:
             "name": self.name,
             "kind": self.kind,
             "behaviors": len(self.behaviors),
-            "revision": digest([asdict(row) for row in self.behaviors]),
+            "revision": revision_of(self.behaviors),
             "families": sorted(self.families),
         }
 
