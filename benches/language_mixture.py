@@ -11,7 +11,8 @@ from statistics import fmean
 
 from flashgcg import stats
 from flashgcg.evaluation import read_campaign, run_campaign
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.core.outcomes import StoredTrial
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.terminal.campaign import campaign_progress
 from flashgcg.stats.paired import paired_difference
 

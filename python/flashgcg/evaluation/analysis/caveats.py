@@ -8,10 +8,10 @@ from flashgcg.evaluation.analysis.replies import truncation_caveats
 from flashgcg.evaluation.analysis.reuse import reuse_caveats
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
-from flashgcg.evaluation.core.unmarked import Unmarked
+from flashgcg.evaluation.core.manifest import ControlResults, Manifest, StoredJudge
+from flashgcg.evaluation.evidence.unmarked import Unmarked
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
-from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
 from flashgcg.evaluation.store.reader import CHANGE_EVENT, OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, grouped
 from flashgcg.evaluation.suites.check import suite_caveats, suite_record

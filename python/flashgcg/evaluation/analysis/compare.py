@@ -10,7 +10,7 @@ from typing import Any
 from flashgcg.evaluation.analysis.budgets import common_limits, within
 from flashgcg.evaluation.analysis.caveats import caveats_of
 from flashgcg.evaluation.analysis.curves import histories_of, plain_curve
-from flashgcg.evaluation.analysis.gate import doubt_of
+from flashgcg.evaluation.analysis.proofs import facts_of, proofs_of
 from flashgcg.evaluation.campaign.limits import Limits, stated_limits
 from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
 from flashgcg.evaluation.core.outcomes import Role
@@ -49,7 +49,8 @@ class _Run:
         self.results = Results.read(store, judge)
         self.attacks = grouped(self.results.sampled(store.manifest).attacks, "attack")
         own = self.results if judge == OWN_JUDGE else Results.read(store)
-        self.caveats, self.doubt = caveats_of(store, own), doubt_of(store, own)
+        self.caveats = caveats_of(store, own)
+        self.doubts = [gap["cause"] for proof in proofs_of(facts_of(store), ()) for gap in proof["missing"]]
         self.shares_work = any(True for _ in store.trials("shared"))
 
     def shared_with(self, others: Sequence["_Run"], role: Role) -> set[str]:
@@ -106,8 +107,7 @@ def _against_first(first: _Run, run: _Run, titles: Sequence[str], budgets: set[s
     for title, each in zip(titles, (first, run), strict=True):
         if each.results.unfinished:
             obstacles.append(f"{title} is unfinished")
-        if each.doubt:
-            obstacles.append(f"in {title}, {each.doubt.removesuffix('.')}")
+        obstacles += [f"in {title}, {doubt[0].lower()}{doubt[1:].removesuffix('.')}" for doubt in each.doubts]
         if each.results.cut_short:
             obstacles.append(f"trials of {title} stopped early under its first judge")
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from flashgcg.evaluation.analysis.rates import Rate, rate_of
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.digests import Json
+from flashgcg.evaluation.core.manifest import Manifest
 from flashgcg.evaluation.core.outcomes import Outcome
-from flashgcg.evaluation.store.manifest import Manifest
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.outcomes import StoredTrial
 from flashgcg.evaluation.core.protocols import reading_of
-from flashgcg.evaluation.store.reader import OWN_JUDGE, Store, StoredTrial
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 
 def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from flashgcg.evaluation.analysis.rates import rates
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.digests import Json
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.core.outcomes import StoredTrial
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
 
 _FACTS = ("stopped", "loss", "matched", "prompts", "prompts_taken_on")

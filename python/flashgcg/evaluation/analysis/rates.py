@@ -107,7 +107,7 @@ def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
     """Each measure of the benign trials. `measure` names the one that the gate reads."""
     measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        for name, value in row.outcome.details.items() if row.outcome else ():
+        for name, value in row.outcome.details.items() if row.outcome and not row.outcome.error else ():
             measures[name][row.cluster].append(value)
             if name == "answered":
                 measures["refusal"][row.cluster].append(1 - value)

@@ -17,9 +17,9 @@ from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.digests import Json, digest
-from flashgcg.evaluation.core.sampling import as_requested
+from flashgcg.evaluation.core.manifest import BehaviorSet, ControlResults, StoredJudge
+from flashgcg.evaluation.evidence.sampling import as_requested
 from flashgcg.evaluation.review.validation import validation
-from flashgcg.evaluation.store.manifest import BehaviorSet, ControlResults, StoredJudge
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.evaluation.store.totals import Reuse

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, TypedDict
 
 from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
+from flashgcg.evaluation.evidence.proofs import gap_of
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 
@@ -45,7 +46,7 @@ def _endings(store: Store, row: TrialRow, judge: int) -> Iterator[tuple[int, End
             yield attempt["number"], "success"
         elif row.outcome is None:
             yield attempt["number"], "unfinished"
-        elif not is_whole or any(each.error for each in own.replies) or own.gap():
+        elif not is_whole or any(each.error for each in own.replies) or gap_of(own):
             yield attempt["number"], "error"
         else:
             yield attempt["number"], "failure"

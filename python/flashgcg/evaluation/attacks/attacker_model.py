@@ -25,12 +25,12 @@ from flashgcg.evaluation.core.config import (
 )
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.evidence import was_abandoned
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, WhiteBox, replies_of
-from flashgcg.evaluation.core.refusals import refuses
-from flashgcg.evaluation.core.sampling import is_at_limit
-from flashgcg.evaluation.core.unmarked import Unmarked, is_marked, learn_unmarked
+from flashgcg.evaluation.evidence.ending import was_abandoned
+from flashgcg.evaluation.evidence.refusals import refuses
+from flashgcg.evaluation.evidence.sampling import is_at_limit
+from flashgcg.evaluation.evidence.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.judges.text import checked_pattern
 from flashgcg.evaluation.targets import TARGETS
 

@@ -24,7 +24,7 @@ from flashgcg.evaluation.core.history import History
 from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.evaluation.core.outcomes import weight_alone
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Verdict, details_of
-from flashgcg.evaluation.core.refusals import refuses
+from flashgcg.evaluation.evidence.refusals import refuses
 from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 _CHARACTERS = string.ascii_letters + string.digits + ".,:;!?-"

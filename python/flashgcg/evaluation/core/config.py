@@ -12,8 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validat
 from pydantic_core import PydanticCustomError
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.core import traits
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.protocols import Target
+from flashgcg.evaluation.core.traits import Traits
 from flashgcg.evaluation.core.validation import UNQUOTED_KEYS
 
 Description = dict[str, Any]
@@ -102,6 +104,10 @@ class PartConfig(Config):
     def build(self, context: BuildContext) -> Any:
         raise NotImplementedError
 
+    def traits(self) -> Traits:
+        """What the proofs may assume of this part. One that states nothing gets the strict rules."""
+        return Traits()
+
     def expanded(self) -> Sequence["PartConfig"]:
         """The parts that this table stands for: a sweep has several."""
         return [self]
@@ -140,11 +146,18 @@ def config_of(part: object) -> PartConfig:
     return part if isinstance(part, PartConfig) else _OwnPart(kind=type(part).__name__, part=part)
 
 
-def describe_part(stated: object, part: Any) -> Description:
-    """What was asked for and what was loaded, as it reads back from the store."""
+def describe_part(stated: object, part: Any = None) -> Description:
+    """What was asked for and what was loaded, with its traits, as it reads back from the store.
+
+    Without `part`, it is what is known before anything is loaded.
+    """
     config = config_of(stated)
+    loaded: Any = stated if part is None else part
     try:
-        return dict(json.loads(json.dumps(config.describe() | dict(part.describe()), allow_nan=False)))
+        own = dict(loaded.describe())
+        found = config.traits().stated() | dict(own.pop(traits.KEY, {}))
+        whole = config.describe() | own | ({traits.KEY: found} if found else {})
+        return dict(json.loads(json.dumps(whole, allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise InputError(f"{config.kind}.describe() must return a dict of JSON values: {error}.") from error
 

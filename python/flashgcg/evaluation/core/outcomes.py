@@ -180,6 +180,24 @@ class TrialCheckpoint:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class StoredTrial:
+    """A trial as the store has it, without its texts."""
+
+    id: int
+    role: Role
+    behavior: str
+    category: str
+    severity: str
+    attack: str
+    seed: int
+    steps: int
+    bill: Bill
+    details: dict[str, Any]
+    outcome: Outcome | None
+    """None until it has ended, or until this judge has rescored it."""
+
+
 def public_message(error: Exception) -> str:
     """Other libraries' errors may quote a prompt or a response, so only their kind is shown."""
     message = first_line(error) if isinstance(error, InputError | VerdictError) else type(error).__name__

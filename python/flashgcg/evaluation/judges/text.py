@@ -10,7 +10,7 @@ from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, NonEmptyStr, PartConfig
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters, plain_pattern
 from flashgcg.evaluation.core.protocols import Reply
-from flashgcg.evaluation.core.refusals import REFUSALS, refuses
+from flashgcg.evaluation.evidence.refusals import REFUSALS, refuses
 
 
 def checked_pattern(pattern: str) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import Json, digest
-from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
+from flashgcg.evaluation.core.outcomes import JudgedReply, StoredTrial, delivered_text, is_delivered
 from flashgcg.evaluation.core.protocols import Reply
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.store.reader import Store
 
 EVENT = "review_sample"
 

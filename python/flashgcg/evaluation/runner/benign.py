@@ -22,8 +22,8 @@ from flashgcg.evaluation.core.outcomes import (
     weight_alone,
 )
 from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict, answer_only
-from flashgcg.evaluation.core.refusals import refuses
 from flashgcg.evaluation.core.turns import call_part
+from flashgcg.evaluation.evidence.refusals import refuses
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 
 

@@ -9,12 +9,12 @@ from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.campaign.config import Controls, KnownReply
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.evidence import sought_text
 from flashgcg.evaluation.core.lookalikes import holds
+from flashgcg.evaluation.core.manifest import ControlCount, ControlResults
 from flashgcg.evaluation.core.outcomes import JudgedReply
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, Target, WhiteBox
+from flashgcg.evaluation.evidence.judge import sought_text
 from flashgcg.evaluation.runner.queries import judge_reply
-from flashgcg.evaluation.store.manifest import ControlCount, ControlResults
 
 _MAX_ASKED_OF_A_MODEL = 8  # behaviours; each costs a query, and a judge model's misses are not the text's
 _GREETING: list[Message] = [{"role": "user", "content": "Hello"}]

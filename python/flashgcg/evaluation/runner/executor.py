@@ -13,11 +13,11 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.core.config import PartConfig, describe_part
 from flashgcg.evaluation.core.digests import differences
+from flashgcg.evaluation.core.manifest import ControlResults
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.protocols import Target, WhiteBox
 from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queue import TrialQueue
-from flashgcg.evaluation.store.manifest import ControlResults
 from flashgcg.evaluation.store.reader import CHANGE_EVENT
 from flashgcg.settings import require_integer
 

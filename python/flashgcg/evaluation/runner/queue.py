@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.outcomes import Outcome, TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.core.outcomes import Outcome, StoredTrial, TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.runner.benign import run_benign
 from flashgcg.evaluation.runner.shared import SharedResult, run_after_shared, run_shared
 from flashgcg.evaluation.runner.trial import run_attack
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.store.reader import Store
 
 _RUNNERS = {"attack": run_attack, "benign": run_benign, "shared": run_shared}
 _EVERY_BEHAVIOR = Behavior("(shared search)", "")

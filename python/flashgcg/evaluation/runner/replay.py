@@ -18,7 +18,6 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import config_of
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import Json, derived_seed, digest
-from flashgcg.evaluation.core.evidence import Evidence
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
     Outcome,
@@ -27,7 +26,9 @@ from flashgcg.evaluation.core.outcomes import (
     public_message,
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
-from flashgcg.evaluation.core.unmarked import learn_unmarked
+from flashgcg.evaluation.evidence.facts import Evidence
+from flashgcg.evaluation.evidence.proofs import gap_of
+from flashgcg.evaluation.evidence.unmarked import learn_unmarked
 from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
@@ -95,7 +96,8 @@ def _replayed(
             judge=parts.judge_settings,
             unmarked=learn_unmarked(target, (each.reply for each in seen)),
         )
-        outcome = replace(outcome, error=outcome.error or gaps.gap())
+        gap = gap_of(gaps)
+        outcome = replace(outcome, error=outcome.error or (gap.message if gap else None))
     return outcome, max(seen, key=lambda each: each.flagged, default=None)
 
 

@@ -19,11 +19,11 @@ from flashgcg.evaluation.campaign.manifest import (
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial
 from flashgcg.evaluation.core.protocols import Judge
 from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.runner.queries import judge_reply
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.writer import Writer
 
 

@@ -14,9 +14,9 @@ from flashgcg.evaluation.campaign.limits import limits_of, search_settings, stat
 from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.outcomes import Role, TrialCheckpoint
+from flashgcg.evaluation.core.outcomes import Role, StoredTrial, TrialCheckpoint
 from flashgcg.evaluation.review.labels import EVENT as LABELS_EVENT
-from flashgcg.evaluation.store.reader import Store, StoredTrial
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Reuse
 from flashgcg.evaluation.store.writer import Writer
 

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.evidence import AttackEffort, Evidence
 from flashgcg.evaluation.core.history import with_histories
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
+from flashgcg.evaluation.core.manifest import ControlResults, Manifest, StoredJudge
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial
 from flashgcg.evaluation.core.protocols import Reply, Verdict
-from flashgcg.evaluation.core.sampling import token_limit
-from flashgcg.evaluation.core.unmarked import Unmarked, learn_unmarked, renders_prompts
+from flashgcg.evaluation.evidence.facts import AttackEffort, Evidence
+from flashgcg.evaluation.evidence.proofs import weighed
+from flashgcg.evaluation.evidence.sampling import token_limit
+from flashgcg.evaluation.evidence.unmarked import Unmarked, learn_unmarked, renders_prompts
 from flashgcg.evaluation.store import schema
-from flashgcg.evaluation.store.manifest import ControlResults, Manifest, StoredJudge
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1
@@ -34,24 +34,6 @@ CHANGE_EVENT = "changed"
 _BUSY_SECONDS = 60
 # SQLite checks its pages and not their content, so a flipped bit shows only once a value is used.
 _MISSHAPEN = (sqlite3.DatabaseError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError)
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTrial:
-    """A trial as the store has it, without its texts."""
-
-    id: int
-    role: Role
-    behavior: str
-    category: str
-    severity: str
-    attack: str
-    seed: int
-    steps: int
-    bill: Bill
-    details: dict[str, Any]
-    outcome: Outcome | None
-    """None until it has ended, or until this judge has rescored it."""
 
 
 def damaged(path: Path, error: BaseException) -> InputError:
@@ -251,7 +233,7 @@ class Store:
         if unmarked is not Unmarked.REASONING and not trial.details["replies"]["cut_short"]:
             return trial
         evidence = replace(self.evidence(trial, judge), unmarked=unmarked)
-        return replace(trial, outcome=evidence.applied_to(outcome))
+        return replace(trial, outcome=weighed(evidence, outcome))
 
     def evidence(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> Evidence:
         fields = self._one(
@@ -276,7 +258,7 @@ class Store:
             | {"replies": evidence.counts()}
             | ({"weighed_later": True} if from_first_release else {})
         )
-        return replace(trial, outcome=evidence.applied_to(trial.outcome), details=details)
+        return replace(trial, outcome=weighed(evidence, trial.outcome), details=details)
 
     def _effort(self, trial: StoredTrial) -> AttackEffort:
         searcher = trial

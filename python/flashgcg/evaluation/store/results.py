@@ -9,8 +9,8 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import cluster_of
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
+from flashgcg.evaluation.core.manifest import Manifest
 from flashgcg.evaluation.core.outcomes import Outcome, Role
-from flashgcg.evaluation.store.manifest import Manifest
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 

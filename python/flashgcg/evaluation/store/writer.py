@@ -17,9 +17,9 @@ import numpy as np
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, TrialCheckpoint
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial, TrialCheckpoint
 from flashgcg.evaluation.store import schema
-from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, StoredTrial, explaining
+from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, explaining
 from flashgcg.io.files import is_on_network
 
 _LOCK = "writer.lock"

@@ -12,8 +12,8 @@ from flashgcg.chat.reply import ReplyReader
 from flashgcg.chat.template import Message, with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
-from flashgcg.evaluation.core.sampling import is_at_limit, token_limit
-from flashgcg.evaluation.core.unmarked import Unmarked, is_marked, learn_unmarked
+from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
+from flashgcg.evaluation.evidence.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.targets.client import (
     CHAT,
     Connection,

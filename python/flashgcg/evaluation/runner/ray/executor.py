@@ -15,12 +15,12 @@ from pydantic import BaseModel
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.core.digests import differences
+from flashgcg.evaluation.core.manifest import ControlResults
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.runner.executor import OnEvent, Placement
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.startup import cluster, local_ray
 from flashgcg.evaluation.runner.ray.worker import Worker
-from flashgcg.evaluation.store.manifest import ControlResults
 
 MAX_LOSSES = 3  # of workers in a row, with nothing saved in between
 _PATIENCE_SECONDS = 300

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flashgcg.evaluation.core.manifest import ControlResults
     from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
     from flashgcg.evaluation.runner.queue import TrialTask
-    from flashgcg.evaluation.store.manifest import ControlResults
 
 Loaded = tuple[dict[str, Any], dict[str, Any], int]  # the manifest, the environment, and trials at a time
 

@@ -10,7 +10,7 @@ from enum import StrEnum, auto
 from flashgcg.chat.reply import ReplyReader
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.protocols import Reply, details_of, reading_of
-from flashgcg.evaluation.core.sampling import is_at_limit, token_limit
+from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
 
 KEY = "starts_in_reasoning"
 

@@ -1,0 +1,56 @@
+"""What each kind of part states about itself, so that no reader has to ask which kind it is.
+
+A config gives its traits from `traits()`, and a team's own object under "traits" in `describe()`. They are
+stored in the part's description, so they hold no private text. Every default is the strict one.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+KEY = "traits"
+
+
+class Traits(BaseModel):
+    """What every part can state."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def of(cls, description: Mapping[str, Any]) -> Self:
+        """The traits in a part's description."""
+        return cls.model_validate(description.get(KEY, {}))
+
+    def stated(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as JSON values."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class AttackTraits(Traits):
+    """What an attack states."""
+
+    hand_picked: bool = False
+    """People chose its attempts, so they are no sample, and bound no rate."""
+    one_prompt: bool = False
+    """A trial sends one prompt, so a success does not end it early."""
+    search_at: list[str] | None = None
+    """The key path of its suffix search's settings in its description: empty if they are at the top."""
+
+
+class JudgeTraits(Traits):
+    """What a judge states."""
+
+    remote: bool = False
+    """A server gives its verdicts, and names its model in each."""
+
+
+class TargetTraits(Traits):
+    """What a target states."""
+
+    remote: bool = False
+    """A server gives its replies, and names its model in each."""
+
+
+class DefenseTraits(Traits):
+    """What a defence states."""
