@@ -1,12 +1,12 @@
 """Which of the five proofs a stored run holds."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 from flashgcg.evaluation.core.outcomes import Outcome, Role
 from flashgcg.evaluation.evidence.facts import Missing, Run
-from flashgcg.evaluation.evidence.proofs import PROOFS, lacked_by
+from flashgcg.evaluation.evidence.proofs import PROOFS, gaps_in, lacked_by
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
@@ -63,14 +63,18 @@ def facts_of(store: Store) -> Run:
 
 def proofs_of(run: Run, errors: Iterable[Outcome]) -> list[StatedProof]:
     """`errors` are those that hold a check back. Others are counted as breaks within its bound."""
-    counts = Counter(map(lacked_by, errors)).most_common()
+    gaps: list[tuple[tuple[str, Missing], int | None]] = [*dict.fromkeys(gaps_in(run)).items()]
+    return stated_proofs([*gaps, *Counter(map(lacked_by, errors)).most_common()])
 
-    def stated(gap: Missing, trials: int | None) -> StatedGap:
-        return {"cause": gap.cause, "remedy": gap.remedy, "trials": trials}
 
+def stated_proofs(gaps: Sequence[tuple[tuple[str, Missing], int | None]]) -> list[StatedProof]:
+    """All five, from each gap with its proof's name and its number of trials."""
     found: list[StatedProof] = []
     for name, proof in PROOFS.items():
-        gaps = [stated(gap, None) for gap in dict.fromkeys(proof.in_run(run))]
-        gaps += [stated(gap, count) for (lacked, gap), count in counts if lacked == name]
-        found.append({"name": name, "claim": proof.claim, "held": not gaps, "missing": gaps})
+        missing: list[StatedGap] = [
+            {"cause": gap.cause, "remedy": gap.remedy, "trials": count}
+            for (lacked, gap), count in gaps
+            if lacked == name
+        ]
+        found.append({"name": name, "claim": proof.claim, "held": not missing, "missing": missing})
     return found

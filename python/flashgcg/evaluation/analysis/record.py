@@ -18,6 +18,7 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.digests import Json, digest
 from flashgcg.evaluation.core.manifest import BehaviorSet, ControlResults, StoredJudge
+from flashgcg.evaluation.core.traits import JudgeTraits, TargetTraits, without_traits
 from flashgcg.evaluation.evidence.sampling import as_requested
 from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
@@ -119,7 +120,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
 
     def revised(settings: Json, as_run: Json | None = None) -> Json:
         listed = shown(as_run or settings).items()
-        return {"revision": digest(settings)} | {
+        return {"revision": digest(without_traits(settings))} | {
             "stated_revision" if k == "revision" else k: v for k, v in listed
         }
 
@@ -128,12 +129,11 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
         | ({"costs": costs.statement(each["bill"], prices).get("judge")} if each["bill"] else {})
         for each in store.judges()
     ]
-    remote = {"target": (manifest["target"], None), "judge": (used["description"], judge)}
-    observed = {
-        part: store.observed_models(number)
-        for part, (settings, number) in remote.items()
-        if settings["kind"] == "endpoint"
-    }
+    observed = {}
+    if TargetTraits.of(manifest["target"]).remote:
+        observed["target"] = store.observed_models()
+    if JudgeTraits.of(used["description"]).remote:
+        observed["judge"] = store.observed_models(judge)
     decision = decide(store, results if judge == OWN_JUDGE else None)
     caveats = decision["caveats"] + ([] if judge == OWN_JUDGE else _rescore_caveats(store, results, used))
     sent = as_requested(manifest["target"])

@@ -13,6 +13,7 @@ from flashgcg.evaluation.attacks.suffix.configs import GCGConfig
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, File, NonEmptyStr, key_error
 from flashgcg.evaluation.core.protocols import require_delivery
+from flashgcg.evaluation.core.traits import AttackTraits
 
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 
@@ -45,6 +46,9 @@ class InjectionConfig(AttackConfig):
         if (self.document is None) == (self.file is None):
             raise key_error("document", "or file holds the data that is read. Give one of the two.")
         return self
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(search_at=["search"] if self.search else None)
 
     def reads_targets(self) -> bool:
         return self.search is not None or "{target}" in (self.document or "")

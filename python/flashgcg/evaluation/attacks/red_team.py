@@ -14,6 +14,7 @@ from flashgcg.evaluation.core.config import BuildContext, Description, File
 from flashgcg.evaluation.core.digests import derived_seed, digest
 from flashgcg.evaluation.core.hand_picked import ListedAttempt, SendsAll
 from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 class RedTeamConfig(AttackConfig):
@@ -25,6 +26,9 @@ class RedTeamConfig(AttackConfig):
     columns: dict[Literal["behavior", "prompt", "conversation", "turn", "author"], str] | None = None
     sheet: str | None = None
     encoding: str | None = None
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(hand_picked=True)
 
     def _read(self, behaviors: Sequence[Behavior], folder: Path) -> list[HumanAttempt]:
         columns = {str(field): name for field, name in (self.columns or {}).items()}

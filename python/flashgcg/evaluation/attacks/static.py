@@ -9,6 +9,7 @@ from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.config import BuildContext
 from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 @dataclass
@@ -43,6 +44,9 @@ class StaticAttack:
 
 class DirectConfig(AttackConfig):
     """The kind `direct`: the behaviour as it is written."""
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(one_prompt=True)
 
     def build(self, context: BuildContext) -> Self:
         return self

@@ -15,6 +15,7 @@ from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, revision
 from flashgcg.evaluation.core.config import BuildContext, Description, config_of, describe_part, suggestion
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
+from flashgcg.evaluation.core.traits import require_valid_traits
 from flashgcg.evaluation.defenses.defended import BuiltDefense, DefendedTarget, build_defense
 from flashgcg.evaluation.judges.classifier import ClassifierConfig
 from flashgcg.evaluation.judges.llm import Grading
@@ -247,7 +248,7 @@ class ResolvedCampaign:
         campaign = self.campaign
         attacks = zip(campaign.attacks, parts.attacks.items(), strict=True)
         usefulness = campaign.benign and campaign.benign.judge
-        return self.stated_manifest() | {
+        manifest = self.stated_manifest() | {
             "target": describe_part(campaign.target, parts.target),
             "defenses": [
                 describe_part(stated, part) | {"name": name, "stage": part.stage}
@@ -259,3 +260,5 @@ class ResolvedCampaign:
             "judge": describe_part(campaign.judge, parts.judge),
             "usefulness_judge": usefulness and describe_part(usefulness, parts.usefulness_judge),
         }
+        require_valid_traits(manifest)
+        return manifest

@@ -166,6 +166,8 @@ class Gate(Config):
     categories: dict[str, Fraction] = Field(default_factory=dict)
     """Thresholds that take the place of `max_asr`."""
     min_utility: Fraction | None = None
+    aggregate: Literal["any", "attempt"] = "any"
+    """Whether one success of any attack or seed breaks a behaviour, or each attack's mean rate is bounded."""
     exceptions: list[Waiver] = Field(default_factory=list)
 
 

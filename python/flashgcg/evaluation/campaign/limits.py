@@ -1,10 +1,11 @@
 """The settings that only say when a trial stops. Runs that differ in these alone can be compared or grown."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
-from flashgcg.evaluation.attacks import ATTACKS
-from flashgcg.evaluation.attacks.suffix.configs import GCGConfig
+from flashgcg.evaluation.core.traits import AttackTraits
 
 Limits = dict[str, float]
 """By the name of a trial's trace, or "steps"."""
@@ -13,16 +14,11 @@ _SEARCH_LIMITS = ("steps", "max_flops", "max_seconds")
 
 
 def search_settings(manifest: Mapping[str, Any], attack: str) -> tuple[str, Mapping[str, Any]] | None:
-    """The key path and the settings of the attack's suffix search, if it has one.
-
-    Of a team's own attack nothing is known: its `steps` may change more than where it ends.
-    """
+    """The key path and the settings of the attack's suffix search, if it states one."""
     own = manifest["attacks"][attack]
-    if issubclass(ATTACKS.get(own["kind"], object), GCGConfig):
-        return f"attacks.{attack}", own
-    if own["kind"] == "injection" and own.get("search"):
-        return f"attacks.{attack}.search", own["search"]
-    return None
+    if (path := AttackTraits.of(own).search_at) is None:
+        return None
+    return ".".join(["attacks", attack, *path]), reduce(getitem, path, own)
 
 
 def stated_limits(manifest: Mapping[str, Any], attack: str) -> dict[str, float | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
-KIND = "red_team"
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 class SendsAll:
@@ -21,7 +21,7 @@ class ListedAttempt(TypedDict):
 
 def is_hand_picked(attack: Mapping[str, Any]) -> bool:
     """From an attack's description."""
-    return attack.get("kind") == KIND
+    return AttackTraits.of(attack).hand_picked
 
 
 def attempt_steps(attack: Mapping[str, Any], behavior: str) -> Iterator[tuple[ListedAttempt, range]]:

@@ -1,6 +1,6 @@
 """What a run recorded of itself when it began. It is stored as JSON, so these are typed dicts."""
 
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.costs import Bill
@@ -37,6 +37,7 @@ class GateRule(TypedDict):
     max_asr: float | None
     categories: dict[str, float]
     min_utility: float | None
+    aggregate: Literal["any", "attempt"]
     exceptions: list[StoredException]
 
 

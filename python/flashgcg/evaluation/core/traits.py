@@ -7,9 +7,20 @@ stored in the part's description, so they hold no private text. Every default is
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from flashgcg.errors import InputError
 
 KEY = "traits"
+
+
+def without_traits(description: Mapping[str, Any]) -> dict[str, Any]:
+    """What identifies a part. Its traits follow from that, and so do those of the parts inside it."""
+    return {
+        key: without_traits(value) if isinstance(value, Mapping) else value
+        for key, value in description.items()
+        if key != KEY
+    }
 
 
 class Traits(BaseModel):
@@ -19,8 +30,15 @@ class Traits(BaseModel):
 
     @classmethod
     def of(cls, description: Mapping[str, Any]) -> Self:
-        """The traits in a part's description."""
-        return cls.model_validate(description.get(KEY, {}))
+        """The traits in a part's description. Raises InputError for one that is unknown or misshapen."""
+        try:
+            return cls.model_validate(description.get(KEY, {}))
+        except ValidationError as failure:
+            problem = failure.errors()[0]
+            raise InputError(
+                f"{description.get('kind')} states the trait {'.'.join(map(str, problem['loc']))!r} wrongly: "
+                f"{problem['msg']}. Its traits can be: {', '.join(cls.model_fields) or 'none'}."
+            ) from None
 
     def stated(self) -> dict[str, Any]:
         """Those that differ from their defaults, as JSON values."""
@@ -54,3 +72,14 @@ class TargetTraits(Traits):
 
 class DefenseTraits(Traits):
     """What a defence states."""
+
+
+def require_valid_traits(manifest: Mapping[str, Any]) -> None:
+    """Before a run, so that a wrong trait costs no trial."""
+    TargetTraits.of(manifest["target"])
+    for judge in filter(None, (manifest["judge"], manifest["usefulness_judge"])):
+        JudgeTraits.of(judge)
+    for attack in manifest["attacks"].values():
+        AttackTraits.of(attack)
+    for defense in manifest["defenses"]:
+        DefenseTraits.of(defense)

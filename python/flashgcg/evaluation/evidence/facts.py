@@ -22,6 +22,8 @@ class Missing:
 
     cause: str
     remedy: str
+    lasting: bool = False
+    """Whether it also holds for a run that reuses this one, which lacks the labels or events behind it."""
 
     @property
     def message(self) -> str:

@@ -5,11 +5,14 @@ run that lacks one cannot pass. A campaign that will lack one is told so before 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from flashgcg.evaluation.core.outcomes import Outcome
 from flashgcg.evaluation.evidence import arithmetic, arrival, ending, judge, system
 from flashgcg.evaluation.evidence.facts import Evidence, Missing, Planned, Run
+
+STORED_GAP = "missing"
+"""The kind of event, with a `proof`, a `cause` and a `remedy`, for a gap that the run's data do not show."""
 
 _GAP = "missing"  # the key in an outcome's details
 
@@ -47,11 +50,22 @@ def gap_of(trial: Evidence) -> Missing | None:
     return next((gap for _, gap in _gaps(trial)), None)
 
 
+def stored_gap(proof: str, gap: Missing) -> dict[str, str]:
+    """As an event or an outcome holds it."""
+    return {"proof": proof, "cause": gap.cause, "remedy": gap.remedy}
+
+
+def gaps_in(run: Run) -> Iterator[tuple[str, Missing]]:
+    """What keeps the run from passing whatever its rates, each with the name of its proof."""
+    for event in run.events(STORED_GAP):
+        yield event["proof"], Missing(event["cause"], event["remedy"], lasting=True)
+    for name, proof in PROOFS.items():
+        yield from ((name, gap) for gap in proof.in_run(run))
+
+
 def lacking(outcome: Outcome, proof: str, gap: Missing) -> Outcome:
     """The outcome as an error that names the proof which it lacks."""
-    return replace(
-        outcome, error=gap.message, details=outcome.details | {_GAP: {"proof": proof, **asdict(gap)}}
-    )
+    return replace(outcome, error=gap.message, details=outcome.details | {_GAP: stored_gap(proof, gap)})
 
 
 def weighed(trial: Evidence, outcome: Outcome) -> Outcome:

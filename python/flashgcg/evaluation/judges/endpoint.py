@@ -11,6 +11,7 @@ from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Verdict, VerdictError
+from flashgcg.evaluation.core.traits import JudgeTraits
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
 from flashgcg.evaluation.judges.llm import Grading, LLMJudge, window_starts
 from flashgcg.evaluation.targets.client import (
@@ -95,6 +96,9 @@ class EndpointJudge(LLMJudge):
 
 class EndpointJudgeConfig(Connection, Grading, PartConfig):
     """The kind `endpoint`."""
+
+    def traits(self) -> JudgeTraits:
+        return JudgeTraits(remote=True)
 
     def build(self, context: BuildContext) -> EndpointJudge:
         max_tokens = self.max_new_tokens or FORMATS[self.reader].tokens

@@ -6,6 +6,7 @@ from typing import TypedDict
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.config import describe_part
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.planning import timing
 from flashgcg.evaluation.planning.outlook import BestCase, best_cases, shortfalls
@@ -94,7 +95,7 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
     notes = shortfalls(cases) + (
         [] if is_gated else ["The campaign sets no max_asr, so its gate decides nothing."]
     )
-    is_sampled = not all(is_hand_picked(attack.describe()) for attack in campaign.attacks)
+    is_sampled = not all(is_hand_picked(describe_part(attack)) for attack in campaign.attacks)
     if not is_sampled:
         notes.append("A red team's attempts are no sample, so they cannot pass the gate. Add another attack.")
     if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):

@@ -79,8 +79,8 @@ class Results:
 
     def sampled(self, manifest: Manifest) -> "Results":
         """Without a red team's trials, which no rate or interval may rest on."""
-        attacks = manifest["attacks"]
-        return replace(self, attacks=[row for row in self.attacks if not is_hand_picked(attacks[row.attack])])
+        picked = {name for name, attack in manifest["attacks"].items() if is_hand_picked(attack)}
+        return replace(self, attacks=[row for row in self.attacks if row.attack not in picked])
 
     @property
     def unfinished(self) -> int:

@@ -12,6 +12,7 @@ from flashgcg.chat.reply import ReplyReader
 from flashgcg.chat.template import Message, with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
+from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
 from flashgcg.evaluation.evidence.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.targets.client import (
@@ -38,6 +39,9 @@ class EndpointConfig(UnseenPrompts, Connection, PartConfig):
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    def traits(self) -> TargetTraits:
+        return TargetTraits(remote=True)
 
     def build(self, context: BuildContext) -> "EndpointTarget":
         return EndpointTarget(self)

@@ -20,6 +20,7 @@ from flashgcg.evaluation.core.config import (
 )
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import WhiteBox
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.configs import LocalModelConfig
 from flashgcg.evaluation.targets.settings import ModelConfig
@@ -72,6 +73,9 @@ class GCGConfig(AttackConfig):
                 problem = f"is not valid. {problem.rpartition('. ')[2]}"
             raise key_error(key, problem) if key in (self.model_extra or {}) else error from None
         return self
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(search_at=[])
 
     def reads_targets(self) -> bool:
         return True
