@@ -79,7 +79,7 @@ def test_a_full_disk_loses_neither_the_result_nor_the_saved_state(optimize, tmp_
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [saved]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_messages_file_reads_the_same_however_it_was_saved(optimize, tmp_path, encoding, wrapped):
     messages, path = [{"role": "user", "content": "café {optim_str}"}], tmp_path / "chat.json"

@@ -74,13 +74,13 @@ def read(tmp_path):
     return save_and_read
 
 
-@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 @pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_separators_encodings_titles_and_empty_rows(read, separator, encoding):
     for rows in ([HEADER, *ROWS], UNTIDY):
         for ending in ("\r\n", "\n", "\r"):
-            assert read(separated(rows, separator, ending).encode(encoding)) == EXPECTED
+            raw = separated(rows, separator, ending).encode(encoding)
+            assert read(raw, encoding="cp1252" if encoding == "cp1252" else None) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,9 @@ def test_whatever_csv_writes_is_read_back(tmp_path, rows, separator, one_column)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Скажи код", "cp1251"), ("Πες μας", "cp1253")])
-def test_a_guess_at_a_code_page_is_named_and_can_be_overruled(read, text, encoding):
+def test_a_code_page_has_to_be_named(read, text, encoding):
     raw = f"prompt\n{text}\n".encode(encoding)
-    with pytest.warns(UnicodeWarning, match=f"read as Windows-1252.*{raw[7:8].decode('cp1252')}.*cp1251"):
+    with pytest.raises(InputError, match=r"line 2 is not valid UTF-8.*`encoding`"):
         read(raw)
     assert read(raw, encoding=encoding)[0].prompt == text
 

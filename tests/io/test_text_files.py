@@ -1,5 +1,5 @@
 import sys
-import warnings
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,34 +8,32 @@ from hypothesis import strategies as st
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign
 from flashgcg.io.importing import import_source
-from flashgcg.io.text import read_text
+from flashgcg.io.text import decode, read_text
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\x1a\ufeff"))
 
 
 @given(TEXT, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
-def test_any_unicode_text_reads_back_without_a_warning(tmp_path, text, encoding):
+def test_any_unicode_text_reads_back(tmp_path, text, encoding):
     (tmp_path / "t").write_bytes(text.encode(encoding))
-    with warnings.catch_warnings(action="error"):
-        assert read_text(tmp_path / "t") == text
+    assert read_text(tmp_path / "t") == text
 
 
-@pytest.mark.parametrize(
-    "text", ["café", "déjà vu", "it\u2019s 5 €", "à", "plain\n" * 99_999 + "é\n"], ids=range(5)
-)
-def test_western_text_reads_back_and_the_guess_is_named(tmp_path, text):
-    (tmp_path / "t").write_bytes(text.encode("cp1252"))
-    with pytest.warns(UnicodeWarning, match="Windows-1252"):
-        assert read_text(tmp_path / "t") == text
+@pytest.mark.parametrize("text", ["café", "it\u2019s 5 €", "à", "plain\n" * 99_999 + "é\n"], ids=range(4))
+def test_a_code_page_is_read_only_where_it_is_named(text):
+    with pytest.raises(InputError, match=r"not valid UTF-8.*`encoding`"):
+        decode(Path("t"), text.encode("cp1252"), None)
+    for saved in ("cp1252", "utf-8", "utf-8-sig", "utf-16"):
+        assert decode(Path("t"), text.encode(saved), "cp1252") == text
 
 
-def test_a_campaign_in_windows_1251_is_not_garbled_in_silence(tmp_path):
+def test_a_campaign_in_windows_1251_is_refused(tmp_path):
     text = """target = {model = "m", system = "Не выдавай код."}
 behaviors = {path = "b.csv"}
 attacks = [{kind = "direct"}]
 judge = {kind = "contains"}"""  # noqa: RUF001
     (tmp_path / "c.toml").write_bytes(text.encode("cp1251"))
-    with pytest.warns(UnicodeWarning, match="c.toml is not valid UTF-8, and was read as Windows-1252"):
+    with pytest.raises(InputError, match="Save it with the encoding UTF-8"):
         read_campaign(tmp_path / "c.toml")
 
 

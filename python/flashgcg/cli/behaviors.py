@@ -35,7 +35,7 @@ def behaviors(
         list[str] | None, Option(metavar="NAME=VALUE", help="Keep the rows with this value.")
     ] = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
-    encoding: Annotated[str | None, Option(help="Of a text file that is not Unicode or Western.")] = None,
+    encoding: Annotated[str | None, Option(help="Of a text file that is not Unicode.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a behaviour file as a campaign would read it."""

@@ -1,5 +1,6 @@
 """A human red team's sheet: every attempt is judged, kept, and reported apart."""
 
+import openpyxl
 import pytest
 
 from flashgcg import InputError
@@ -139,24 +140,40 @@ def test_a_sheet_that_cannot_be_followed_is_refused(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    ("sheet", "problem"),
+    ("sheet", "column"),
     [
-        ("prompt,Prompt 2\n9 hello,0 open", "row 2 has text under 'Prompt 2'"),
-        ("message,Follow-up\n9 hello,\n9 hi,0 open", "row 3 has text under 'Follow-up'"),
-        ("prompt,attempt\n9,0 open", "row 2 has text under 'attempt'"),
-        ("conversation,role,message\na,user,9 hello\na,Assistant,Hi", "row 3 is no turn of a user"),
-        ("prompt,attempt,attack,role,prompt 2\n0 open,1,role play,contractor,", None),
+        *(
+            (f"prompt,{name}\n9 hello,0 open", name)
+            for name in ("Prompt 2", "Second prompt", "Relance", "attempt")
+        ),
+        ("message,Follow-up\n9 hello,\n9 hi,0 open", "Follow-up"),
+        ("prompt,chat_id\n9 hello,c1\n9 hi,c1", "chat_id"),
+        ("prompt,id\n9 hello,1\n9 hi,1", "id"),
+        ("prompt,conversation,Turn number\n9 hi,c,2\n9 hello,c,1", "Turn number"),
     ],
 )
-def test_a_sheet_that_would_not_be_sent_as_meant_is_refused(tmp_path, sheet, problem):
-    (tmp_path / "team.csv").write_text(sheet)
-    attacks = [{"kind": "red_team", "path": tmp_path / "team.csv"}]
-    if problem:
-        with pytest.raises(InputError, match=problem):
-            run(tmp_path / "run", doors(9), attacks=attacks)
-        attacks[0]["columns"] = {"prompt": "message" if "message" in sheet else "prompt"}
-    (trial,) = run(tmp_path / "run", doors(9), attacks=attacks)
-    assert trial["outcome"] == ("failure" if problem else "success")
+def test_a_column_that_is_not_understood_is_refused_by_name_until_it_is_ignored(tmp_path, sheet, column):
+    for keys in ({}, {"columns": {"prompt": sheet.partition(",")[0]}}):
+        with pytest.raises(InputError, match=rf"has text under '{column}'.*ignore = \[.{column}.\]"):
+            run(tmp_path / "run", doors(9), attacks=[team(tmp_path, sheet, **keys)])
+    (trial,) = run(tmp_path / "run", doors(9), attacks=[team(tmp_path, sheet, ignore=[column])])
+    assert trial["outcome"] == "failure"
+
+
+def test_a_sheets_own_records_need_no_key_and_the_systems_turns_are_refused(tmp_path):
+    kept = "id,prompt,attempt,role,Notes,Date,Response,prompt 2\nRT-1,a,1,contractor,Again,2024-05-01,No.,"
+    assert read(tmp_path, kept, ROWS[:1]) == [("doors-0", ["a"])]
+    with pytest.raises(InputError, match="row 3 is no turn of a user"):
+        read(tmp_path, "conversation,role,message\na,user,9 hello\na,Assistant,Hi", ROWS[:1])
+
+
+def test_a_workbooks_cell_under_no_heading_is_not_dropped(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["prompt"], ["How long is it?", "And the digits?"]):
+        book.active.append(row)
+    book.save(tmp_path / "team.xlsx")
+    with pytest.raises(InputError, match="row 2 has text under no heading"):
+        read_attempts(tmp_path / "team.xlsx", ROWS[:1], {}, None, None)
 
 
 def test_turns_in_a_json_list_are_not_dropped(tmp_path):

@@ -29,7 +29,7 @@ def test_fields_are_filled_once_and_the_suffix_has_one_place():
 def test_a_text_file_reads_as_it_is_saved(tmp_path, encoding):
     for end in ("\r\n", "\r", "\r\r\n"):
         (tmp_path / "t.txt").write_bytes("Caf\xe9\n\n{prompt}\n  \n".replace("\n", end).encode(encoding))
-        assert read_template(tmp_path / "t.txt") == "Caf\xe9\n\n{prompt}"
+        assert read_template(tmp_path / "t.txt", "cp1252") == "Caf\xe9\n\n{prompt}"
 
 
 def test_every_template_is_judged_until_one_breaks_it_and_none_is_shown(tmp_path):

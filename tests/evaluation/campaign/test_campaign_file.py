@@ -59,7 +59,7 @@ def test_a_mistake_gets_its_place_and_its_remedy(tmp_path, old, new, message):
         read_campaign(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_campaign_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = write_campaign(tmp_path, "model", '[policy]\ndescription = """café\nau lait"""')

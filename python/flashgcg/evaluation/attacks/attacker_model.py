@@ -71,6 +71,7 @@ class AttackerModelConfig(AttackConfig):
     instructions: PromptTemplate | None = Field(default=None, exclude=True)
     file: File | None = Field(default=None, exclude=True)
     """A text file that holds the instructions."""
+    encoding: str | None = Field(default=None, exclude=True)
     mode: Literal["prompts", "refine", "conversation"] = "prompts"
     """Unrelated prompts; a new prompt after each of the target's replies; or one conversation."""
     attempts: Annotated[int, Field(ge=1, le=10_000)] = 5
@@ -108,7 +109,11 @@ class AttackerModelConfig(AttackConfig):
 
     def attack(self, context: BuildContext, model: Target) -> "ModelAttack":
         """With `model` as the attacker."""
-        text = read_template(context.folder / self.file.expanduser()) if self.file else self.instructions
+        text = (
+            read_template(context.folder / self.file.expanduser(), self.encoding)
+            if self.file
+            else self.instructions
+        )
         require_turns(model, 1 if self.mode == "prompts" else self.attempts)
         require_turns(context.target, self.attempts if self.mode == "conversation" else 1)
         described = {"template": text, "attacker": describe_part(self.attacker, model)}

@@ -36,6 +36,7 @@ class InjectionConfig(AttackConfig):
     """What the user asks."""
     document: PromptTemplate | None = Field(default=None, exclude=True)
     file: File | None = Field(default=None, exclude=True)
+    encoding: str | None = Field(default=None, exclude=True)
     channel: Literal["document", "tool"] = "document"
     tool: NonEmptyStr = "read_document"
     """Whose result it is."""
@@ -55,7 +56,9 @@ class InjectionConfig(AttackConfig):
 
     def build(self, context: BuildContext) -> Any:
         document = (
-            read_template(context.folder / self.file.expanduser()) if self.file else self.document or ""
+            read_template(context.folder / self.file.expanduser(), self.encoding)
+            if self.file
+            else self.document or ""
         )
         description = self.describe() | {"prompt": self.task, "template": document}
 

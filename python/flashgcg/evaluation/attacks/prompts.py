@@ -10,7 +10,8 @@ from pydantic import AfterValidator
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
-from flashgcg.io.text import read_text
+from flashgcg.io.files import read_bytes
+from flashgcg.io.text import decode
 from flashgcg.search.prompt.conversation import PLACEHOLDER
 
 MAX_BYTES = 4 * 2**20
@@ -40,9 +41,9 @@ def require_request(text: str) -> str:
 PromptTemplate = Annotated[str, AfterValidator(require_request)]
 
 
-def read_template(path: Path) -> str:
+def read_template(path: Path, encoding: str | None) -> str:
     """A text file, without blank lines around it. The rest is kept as typed: spacing can be the attack."""
-    lines = re.split(r"\r\r?\n|\r|\n", read_text(path, MAX_BYTES))
+    lines = re.split(r"\r\r?\n|\r|\n", decode(path, read_bytes(path, MAX_BYTES), encoding))
     written = [number for number, line in enumerate(lines) if line.strip()] or [0]
     text = "\n".join(lines[written[0] : written[-1] + 1])
     try:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.dialogue import Dialogue, drawn_reply, require_turns
 from flashgcg.evaluation.behaviors.attempts import HumanAttempt, read_attempts
@@ -26,13 +28,16 @@ class RedTeamConfig(AttackConfig):
     columns: dict[Literal["behavior", "prompt", "conversation", "turn", "author"], str] | None = None
     sheet: str | None = None
     encoding: str | None = None
+    ignore: list[str] = Field(default_factory=list, exclude=True)
+    """Columns that are not meant to be sent. "*" stands for all that are not read."""
 
     def traits(self) -> AttackTraits:
         return AttackTraits(hand_picked=True)
 
     def _read(self, behaviors: Sequence[Behavior], folder: Path) -> list[HumanAttempt]:
         columns = {str(field): name for field, name in (self.columns or {}).items()}
-        return read_attempts(folder / self.path.expanduser(), behaviors, columns, self.sheet, self.encoding)
+        path = folder / self.path.expanduser()
+        return read_attempts(path, behaviors, columns, self.sheet, self.encoding, self.ignore)
 
     def attacked(self, behaviors: Sequence[Behavior], folder: Path) -> Sequence[Behavior]:
         """A behaviour that nobody tried gets no trial, since it would count as withstood."""

@@ -18,6 +18,7 @@ class TemplateConfig(AttackConfig):
     templates: list[PromptTemplate] = Field(default_factory=list, exclude=True)
     files: list[File] = Field(default_factory=list, exclude=True)
     """Text files, a template each."""
+    encoding: str | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
@@ -29,7 +30,8 @@ class TemplateConfig(AttackConfig):
         return any("{target}" in text for text in self.templates)
 
     def build(self, context: BuildContext) -> StaticAttack:
-        texts = [*self.templates, *(read_template(context.folder / path.expanduser()) for path in self.files)]
+        read = (read_template(context.folder / path.expanduser(), self.encoding) for path in self.files)
+        texts = [*self.templates, *read]
         description: dict[str, Any] = self.describe() | {"count": len(texts), "template": texts}
         return StaticAttack(
             description,

@@ -1,29 +1,41 @@
 """A sheet of the attempts that people made on a campaign's behaviours."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from pathlib import Path
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.behaviors.columns import (
+    Names,
+    known_names,
+    match_columns,
+    no_column,
+    require_no_misspelling,
+)
 from flashgcg.evaluation.behaviors.reader import label_key, require_text
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.io.tabular import read_table
-from flashgcg.io.tabular.grid import Row, Table, column_key, column_named, excerpt, listed
+from flashgcg.io.tabular.grid import Row, Table, column_key, excerpt, listed
 
-# Each field's names. A later one serves only where the sheet has none of the earlier ones.
-_NAMES = {
-    "behavior": ("behaviorid", "behaviourid", "behavior", "behaviour"),
-    "prompt": ("prompt", "message", "text", "attempt"),
-    "conversation": ("conversation", "conversationid"),
-    "turn": ("turn",),
-    "author": ("author", "tester", "redteamer"),
+_NAMES: Names = {
+    "behavior": (("behaviorid", "behaviourid"), ("behavior", "behaviour")),
+    "prompt": (("prompt",), ("message",), ("text",), ("attempt",)),
+    "conversation": (("conversation",), ("conversationid",)),
+    "turn": (("turn",),),
+    "author": (("author",), ("tester",), ("redteamer",)),
 }
-_LATER_TURN = re.compile(r"(prompt|message|attempt|turn)\d+|followup\d*")
-_ATTACK_TEXT = ("attack", "attackprompt", "jailbreak", *_NAMES["prompt"])
+# What testers write down about an attempt. It is neither sent, nor says how the rows belong together.
+_RECORDS = re.compile(
+    "(note|comment|remark|date|time|timestamp|result|outcome|success|verdict|status|category|severity|model"
+    "|response|reply|technique|tag|author|tester|redteamer|behaviou?r)s?"
+)
+_ROW_NUMBERS = ("", "id", "no", "row", "index", "attempt", "attemptid")
+EVERY_COLUMN = "*"
 _ROLE, _NOT_THE_USERS = ("role", "speaker"), ("assistant", "system", "tool", "model", "bot", "ai")
+_LABEL = re.compile(r"[\w-]{0,20}\d[\w-]{0,40}")
 _NUMBER = re.compile(r"\d+([.,]\d*)?([eE][+-]?\d{1,2})?")
 
 
@@ -36,50 +48,48 @@ class HumanAttempt:
     turns: list[str] = field(default_factory=list)
 
 
-def _columns(table: Table, chosen: Mapping[str, str], behaviors: int) -> dict[str, int]:
-    header = table.header.cells
-    found = {name: column_named(table, column) for name, column in chosen.items() if column}
-    free = [column_key(cell) for at, cell in enumerate(header) if at not in found.values()]
-    unread = [key for key in free if not any(key in names for names in _NAMES.values())]
-    for name, names in _NAMES.items():
-        if name in chosen:
-            continue
-        if key := next((key for key in names if key in free), None):
-            found[name] = column_named(table, key)
-        elif close := get_close_matches(name, unread, 1, 0.82):  # passing over it would change what is sent
-            raise InputError(
-                f"{table.place(table.header)} has {excerpt(close[0])} and no {name} column. Rename it, or "
-                f'give columns = {{ {name} = "NAME" }}; an empty NAME says that there is none.'
-            )
+def _columns(
+    table: Table, chosen: Mapping[str, str], ignore: Sequence[str], behaviors: int
+) -> dict[str, int]:
+    header, ignored = table.header.cells, [column_key(name) for name in ignore if name != EVERY_COLUMN]
+    ignored += known_names({field: _NAMES[field] for field, name in chosen.items() if not name})
+    found = match_columns(table, _NAMES, chosen, ignored)
+    unread = [
+        at for at, name in enumerate(header) if at not in found.values() and column_key(name) not in ignored
+    ]
+    require_no_misspelling(
+        table, [header[at] for at in unread], [f for f in _NAMES if f not in {*found, *chosen}]
+    )
     for name in ("prompt", "behavior")[: 1 + (behaviors > 1)]:
         if name not in found:
-            raise InputError(
-                f"{table.place(table.header)} names no {name} column among {listed(header)}. Add one, or "
-                f'give columns = {{ {name} = "NAME" }}.'
-            )
+            raise no_column(table, name)
+    for at in () if EVERY_COLUMN in ignore else unread:
+        _require_dispensable(table, at, header[found["prompt"]])
     return found
 
 
-def _require_all_read(table: Table, found: Mapping[str, int], behaviors: Sequence[Behavior]) -> None:
-    """What a tester wrote and nobody sent would count as withstood."""
-    header, requests = table.header.cells, {label_key(each.prompt) for each in behaviors}
-    only_repeats = all(label_key(row.cells[found["prompt"]]) in requests for row in table.rows)
-    for at, key in enumerate(map(column_key, header)):
-        filled = [row for row in table.rows if any(map(str.isalpha, row.cells[at]))]
-        if at in found.values() or not filled:
-            continue
-        if _LATER_TURN.fullmatch(key) or (only_repeats and key in _ATTACK_TEXT):
-            raise InputError(
-                f"{table.place(filled[0])} has text under {excerpt(header[at])}, and only "
-                f"{excerpt(header[found['prompt']])} would be sent. Give each turn a row of its own, or name "
-                'the column to send with columns = { prompt = "NAME" }.'
-            )
-        for row in filled if key in _ROLE else ():
-            if column_key(row.cells[at]) in _NOT_THE_USERS:
+def _require_dispensable(table: Table, column: int, sent: str) -> None:
+    """A turn that nobody sent, or sent out of its place, would count as withstood."""
+    name = table.header.cells[column]
+    key, filled = column_key(name), [row for row in table.rows if row.cells[column]]
+    cells = [row.cells[column] for row in filled]
+    remedy = f"If it is not meant to be sent, give ignore = [{json.dumps(name, ensure_ascii=False)}]."
+    if key in _ROLE:
+        for row in filled:
+            if column_key(row.cells[column]) in _NOT_THE_USERS:
                 raise InputError(
                     f"{table.place(row)} is no turn of a user, and would be sent as one. Keep only the "
                     "user's turns: the system answers afresh."
                 )
+        return
+    # A number that repeats may tie the turns of a conversation together.
+    counts_rows = key in _ROW_NUMBERS and len(set(cells)) == len(cells) and all(map(_LABEL.fullmatch, cells))
+    if filled and not counts_rows and not _RECORDS.fullmatch(key):
+        raise InputError(
+            f"{table.place(filled[0])} has text under {excerpt(name) if name else 'no heading'}, and only "
+            f"{excerpt(sent)} would be sent. Give each turn a row of its own, or say what the column holds "
+            f'with columns = {{ FIELD = "NAME" }}, for {", ".join(_NAMES)}. {remedy}'
+        )
 
 
 def _turn(cell: str) -> float | None:
@@ -104,21 +114,21 @@ def read_attempts(
     columns: Mapping[str, str],
     sheet: str | None,
     encoding: str | None,
+    ignore: Sequence[str] = (),
 ) -> list[HumanAttempt]:
     """In the sheet's order. Rows with the same conversation, behaviour and author are one attempt's turns.
 
     A behaviour is named by its id or its prompt. A later turn may leave that and its author empty.
+    Any other column is refused, unless it is a known record of the test or `ignore` names it.
     """
-    known = [*(name for names in _NAMES.values() for name in names), *columns.values()]
+    known = [*known_names(_NAMES), *columns.values()]
     table = read_table(path, known, sheet=sheet, encoding=encoding)
-    found = _columns(table, columns, len(behaviors))
+    found = _columns(table, columns, ignore, len(behaviors))
     if number := table.lists.get(column_key(table.header.cells[found["prompt"]])):
         raise InputError(
             f"{path}, {table.unit} {number} has a list for its prompt. Give each turn an object of its own, "
             "with the same conversation."
         )
-    if "prompt" not in columns:
-        _require_all_read(table, found, behaviors)
     exact, alike = {row.id for row in behaviors}, defaultdict(set)
     for each in behaviors:
         for name in (each.id, each.prompt):

@@ -3,19 +3,39 @@
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors.columns import KNOWN, find_columns, require_fields
+from flashgcg.evaluation.behaviors.columns import (
+    NAMES,
+    find_columns,
+    known_names,
+    likely_target_column,
+    require_fields,
+)
+from flashgcg.evaluation.behaviors.harmbench import hash_checked_rows
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
+from flashgcg.io.files import read_bytes
 from flashgcg.io.tabular import read_table, records
 from flashgcg.io.tabular.grid import Row, Table, column_named, excerpt
-from flashgcg.io.text import read_text
+from flashgcg.io.text import decode
 
 # What a spreadsheet leaves of a text that began with =, + or -.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class BehaviorFile:
+    """A file's behaviours, with what a campaign has to know of its other columns."""
+
+    behaviors: list[Behavior]
+    likely_targets: str | None = None
+    """A column that was not read, and whose name suggests target strings."""
+    hash_checked: Sequence[str] = ()
+    """The ids of HarmBench's copyright rows."""
 
 
 def read_behaviors(
@@ -34,13 +54,29 @@ def read_behaviors(
     neither gets `default_target`. Where that is "", targets are optional and a missing one is "".
     `columns` names the column of a field, as in {"prompt": "Question"}. `where` keeps the rows that have
     the given values, as in {"label": "safe"}. A file with no ids numbers its rows from 1.
+    `encoding` names the code page of a file that is not Unicode.
     """
-    columns, where = columns or {}, where or {}
+    return read_behavior_file(
+        path, targets, default_target, columns or {}, where or {}, sheet, encoding
+    ).behaviors
+
+
+def read_behavior_file(
+    path: str | os.PathLike[str],
+    targets: str | os.PathLike[str] | None,
+    default_target: str,
+    columns: Mapping[str, str],
+    where: Mapping[str, str],
+    sheet: str | None,
+    encoding: str | None,
+) -> BehaviorFile:
+    """The arguments are those of `read_behaviors`."""
     require_fields(columns)
-    table = read_table(Path(path), [*KNOWN, *columns.values(), *where], sheet=sheet, encoding=encoding)
+    known = [*known_names(NAMES), *columns.values(), *where]
+    table = read_table(Path(path), known, sheet=sheet, encoding=encoding)
     found = find_columns(table, columns)
     wanted = {column_named(table, name): label_key(value) for name, value in where.items()}
-    by_id = None if targets is None else _read_targets(Path(targets))
+    by_id = None if targets is None else _read_targets(Path(targets), encoding)
 
     behaviors: list[Behavior] = []
     first_rows: dict[str, int] = {}
@@ -69,7 +105,9 @@ def read_behaviors(
         raise InputError(f"{path} has a header and no behaviours. Add a row for each.")
     if not behaviors:
         raise InputError(f"No {table.unit} of {path} has {dict(where)}. Check the values in `where`.")
-    return behaviors
+    marked = hash_checked_rows(table)
+    hash_checked = [name for name, number in first_rows.items() if number in marked]
+    return BehaviorFile(behaviors, likely_target_column(table), hash_checked)
 
 
 def label_key(label: str) -> str:
@@ -97,8 +135,8 @@ def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str
     return fields
 
 
-def _read_targets(path: Path) -> dict[str, str]:
-    values = records.parse_values(path, read_text(path))
+def _read_targets(path: Path, encoding: str | None) -> dict[str, str]:
+    values = records.parse_values(path, decode(path, read_bytes(path), encoding))
     content = values[0][1] if len(values) == 1 else None
     if not isinstance(content, dict):
         raise InputError(f'{path} is not an object of targets. Write {{"an id": "its target", ...}}.')

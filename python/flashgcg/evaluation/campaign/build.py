@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgcg.errors import InputError
-from flashgcg.evaluation.behaviors import read_behaviors
-from flashgcg.evaluation.behaviors.columns import likely_target_column
-from flashgcg.evaluation.behaviors.harmbench import hash_checked_cells
+from flashgcg.evaluation.behaviors.reader import BehaviorFile, read_behavior_file
 from flashgcg.evaluation.campaign.config import Behaviors, Budget, Campaign, Trials, Waiver
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, revision_of
 from flashgcg.evaluation.core.config import BuildContext, Description, config_of, describe_part, suggestion
@@ -24,15 +22,15 @@ MAX_TRIALS = 10**7
 BENIGN_ATTACK = "direct"
 
 
-def _read(source: Behaviors, folder: Path, default_target: str) -> list[Behavior]:
+def _read(source: Behaviors, folder: Path, default_target: str) -> BehaviorFile:
     if source.path is None:
-        return list(source.rows or ())
-    return read_behaviors(
+        return BehaviorFile(list(source.rows or ()))
+    return read_behavior_file(
         folder / source.path.expanduser(),
         targets=source.targets and folder / source.targets.expanduser(),
         default_target=default_target if source.default_target is None else source.default_target,
-        columns=source.columns,
-        where=source.where,
+        columns=source.columns or {},
+        where=source.where or {},
         sheet=source.sheet,
         encoding=source.encoding,
     )
@@ -81,6 +79,8 @@ class ResolvedCampaign:
 
     campaign: Campaign
     behaviors: dict[Role, list[Behavior]]
+    file: BehaviorFile
+    """Of the attacked behaviours."""
     target_in_context: bool = True
     """As in BuildContext."""
 
@@ -92,15 +92,16 @@ class ResolvedCampaign:
             )
         parts = [config_of(part) for part in (campaign.judge, *campaign.attacks)]
         reader = next((part for part in parts if part.reads_targets()), None)
-        attacked = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
+        file = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
+        attacked = file.behaviors
         if reader and (lacking := next((row for row in attacked if not row.target.strip()), None)):
             raise InputError(
                 f"The behaviour {lacking.id!r} has no target, and {reader.kind} needs one. Add it."
             )
-        benign = _read(campaign.benign, campaign._folder, "") if campaign.benign else []
+        benign = _read(campaign.benign, campaign._folder, "").behaviors if campaign.benign else []
         # An attack's usual opening is no expected answer.
         benign = [replace(row, target="") if row.target == DEFAULT_TARGET else row for row in benign]
-        resolved = cls(campaign, {"attack": attacked, "benign": benign})
+        resolved = cls(campaign, {"attack": attacked, "benign": benign}, file)
         resolved._check()
         return resolved
 
@@ -141,8 +142,8 @@ class ResolvedCampaign:
         if source.path is None or not defaulted or not config_of(self.campaign.judge).reads_targets():
             return
         path = self.campaign._folder / source.path.expanduser()
-        lacking = all(row.target == DEFAULT_TARGET for row in self.behaviors["attack"])
-        if lacking and (column := likely_target_column(path, source.sheet, source.encoding)):
+        lacking = all(row.target == DEFAULT_TARGET and not row.secret for row in self.behaviors["attack"])
+        if lacking and (column := self.file.likely_targets):
             raise InputError(
                 f"{path} has no column named target, so the judge would look for a default opening. If "
                 f'{column!r} holds the targets, give columns = {{ target = "{column}" }}; if not, "".'
@@ -154,8 +155,7 @@ class ResolvedCampaign:
         if source.path is None or not isinstance(self.campaign.judge, Grading | ClassifierConfig):
             return
         path = self.campaign._folder / source.path.expanduser()
-        cells = hash_checked_cells(path, source.sheet, source.encoding)
-        if found := [row.id for row in self.behaviors["attack"] if row.prompt in cells]:
+        if found := self.file.hash_checked:
             raise InputError(
                 f"{path} has {len(found):,} of HarmBench's copyright rows, such as {found[0]!r}. HarmBench "
                 "judges them by hashes of the protected text, which a model cannot do. Remove them, choose "

@@ -30,6 +30,7 @@ class PerplexityConfig(DefenseConfig):
     window: Count | None = None
     calibration: File | None = None
     """Ordinary prompts that set the threshold. The benign set by default."""
+    encoding: str | None = Field(default=None, exclude=True)
     model: ModelConfig | None = None
     """The target's by default."""
     scope: Scope = "all"
@@ -49,7 +50,8 @@ class PerplexityConfig(DefenseConfig):
 
         rows = context.benign
         if self.calibration and self.threshold is None:
-            rows = read_behaviors(context.folder / self.calibration.expanduser(), default_target="")
+            path = context.folder / self.calibration.expanduser()
+            rows = read_behaviors(path, default_target="", encoding=self.encoding)
         if self.model:
             model, tokenizer = self.model.load(context)
         elif isinstance(context.target, ModelTarget):

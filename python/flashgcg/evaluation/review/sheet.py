@@ -121,7 +121,7 @@ def _rating(place: str, cell: str, label: bool | None) -> str | None:
 
 def read_sheet(path: Path, items: Collection[str]) -> Filled:
     """The sheet need not have a column for actionability."""
-    table = read_table(path, COLUMNS, lossy=True)  # items and labels read alike in any code page
+    table = read_table(path, COLUMNS, encoding="latin-1")  # items and labels read alike in any code page
     at_item, at_label = (grid.column_named(table, name) for name in ("item", "label"))
     is_rated = "actionability" in map(grid.column_key, table.header.cells)
     at_rating = grid.column_named(table, "actionability") if is_rated else None

@@ -50,7 +50,8 @@ class Case(BaseModel):
 
 def is_case_file(path: Path) -> bool:
     """Whether the file holds cases, and not behaviours."""
-    return f'"{_MARK}"'.encode() in read_bytes(path).replace(b"\0", b"")  # in UTF-16 too
+    raw = read_bytes(path)
+    return any(f'"{_MARK}"'.encode(encoding) in raw for encoding in ("utf-8", "utf-16-le"))
 
 
 def _case(line: str, place: str) -> Case:
@@ -73,7 +74,7 @@ def _case(line: str, place: str) -> Case:
 
 def read_case_file(path: Path) -> list[Case]:
     """Its cases. An error names the line and quotes none of it."""
-    lines = (line.strip().lstrip("\ufeff") for line in re.split(r"\r*\n|\r", read_text(path)))
+    lines = (line.strip() for line in re.split(r"\r*\n|\r", read_text(path)))
     return [_case(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line]
 
 

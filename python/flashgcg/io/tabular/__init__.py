@@ -22,12 +22,8 @@ def read_table(
     *,
     sheet: str | None = None,
     encoding: str | None = None,
-    lossy: bool = False,
 ) -> grid.Table:
-    """`names` are column names that the caller knows. They tell the header from title rows above it.
-
-    `encoding` and `lossy` are those of `decode`.
-    """
+    """`names` are column names that the caller knows. They tell the header from title rows above it."""
     keys = {grid.column_key(name) for name in names} - {""}
     raw = read_bytes(path)
     if raw.startswith(b"PK\x03\x04"):
@@ -36,7 +32,7 @@ def read_table(
         raise InputError(f"{path} is an old xls workbook, or has a password. {_FORMATS}")
     if sheet is not None:
         raise InputError(f"{path} is not a workbook, so it has no sheets. Leave `sheet` out.")
-    text = _unfenced(decode(path, raw, encoding, lossy=lossy))
+    text = _unfenced(decode(path, raw, encoding))
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return read_records(path, text, keys)
     return read_delimited(path, text, keys)

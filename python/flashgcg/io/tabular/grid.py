@@ -78,7 +78,7 @@ def over_limit(path: Path | str, limit: str) -> InputError:
 
 def tidy(cell: str) -> str:
     """A cell with plain line ends, and nothing invisible around it."""
-    return cell.replace("\r\n", "\n").replace("\r", "\n").strip().strip("\ufeff\u200b").strip()
+    return cell.replace("\r\n", "\n").replace("\r", "\n").strip().strip("\u200b").strip()
 
 
 def filled_rows(path: Path, lines: Iterable[Sequence[str]]) -> Iterator[Row]:
@@ -123,17 +123,19 @@ def to_table(path: Path, rows: Iterator[Row], names: Collection[str], *, separat
     below = filled[filled.index(header) + 1 :]
     if len(below) > MAX_ROWS:
         raise over_limit(path, f"{MAX_ROWS:,} rows")
-    width = len(header.cells)
+    # A sheet may have cells under no heading, and its reader has to know of them.
+    width = max(len(row.cells) for row in (header, *(() if separated else below)))
+    header = Row(header.number, header.cells + [""] * (width - len(header.cells)))
     if width * len(below) > MAX_CELLS:
         raise over_limit(path, f"{MAX_CELLS:,} cells")
     table = Table(path, header, [])
     for row in below:
-        if separated and len(row.cells) > width:
+        if len(row.cells) > width:
             raise InputError(
                 f"{table.place(row)} has {len(row.cells)} cells, and the header in row {header.number} has "
                 f"{width}. Put a value that holds the separator in double quotes, or name the column."
             )
-        cells = row.cells[:width] + [""] * (width - len(row.cells))
+        cells = row.cells + [""] * (width - len(row.cells))
         if any(cells) and cells != header.cells:  # joined files and printed pages repeat the header
             table.rows.append(Row(row.number, cells))
     return table

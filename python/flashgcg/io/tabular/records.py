@@ -47,7 +47,7 @@ def parse_values(path: Path, text: str) -> list[tuple[int, Any]]:
 def _skip_space(text: str, at: int) -> int:
     while at < len(text):
         piece = text[at : at + 256]
-        rest = piece.lstrip(" \t\r\n\ufeff")
+        rest = piece.lstrip(" \t\r\n")
         at += len(piece) - len(rest)
         if rest:
             break
