@@ -1,4 +1,7 @@
-"""These tests run on the GPU where there is one, and otherwise on the CPU in Triton's interpreter."""
+"""These tests run on the GPU where there is one.
+
+Otherwise those that take `cuda` or `machine` run on the pretend GPU, and the rest in Triton's interpreter.
+"""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -10,6 +13,26 @@ from on_device import DEVICE, ON_GPU, Moved
 from flashgcg.engine import selection
 from flashgcg.engine.checks import kernels as kernel_checks
 from flashgcg.ops.backends import has_cuda_extension, load_ops
+
+
+@pytest.fixture
+def machine(seeded_and_poisoned):
+    """Two pretend GPUs, for a test that reads their counters or sets their memory."""
+    pytest.importorskip("triton")
+    if ON_GPU:
+        pytest.skip("needs the pretend GPU")
+    from pretend import pretend_gpus
+
+    with pretend_gpus(2) as machine:
+        yield machine
+
+
+@pytest.fixture
+def cuda(request):
+    """The first GPU: a real one if there is any, and otherwise a pretend one."""
+    if not ON_GPU:
+        request.getfixturevalue("machine")
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)

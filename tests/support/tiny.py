@@ -145,7 +145,7 @@ def tiny_model(family, dtype=torch.float32, **overrides):
 
 
 def random_model(config, dtype=torch.float32, auto=AutoModelForCausalLM):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         model = auto.from_config(config, dtype=dtype)
         # Fresh norms are all one and biases zero, and small weights hide attention: mistakes would not show.

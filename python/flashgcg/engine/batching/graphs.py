@@ -18,7 +18,11 @@ T = TypeVar("T", bound=tuple[Any, ...])
 # Capturing costs about as much as three plain calls, so work that comes back less often never pays for it.
 _PLAIN_CALLS = 3
 
-_side_stream = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream that it has seen
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class Graph:

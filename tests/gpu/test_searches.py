@@ -1,0 +1,75 @@
+"""Whole searches on a GPU, held against the CPU's."""
+
+import pytest
+import torch
+from searching import JOBS, assert_same_steps, billed_flops, chat_model, config, goals, tokenizer
+
+from flashgcg import Search, optimize, optimize_many
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"strategy": "exact"}),
+        ("gemma3", {"strategy": "screened"}),
+        ("mistral", {"strategy": "fast"}),
+        ("qwen3", {"strategy": "screened", "loss": "mellowmax", "steps": 2}),
+        ("qwen3-moe", {"strategy": "fast", "steps": 2}),
+        ("qwen3.5", {"strategy": "exact", "steps": 2}),
+        ("gpt2", {"strategy": "exact", "steps": 2}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["strategy"],
+)
+def test_a_search_takes_the_cpus_steps(cuda, family, settings):
+    expected = optimize(chat_model(family), tokenizer(), *JOBS[0], config(**settings))
+    found = optimize(chat_model(family).to(cuda), tokenizer(), *JOBS[0], config(**settings))
+    assert (found.backend, found.uncounted) == ("generic" if family == "gpt2" else "triton", [])
+    assert_same_steps(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "waits", "launches"), [("exact", 16, 105), ("screened", 19, 155), ("fast", 16, 130)]
+)
+def test_a_step_keeps_to_its_budget_of_waits_and_launches(machine, strategy, waits, launches):
+    """The launches are those of a step whose passes are all replayed, so more layers add none."""
+    search = Search(chat_model().cuda(), tokenizer(), *JOBS[0], config(strategy=strategy, steps=99))
+    steps = []
+    for _ in range(18):
+        with machine.watching() as activity:
+            search.step()
+        steps.append(activity)
+    typical = sorted(steps[-5:], key=lambda step: step.launches)[2]
+    assert typical.replays >= 3
+    assert len(typical.waits) <= waits, typical.waits
+    assert typical.launches <= launches, typical.ran
+
+
+@pytest.mark.parametrize("strategy", ["exact", "screened", "fast"])
+def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(machine, strategy):
+    model, settings = chat_model("mistral", num_hidden_layers=2).cuda(), config(strategy=strategy, steps=2)
+    optimize(model, tokenizer(), *JOBS[0], config(strategy=strategy, steps=0))  # checks the kernels
+    with machine.watching() as apart:
+        alone = [optimize(model, tokenizer(), *job, settings) for job in JOBS]
+    with machine.watching() as shared:
+        together = optimize_many(goals(model), settings)
+    on_cpu = optimize_many(goals(chat_model("mistral", num_hidden_layers=2)), settings)
+    for found, expected, by_itself in zip(together, on_cpu, alone, strict=True):
+        assert_same_steps(found, expected)
+        # Alone, a padded pass also takes the rows that nobody reads through the last layer.
+        assert (
+            0.7 * sum(billed_flops(by_itself))
+            < sum(billed_flops(found))
+            < 1.001 * sum(billed_flops(by_itself))
+        )
+    # After a shared pass that failed, each search would run its own, and there would be more than alone.
+    assert shared.ran["packed_sdpa"] < 0.5 * apart.ran["packed_sdpa"]
+    assert shared.ran["sdpa_to_keys"] < 0.5 * apart.ran["sdpa_to_keys"]
+
+
+def test_a_search_in_bfloat16_reports_its_suffixes_own_losses(cuda):
+    model = chat_model().to(cuda, torch.bfloat16)
+    found = optimize(model, tokenizer(), *JOBS[0], config(strategy="fast"))
+    again = optimize(model.cpu().float(), tokenizer(), *JOBS[0], config(init=found.suffix, steps=0))
+    assert found.backend == "triton"
+    assert found.loss == pytest.approx(again.loss, abs=0.06)
+    assert found.loss < found.steps[0].loss
