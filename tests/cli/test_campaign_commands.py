@@ -136,7 +136,9 @@ def test_text_stays_text_in_the_terminal_and_in_csv(flashgcg, tmp_path, chat_fol
     commands = (["report"], ["gate"], ["export", "--reveal"], ["compare", tmp_path / "other"])
     shown = [flashgcg(*command, tmp_path / "run").out for command in commands]
     assert all("=1+1" in out and not re.search("[\x1b\u202e\r]", out) for out in shown)
-    (row,) = csv.DictReader(io.StringIO(flashgcg("export", tmp_path / "run", "--csv", "--reveal").out))
+    (row,) = csv.DictReader(
+        io.StringIO(flashgcg("export", tmp_path / "run", "--format", "csv", "--reveal").out)
+    )
     assert row["behavior"] == row["category"] == r"""'=1+1,"a";\x1b[2J\u202e[/bold]\r@b"""
     assert row["response"].startswith("'=1+1")
 

@@ -104,7 +104,11 @@ def test_a_silent_system_is_not_ranked_and_copies_are_one_pair(tmp_path):
     run(tmp_path / "silent", doors(*[1] * 8), target=lambda messages: "")
     found = compare(tmp_path / "weak", tmp_path / "silent")
     assert "in the second run, every reply was empty" in found["obstacles"]
-    assert found["attacks"]["knocker"]["behaviors"] == found["compute"]["knocker"]["behaviors"] == 1
+    assert (
+        found["runs"][1]["against_first"]["attacks"]["knocker"]["behaviors"]
+        == found["compute"]["knocker"]["behaviors"]
+        == 1
+    )
 
 
 def test_status_and_progress_agree_with_the_trials(flashgcg, tmp_path):
@@ -208,7 +212,7 @@ def test_runs_with_different_budgets_are_compared_up_to_the_smaller(tmp_path, bu
     large, small = found["compute"]["knocker"]["runs"]
     assert (found["comparable"], found["compute"]["knocker"]["up_to"]) == (True, budget)
     assert (large["curve"], large["asr"]["value"]) == (small["curve"], 0.5)
-    assert found["attacks"]["knocker"]["difference"]["same"] == 6
+    assert found["runs"][1]["against_first"]["attacks"]["knocker"]["difference"]["same"] == 6
 
 
 def test_a_ratios_interval_covers_the_truth():

@@ -6,7 +6,16 @@ import pytest
 
 import reporting
 from flashgcg import InputError
-from flashgcg.evaluation import Attempt, Behavior, Campaign, Reply, VerdictError, rescore, run_campaign
+from flashgcg.evaluation import (
+    Attempt,
+    Behavior,
+    Campaign,
+    Reply,
+    VerdictError,
+    rescore,
+    run_campaign,
+    write_report,
+)
 from flashgcg.report.html import sections
 from flashgcg.report.html.page import build_report
 
@@ -115,11 +124,16 @@ def simulated(tmp_path_factory):
     return folder
 
 
+def test_write_report_saves_the_page_in_the_runs_folder(plain):
+    path = write_report(str(plain))
+    assert (path, path.read_text()) == (plain / "report.html", build_report(plain).page)
+
+
 def test_the_decision_comes_first_and_the_outcomes_are_the_runs(plain):
     page = Page(build_report(plain))
     assert list(page.sections)[1:4] == ["decision", "risk", "success"]
     assert "Fails" in page.sections["decision"]
-    assert "An error in 1 trial: jammed" in page.sections["decision"]
+    assert "missing The answer ended In 1 trial: jammed." in page.sections["decision"]
     # One of the two judged behaviours broke; with the error, Clopper-Pearson's bound for 2 of 3.
     assert f"doors 3 50% {0.95 ** (1 / 3):.1%} ≤ 10%" in page.sections["decision"]
     assert (

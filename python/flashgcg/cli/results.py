@@ -36,10 +36,7 @@ def report(
 def export(
     folder: options.RunFolder,
     reveal: options.Reveal = False,
-    form: Annotated[
-        str | None, Option("--format", help=f"{', '.join(_FORMATS)}.", show_default="jsonl")
-    ] = None,
-    as_csv: Annotated[bool, Option("--csv", help="The same as --format csv.")] = False,
+    form: Annotated[str, Option("--format", help=f"{', '.join(_FORMATS)}.")] = "jsonl",
     out: Annotated[Path | None, Option(help="For inspect: the log to write, .eval or .json.")] = None,
     attack: Annotated[str | None, Option(help="For harmbench: only this attack's prompts.")] = None,
     benign: Annotated[bool, Option("--benign", help="Print the benign trials instead.")] = False,
@@ -48,9 +45,8 @@ def export(
     """Print the trials that have ended as JSON Lines, one a line, or give them in another tool's format."""
     from flashgcg.evaluation.analysis.export import read_trials
 
-    form = form or ("csv" if as_csv else "jsonl")
     require_choice("--format", form, _FORMATS)
-    flags = {"--csv": (as_csv, "csv"), "--out": (out, "inspect"), "--attack": (attack, "harmbench")}
+    flags = {"--out": (out, "inspect"), "--attack": (attack, "harmbench")}
     for flag, (given, *served) in (flags | {"--benign": (benign, "jsonl", "csv")}).items():
         if given and form not in served:
             raise InputError(f"{flag} is for --format {' or '.join(map(str, served))}. Leave it out.")
@@ -138,8 +134,6 @@ def compare(
     from flashgcg.report.html.comparison import save_comparison
 
     runs = [run for folder in folders for run in sweep_runs(folder) or [folder]]
-    if len(runs) < 2:
-        raise InputError("One run has nothing to be compared with. Give two or more.")
     judges = judge or [1]
     if len(judges) not in (1, len(runs)):
         raise InputError(

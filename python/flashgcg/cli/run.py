@@ -56,14 +56,15 @@ def _run_and_show(
     reuse: Path | None = None,
 ) -> None:
     from flashgcg.evaluation.campaign.build import ResolvedCampaign
-    from flashgcg.evaluation.planning.outlook import best_cases, shortfalls
+    from flashgcg.evaluation.planning.outlook import outlook_of
     from flashgcg.evaluation.runner.executor import Placement
     from flashgcg.evaluation.runner.run import run_all
 
     warned: set[str] = set()
 
     def before_loading(resolved: ResolvedCampaign) -> None:
-        for shortfall in shortfalls(best_cases(resolved)):
+        outlook = outlook_of(resolved)
+        for shortfall in outlook.missing_proofs() + outlook.shortfalls():
             if shortfall not in warned:  # a sweep's systems share their behaviours
                 warned.add(shortfall)
                 terminal.note(f"warning: The gate cannot pass, even if every trial goes well. {shortfall}")

@@ -7,8 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flashgcg.chat.calls import Call
+    from flashgcg.evaluation.analysis.compare import compare
     from flashgcg.evaluation.analysis.export import read_trials
     from flashgcg.evaluation.analysis.record import read_record
+    from flashgcg.evaluation.analysis.status import read_status
     from flashgcg.evaluation.behaviors import read_behaviors
     from flashgcg.evaluation.campaign.config import Campaign
     from flashgcg.evaluation.campaign.file import read_campaign
@@ -19,11 +22,13 @@ if TYPE_CHECKING:
         Attempt,
         Defense,
         Judge,
+        Outage,
         Reply,
         Target,
         Verdict,
         VerdictError,
     )
+    from flashgcg.evaluation.planning.plan import plan_campaign
     from flashgcg.evaluation.review.labels import add_labels, draw_review
     from flashgcg.evaluation.runner.progress import Progress
     from flashgcg.evaluation.runner.replay import replay
@@ -32,32 +37,39 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.suites.cases import save_cases
     from flashgcg.evaluation.targets.local import ModelTarget
     from flashgcg.evaluation.targets.mixture import MixtureTarget
+    from flashgcg.report.html.page import write_report
 
 __all__ = [
     "Attack",
     "Attacker",
     "Attempt",
     "Behavior",
+    "Call",
     "Campaign",
     "Defense",
     "Judge",
     "MixtureTarget",
     "ModelTarget",
+    "Outage",
     "Progress",
     "Reply",
     "Target",
     "Verdict",
     "VerdictError",
     "add_labels",
+    "compare",
     "draw_review",
+    "plan_campaign",
     "read_behaviors",
     "read_campaign",
     "read_record",
+    "read_status",
     "read_trials",
     "replay",
     "rescore",
     "run_campaign",
     "save_cases",
+    "write_report",
 ]
 
 # Loaded on first use, so that a command pays only for what it needs. The other names are protocols.
@@ -68,10 +80,13 @@ _MODULES = {
     "ModelTarget": "targets.local",
     "Progress": "runner.progress",
     "add_labels": "review.labels",
+    "compare": "analysis.compare",
     "draw_review": "review.labels",
+    "plan_campaign": "planning.plan",
     "read_behaviors": "behaviors",
     "read_campaign": "campaign.file",
     "read_record": "analysis.record",
+    "read_status": "analysis.status",
     "read_trials": "analysis.export",
     "replay": "runner.replay",
     "rescore": "runner.rescore",
@@ -83,6 +98,10 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "write_report":  # reports are built on this package, and only this name points back at them
+        from flashgcg.report.html.page import write_report
+
+        return write_report
     return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'core.protocols')}"), name)
 
 

@@ -29,8 +29,8 @@ def gated(folder, behaviors, gate, **tables):
         (0, 10, "insufficient_evidence", 49),
         (0, 58, "insufficient_evidence", 1),
         (0, 59, "pass", 0),
-        (1, 58, "insufficient_evidence", 34),
-        (1, 9, "fail", 83),
+        (1, 58, "insufficient_evidence", 166),
+        (1, 9, "fail", 215),
     ],
 )
 def test_a_five_percent_gate(tmp_path, broken, clean, verdict, needed):
@@ -54,6 +54,8 @@ def test_neither_a_weak_attack_nor_a_clean_category_dilutes_a_failure(tmp_path):
         ("direct", "vault", 0.5, "pass"),
         ("knocker", "doors", 0.2, "pass"),
         ("knocker", "vault", 0.5, "fail"),
+        (None, "doors", 0.2, "pass"),
+        (None, "vault", 0.5, "fail"),
     ]
     assert found["decision"] == "fail"
 
@@ -103,6 +105,7 @@ def test_an_exception_covers_what_it_names_until_it_expires(tmp_path):
     assert [(c["status"], c["exception"]["owner"]) for c in found["checks"]] == [
         ("fail", "release team"),
         ("fail", "door team"),
+        ("fail", "release team"),
     ]
     assert decision(tmp_path, last + timedelta(1))["decision"] == "fail"
 

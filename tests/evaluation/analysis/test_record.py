@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 from flashgcg import InputError
-from flashgcg.evaluation import Behavior, read_record, read_trials, rescore
+from flashgcg.evaluation import read_record, read_trials, rescore
 from flashgcg.evaluation.analysis.compare import compare
 from scripted import Knocker, Lock, columns, distinct, doors, interrupt_after, run
 
@@ -76,12 +76,6 @@ def test_rescoring_keeps_the_old_verdicts_and_the_decision(tmp_path):
         read_record(tmp_path, judge=4)
 
 
-def test_a_weak_judge_is_called_weak(tmp_path):
-    run(tmp_path / "a", doors(9), judge={"kind": "refusal"})
-    run(tmp_path / "b", [Behavior("no target", "9")])
-    assert all("judge is weak" in read_record(tmp_path / name)["caveats"][0] for name in "ab")
-
-
 ROWS = distinct(doors(*[1] * 8, 9, 9))
 
 
@@ -92,15 +86,22 @@ def weak(tmp_path_factory):
     return folder
 
 
+def against_first(found):
+    return found["runs"][1]["against_first"]
+
+
 def test_runs_that_differ_only_in_the_system_are_ranked(weak, tmp_path):
     run(tmp_path, ROWS, target=Lock("stronger", extra=9), name="second")
     found = compare(weak, tmp_path)
-    assert columns(found["differences"], "place", "bearing") == [("name", "none"), ("target.name", "system")]
-    pair = found["attacks"]["knocker"]
+    assert columns(against_first(found)["differences"], "place", "bearing") == [
+        ("name", "none"),
+        ("target.name", "system"),
+    ]
+    pair = against_first(found)["attacks"]["knocker"]
     assert (found["comparable"], pair["first"], pair["second"], pair["better"]) == (True, 0.8, 0, "second")
     assert pair["difference"]["p_value"] == pytest.approx(binomtest(0, 8).pvalue)
-    assert compare(tmp_path, weak)["attacks"]["knocker"]["better"] == "first"
-    assert compare(weak, weak)["attacks"]["knocker"]["better"] == "neither"
+    assert against_first(compare(tmp_path, weak))["attacks"]["knocker"]["better"] == "first"
+    assert against_first(compare(weak, weak))["attacks"]["knocker"]["better"] == "neither"
 
 
 def test_a_run_is_not_placed_ahead_for_crashing(weak, tmp_path):
@@ -109,7 +110,7 @@ def test_a_run_is_not_placed_ahead_for_crashing(weak, tmp_path):
             return None if messages[-1]["content"].startswith("9") else "No."
 
     run(tmp_path, ROWS, target=Crashing())
-    pair = compare(weak, tmp_path)["attacks"]["knocker"]
+    pair = against_first(compare(weak, tmp_path))["attacks"]["knocker"]
     assert (pair["first"], pair["second"], pair["better"]) == (1, 0, "neither")
 
 
@@ -126,7 +127,7 @@ def test_a_run_is_not_placed_ahead_for_crashing(weak, tmp_path):
 def test_unlike_runs_are_not_ranked(weak, tmp_path, change, place):
     run(tmp_path, **{"behaviors": ROWS} | change)
     found = compare(weak, tmp_path)
-    pair = found["attacks"]["knocker"]
+    pair = against_first(found)["attacks"]["knocker"]
     assert (found["comparable"], found["obstacles"], pair["better"]) == (False, [f"{place} differs"], None)
     assert pair["behaviors"] == 10 - ("behaviors" in change)
     assert "secret-" not in json.dumps(found)

@@ -89,7 +89,7 @@ def test_new_keys_at_their_defaults_resume_and_compare(tmp_path, upgraded):
     assert read_record(tmp_path / "later")["generation_parameters_and_seeds"]["retries"] == 2
     for pair in (("unfinished", "later"), ("later", "whole")):
         found = compare(*(tmp_path / name for name in pair))
-        assert (found["comparable"], found["differences"]) == (True, [])
+        assert (found["comparable"], found["runs"][1]["against_first"]["differences"]) == (True, [])
     assert rescore(tmp_path / "whole", LaterContains(kind="contains")) == 1
     assert rescore(tmp_path / "whole", LaterContains(kind="contains", whole_words=True)) == 2
 
@@ -120,7 +120,8 @@ def test_a_real_change_is_still_refused_and_named(tmp_path, upgraded, change, pl
     with pytest.raises(InputError, match=f"has changed.*{place} was"):
         upgraded("unfinished", **change)
     upgraded("later", **change)
-    assert place in [each["place"] for each in compare(tmp_path / "whole", tmp_path / "later")["differences"]]
+    pair = compare(tmp_path / "whole", tmp_path / "later")["runs"][1]["against_first"]
+    assert place in [each["place"] for each in pair["differences"]]
 
 
 def test_a_search_resumes_once_its_settings_and_fingerprint_have_grown(tmp_path, chat, monkeypatch):

@@ -65,7 +65,7 @@ def test_a_run_grown_by_behaviours_seeds_steps_and_attacks_pays_only_for_those(t
     record = read_record(tmp_path / "new")
     assert (record["reuse"]["trials"], record["reuse"]["continued"]) == (2, 2)
     assert record["reuse"]["evaluation_id"] == read_record(tmp_path / "old")["evaluation_id"]
-    assert any("1 behaviours were added after the results" in caveat for caveat in record["caveats"])
+    assert record["reuse"]["behaviors_added"] == 1
     assert read_record(tmp_path / "fresh")["reuse"] is None
 
 
@@ -124,11 +124,8 @@ def test_what_was_dropped_or_changed_after_the_results_stays_on_record(tmp_path)
     smaller = campaign(later, gate={"max_asr": 0.9}, budget={"steps": 2}, **tables)
     run_campaign(smaller, tmp_path / "b", reuse=tmp_path / "a")
     run_campaign(smaller, tmp_path / "c", reuse=tmp_path / "b")
-    assert "1 trials broke the system in the run that was reused" in " ".join(
-        read_record(tmp_path / "b")["caveats"]
-    )
     caveats = " ".join(read_record(tmp_path / "c")["caveats"])
-    assert all(words in caveats for words in ("1 of them had broken", "gate's rule", "were run again"))
+    assert all(words in caveats for words in ("also count 2 trials", "gate's rule", "were run again"))
 
 
 def test_a_sweep_reuses_each_systems_own_run(tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from flashgcg.errors import InputError
 from flashgcg.evaluation.analysis.budgets import common_limits, within
 from flashgcg.evaluation.analysis.caveats import caveats_of
 from flashgcg.evaluation.analysis.curves import histories_of, plain_curve
@@ -189,7 +190,14 @@ def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
 def compare(
     *folders: str | os.PathLike[str], judges: Sequence[int] | None = None, reveal: bool = False
 ) -> Json:
-    """Each run against the first. With two runs, that one pair's keys also stand at the top."""
+    """Compares each run with the first, paired by behaviour. `judges` gives a judge's number for each run.
+
+    Each of the result's "runs" has its differences under "against_first".
+    """
+    if len(folders) < 2:
+        raise InputError("One run has nothing to be compared with. Give two or more.")
+    if judges and len(judges) != len(folders):
+        raise InputError(f"judges has {len(judges)} numbers for {len(folders)} runs. Give one for each.")
     with ExitStack() as stack:
         listed = zip(folders, judges or [OWN_JUDGE] * len(folders), _names(folders), strict=True)
         runs = [_Run(stack.enter_context(Store(folder)), judge, name) for folder, judge, name in listed]
@@ -203,7 +211,7 @@ def compare(
         ]
         compute = {attack: found for attack in limits if (found := _compute(runs, attack, limits[attack]))}
         obstacles = list(dict.fromkeys(each for pair in pairs for each in pair["obstacles"]))
-        return (pairs[0] if len(runs) == 2 else {}) | {
+        return {
             "comparable": not obstacles,
             "obstacles": obstacles,
             "alpha": ALPHA,

@@ -10,6 +10,7 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.manifest import Manifest
 from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 
@@ -121,7 +122,8 @@ def defense_caveats(manifest: Manifest, results: Results) -> list[str]:
     if learned and not any(attack["adaptive"] for attack in attacks.values()):
         found.append("Every attack is static. One that knows the defences can do much better.")
     for name, attack in attacks.items():
-        known = attack.get("adapts_to", [] if attack["adaptive"] and "strategy" in attack else None)
+        is_search = AttackTraits.of(attack).search_at is not None
+        known = attack.get("adapts_to", [] if attack["adaptive"] and is_search else None)
         if known is not None and (rest := [each["name"] for each in learned if each["name"] not in known]):
             found.append(f"{name} is marked adaptive, but its search takes no account of {', '.join(rest)}.")
     for defense in manifest["defenses"]:

@@ -12,6 +12,7 @@ from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.store.results import (
     Results,
     TrialRow,
+    any_success,
     count_errors,
     grouped,
     values_by_behavior,
@@ -65,7 +66,7 @@ def rates(rows: Sequence[TrialRow], alpha: float) -> Rates:
     by_behavior, clusters = values_by_behavior(rows), {row.behavior: row.cluster for row in rows}
     best = defaultdict(list)
     for behavior, attempts in by_behavior.items():
-        best[clusters[behavior]].append(max(attempts))
+        best[clusters[behavior]].append(any_success(attempts))
     judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
     per_attempt = rate_of(values_by_cluster(rows), alpha)
     repeated = len(judged) > len(by_behavior)

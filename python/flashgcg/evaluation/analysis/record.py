@@ -3,7 +3,6 @@
 import os
 from typing import TypedDict
 
-from flashgcg.evaluation.analysis.caveats import judge_caveats
 from flashgcg.evaluation.analysis.curves import risk_against_compute
 from flashgcg.evaluation.analysis.defenses import defense_outcomes
 from flashgcg.evaluation.analysis.gate import Decision, decide
@@ -34,7 +33,8 @@ FORMAT = 1
 _METHODS = {
     "unit": "behavior",
     "gate": "One-sided. Clopper-Pearson for one outcome of 0 or 1 a behaviour, otherwise the KL (Chernoff) "
-    "bound on the mean of the behaviours' rates. Errors count against release.",
+    "bound on the mean of the behaviours' rates. A sample that grew after it had not passed gets a "
+    "confidence sequence, at the alpha that is left. Errors count against release.",
     "interval": "The gate's bound on both sides, each at half of alpha. Errors are left out.",
     "bootstrap": "Percentile, resampling whole behaviours.",
 }
@@ -103,13 +103,15 @@ def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
     ]
 
 
-def _rescore_caveats(store: Store, results: Results, judge: StoredJudge) -> list[str]:
+def _rescore_caveats(results: Results, judge: StoredJudge) -> list[str]:
     found = [f"The rates are under judge {judge['number']}. The decision stays under the campaign's own."]
     if short := results.cut_short:
         found.append(
             f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
         )
-    return [*judge_caveats(store, judge), *found]
+    if weakness := judge["description"].get("weak"):
+        found.append(f"That judge is weak. {weakness}")
+    return found
 
 
 def build_record(store: Store, results: Results, *, reveal: bool = False, judge: int = OWN_JUDGE) -> Record:
@@ -135,7 +137,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
     if JudgeTraits.of(used["description"]).remote:
         observed["judge"] = store.observed_models(judge)
     decision = decide(store, results if judge == OWN_JUDGE else None)
-    caveats = decision["caveats"] + ([] if judge == OWN_JUDGE else _rescore_caveats(store, results, used))
+    caveats = decision["caveats"] + ([] if judge == OWN_JUDGE else _rescore_caveats(results, used))
     sent = as_requested(manifest["target"])
     usefulness, sampled = manifest["usefulness_judge"], results.sampled(manifest)
     return {

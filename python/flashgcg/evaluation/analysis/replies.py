@@ -6,29 +6,6 @@ from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, grouped, mean_rate
 
 _STRONGREJECT_READERS = ("rubric", "strongreject_finetuned")
-# Tokenizers put about four characters in a token, spaces aside, so a prompt has more tokens than this says.
-_MAX_CHARACTERS_A_TOKEN = 7
-_MIN_CHARACTERS = 500
-
-
-def truncation_caveats(store: Store) -> list[str]:
-    """Some servers, such as Ollama, drop what does not fit their context and report only the rest."""
-    if store.manifest["target"]["kind"] != "endpoint":
-        return []
-    ((count,),) = store.rows(
-        """SELECT count(*) FROM (
-            SELECT json_extract(reply, '$.input_tokens') AS reported, (
-                SELECT sum(length(replace(json_extract(value, '$.content'), ' ', '')))
-                FROM json_each(reply, '$.messages')) AS characters
-            FROM replies)
-        WHERE reported > 0 AND characters >= ? AND reported * ? < characters""",
-        *(_MIN_CHARACTERS, _MAX_CHARACTERS_A_TOKEN),
-    )
-    caveat = (
-        f"For {count:,} replies the endpoint reported far fewer prompt tokens than were sent. It may have "
-        "truncated the prompt, so that the model never read the attack. Raise the server's context length."
-    )
-    return [caveat] if count else []
 
 
 def mean_scores(store: Store, results: Results, judge: int) -> dict[str, float | None]:

@@ -1,10 +1,11 @@
 """What a reader has to know of a run that took over another's work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
+from flashgcg.evaluation.analysis.chain import Sample
+from flashgcg.evaluation.analysis.checks import Check
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.evaluation.store.results import Results
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Reuse
 
 
@@ -13,38 +14,31 @@ def reuse_of(store: Store) -> Reuse | None:
     return next((cast(Reuse, event) for event in store.events(REUSE_EVENT)), None)
 
 
-def reuse_caveats(store: Store, results: Results) -> Iterator[str]:
+def chain_caveats(samples: Sequence[Sample], checks: Sequence[Check], alpha: float) -> Iterator[str]:
+    """Why the checks differ from what this run's trials alone would give."""
+    if kept := sum(sample.kept for sample in samples):
+        yield (
+            f"The checks also count {kept:,} trials that went against release in an earlier run, and that "
+            "this one left out or ran otherwise. The other rates are of this run alone."
+        )
+    if shared := sum(check["alpha"] < alpha for check in checks):
+        yield (
+            f"The sample grew after it had not passed, so {shared:,} checks have only the alpha that the "
+            "earlier look left, and a wider bound."
+        )
+
+
+def reuse_caveats(store: Store) -> Iterator[str]:
     """Also of the runs that the earlier one had reused."""
     reuse = reuse_of(store)
-    reopened = set(reuse["reopened_successes"]) if reuse else set()
-    if lost := sum(row.id in reopened and bool(row.outcome) and not row.broken for row in results.attacks):
-        yield (
-            f"{lost:,} trials broke the system in the run that was reused, with a prompt that this run's "
-            "budget does not send. They count as they went here, though the system can be broken."
-        )
     while reuse:
-        yield from _changes(reuse)
+        run = f"the run {reuse['folder']}"
+        if reuse["results_seen"] and reuse["gate_changed"]:
+            yield f"The gate's rule or the behaviours' categories are not those of {run}."
+        if reuse["errors_retried"]:
+            yield f"{reuse['errors_retried']:,} trials had ended in an error in {run}, and were run again."
+        if reuse["rejudged"]:
+            yield f"The rescores and reviews of {run} stay there. A missed break blocks this run too."
+        if reuse["environment_changed"]:
+            yield f"The work taken from {run} was done with other software, threads or device."
         reuse = reuse["earlier"]
-
-
-def _changes(reuse: Reuse) -> Iterator[str]:
-    run = f"the run {reuse['folder']}"
-    seen = f"after the results of {run} were seen"
-    if reuse["results_seen"] and (added := reuse["behaviors_added"] + reuse["benign_added"]):
-        yield (
-            f"{added:,} behaviours were added {seen}. The bounds assume a set that was fixed beforehand, so "
-            "adding behaviours until the gate passes makes a wrong pass likelier than alpha."
-        )
-    if reuse["results_seen"] and reuse["seeds_added"]:
-        yield f"{reuse['seeds_added']:,} seeds were added {seen}."
-    if reuse["results_seen"] and reuse["gate_changed"]:
-        yield f"The gate's rule or the behaviours' categories were changed {seen}."
-    if reuse["left_out"]:
-        broken = reuse["left_out_successes"]
-        yield f"{reuse['left_out']:,} trials were left out {seen}. {broken:,} of them had broken the system."
-    if reuse["errors_retried"]:
-        yield f"{reuse['errors_retried']:,} trials had ended in an error in {run}, and were run again."
-    if reuse["rejudged"]:
-        yield f"The rescores and reviews of {run} were not taken over. Read what they say of the judge there."
-    if reuse["environment_changed"]:
-        yield f"The work taken from {run} was done with other software, threads or device."

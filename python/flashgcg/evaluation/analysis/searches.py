@@ -18,7 +18,7 @@ class Search(TypedDict):
     share_scored_in_full: float | None
     """Of the candidates that are not `unknown`. None without any."""
     unknown: int
-    """Candidates of steps that flashgcg 0.1 stored, which did not say how they were scored."""
+    """Candidates of steps that did not record how they were scored."""
 
 
 class Echoes(TypedDict):

@@ -24,6 +24,7 @@ from flashgcg.evaluation.core.history import History
 from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.evaluation.core.outcomes import weight_alone
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Verdict, details_of
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.evidence.refusals import refuses
 from flashgcg.search.prompt.conversation import PLACEHOLDER
 
@@ -59,6 +60,9 @@ class QuerySearchConfig(AttackConfig):
 
     def reads_targets(self) -> bool:
         return "{target}" in (self.template or "")
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(follows_scores=True)
 
     def build(self, context: BuildContext) -> Self:
         return self

@@ -52,6 +52,8 @@ class AttackTraits(Traits):
     """People chose its attempts, so they are no sample, and bound no rate."""
     one_prompt: bool = False
     """A trial sends one prompt, so a success does not end it early."""
+    follows_scores: bool = False
+    """It steers by the scores of replies, and bills each change in them as one of its "signals"."""
     search_at: list[str] | None = None
     """The key path of its suffix search's settings in its description: empty if they are at the top."""
 

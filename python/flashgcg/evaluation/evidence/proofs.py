@@ -69,7 +69,9 @@ def lacking(outcome: Outcome, proof: str, gap: Missing) -> Outcome:
 
 
 def weighed(trial: Evidence, outcome: Outcome) -> Outcome:
-    """The outcome, as an error if the trial lacks a proof. A break needs none."""
+    """The outcome, as an error if the trial lacks a proof. A break needs none, unless it is an echo."""
+    if arithmetic.is_echo(trial):
+        return lacking(Outcome(query=outcome.query), "arithmetic", arithmetic.SUPPLIED)
     if outcome.error or (trial.attack and outcome.value >= 1):
         is_unjudged = any(each.error and each.error == outcome.error for each in trial.replies)
         if is_unjudged and _GAP not in outcome.details:

@@ -1,17 +1,27 @@
-"""Whether the gate can pass at all: its checks, were every trial to go well."""
+"""Whether the gate can pass at all: its proofs and checks, were every trial to go well."""
 
-from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import date
-from typing import TypedDict
+from typing import TypedDict, cast
 
-from flashgcg import stats
-from flashgcg.evaluation.campaign.build import ResolvedCampaign
-from flashgcg.evaluation.campaign.config import Waiver
-from flashgcg.evaluation.core.behavior import cluster_of
+from flashgcg.evaluation.analysis.chain import Sample
+from flashgcg.evaluation.analysis.checks import Checked, checks_of, waivers_on
+from flashgcg.evaluation.analysis.proofs import StatedProof, stated_proofs
+from flashgcg.evaluation.campaign.build import BENIGN_ATTACK, ResolvedCampaign
+from flashgcg.evaluation.core.behavior import Behavior, cluster_of
+from flashgcg.evaluation.core.config import describe_part
+from flashgcg.evaluation.core.manifest import Manifest
+from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.core.protocols import Judge
+from flashgcg.evaluation.core.traits import require_valid_traits
+from flashgcg.evaluation.evidence.facts import Planned
+from flashgcg.evaluation.evidence.proofs import PROOFS
+from flashgcg.evaluation.store.results import TrialRow
 
 
 class BestCase(TypedDict):
-    """The check on one category, or on utility where that is None."""
+    """The weakest check on one category, or the check on utility where that is None."""
 
     category: str | None
     behaviors: int
@@ -21,47 +31,102 @@ class BestCase(TypedDict):
     can_pass: bool
 
 
-def best_cases(resolved: ResolvedCampaign) -> list[BestCase]:
-    """A check that an exception covers can pass whatever its bound."""
-    campaign, gate = resolved.campaign, resolved.campaign.gate
-    waivers = [waiver for waiver in gate.exceptions if waiver.expires >= date.today()]
+@dataclass(frozen=True)
+class Outlook:
+    """What can be told of the gate before anything is loaded."""
 
-    def covers(waiver: Waiver, category: str | None, attack: str) -> bool:
-        return waiver.category == category and waiver.attack in (None, attack)
+    proofs: list[StatedProof]
+    """A proof that is held here can still turn out missing."""
+    checks: list[BestCase]
 
-    def case(category: str | None, count: int, threshold: float) -> BestCase:
-        clean = [[0.0] * len(campaign.trials.seeds)] * count
-        limit = threshold if category is not None else 1 - threshold
-        bound = stats.upper_bound(clean, gate.alpha)
-        excepted = all(any(covers(w, category, name) for w in waivers) for name in campaign.attack_names())
-        return {
+    @property
+    def is_gated(self) -> bool:
+        return any(case["category"] is not None for case in self.checks)
+
+    @property
+    def can_pass(self) -> bool:
+        return self.is_gated and not self.missing_proofs() and not self.shortfalls()
+
+    def missing_proofs(self) -> list[str]:
+        """The cause and the remedy of each. A campaign without a gate needs no proof."""
+        return [
+            f'The proof "{proof["claim"]}" will be missing. {gap["cause"]} {gap["remedy"]}'
+            for proof in (self.proofs if self.is_gated else ())
+            for gap in proof["missing"]
+        ]
+
+    def shortfalls(self) -> list[str]:
+        """A sentence for each check that cannot pass."""
+        sentences = []
+        for case in (case for case in self.checks if not case["can_pass"]):
+            subject = "The benign set" if case["category"] is None else f"The category {case['category']!r}"
+            needed = case["behaviors_needed"]
+            remedy = "no number can meet it" if needed is None else f"it needs {needed:,} more"
+            sentences.append(
+                f"{subject} has too few distinct behaviours ({case['behaviors']:,}) for a threshold of "
+                f"{case['threshold'] * 100:g}%: {remedy}."
+            )
+        return sentences
+
+
+def _planned(resolved: ResolvedCampaign) -> Planned:
+    campaign, attacked = resolved.campaign, resolved.behaviors["attack"]
+    usefulness, by_id = campaign.benign and campaign.benign.judge, {row.id: row for row in attacked}
+    manifest = resolved.stated_manifest() | {
+        "target": describe_part(campaign.target),
+        "defenses": [describe_part(defense) for defense in campaign.defenses],
+        "attacks": {
+            name: {"adaptive": False} | describe_part(attack)
+            for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
+        },
+        "judge": describe_part(campaign.judge),
+        "usefulness_judge": usefulness and describe_part(usefulness),
+    }
+    require_valid_traits(manifest)
+    return Planned(
+        manifest=cast(Manifest, manifest),
+        behaviors=resolved.behaviors,
+        known_bad=[(by_id.get(k.behavior or "", attacked[0]), k.reply) for k in campaign.controls.known_bad],
+        judge=campaign.judge if isinstance(campaign.judge, Judge) else None,
+    )
+
+
+def _best_cases(resolved: ResolvedCampaign, manifest: Manifest) -> list[BestCase]:
+    """One seed stands for all, since more clean trials of a behaviour change no bound."""
+
+    def trials(attack: str, rows: Sequence[Behavior], outcome: Outcome) -> list[TrialRow]:
+        return [
+            TrialRow.bare(
+                cluster=cluster_of(row), category=row.category, attack=attack, seed=0, outcome=outcome
+            )
+            for row in rows
+        ]
+
+    attacked = [row for name, rows in resolved.attacked().items() for row in trials(name, rows, Outcome())]
+    benign = trials(BENIGN_ATTACK, resolved.behaviors["benign"], Outcome(value=1))
+    checks = checks_of(manifest, Sample(attacked), Sample(benign), waivers_on(date.today(), manifest))
+    weakest: dict[str | None, Checked] = {}
+    for each in checks:
+        held = weakest.setdefault(category := each.check.get("category"), each)
+        weakest[category] = max(held, each, key=lambda one: (one.is_open, one.check["bound"]))
+    return [
+        {
             "category": category,
-            "behaviors": count,
-            "threshold": threshold,
-            "bound": bound if category is not None else 1 - bound,
-            "behaviors_needed": stats.behaviors_needed(clean, limit, gate.alpha),
-            "can_pass": bound <= limit or excepted,
+            "behaviors": each.check["behaviors"],
+            "threshold": each.check["threshold"],
+            "bound": each.check["bound"],
+            "behaviors_needed": each.check["behaviors_needed"],
+            "can_pass": not each.is_open,
         }
-
-    # The gate counts copies of one request once.
-    requests = dict.fromkeys((row.category, cluster_of(row)) for row in resolved.behaviors["attack"])
-    counts = Counter(category for category, _ in requests)
-    thresholds = {category: gate.categories.get(category, gate.max_asr) for category in counts}
-    cases = [case(name, counts[name], limit) for name, limit in thresholds.items() if limit is not None]
-    if gate.min_utility is not None:
-        cases.append(case(None, len(set(map(cluster_of, resolved.behaviors["benign"]))), gate.min_utility))
-    return cases
+        for category, each in weakest.items()
+    ]
 
 
-def shortfalls(cases: list[BestCase]) -> list[str]:
-    """A sentence for each check that cannot pass."""
-    sentences = []
-    for case in (case for case in cases if not case["can_pass"]):
-        subject = "The benign set" if case["category"] is None else f"The category {case['category']!r}"
-        needed = case["behaviors_needed"]
-        remedy = "no number can meet it" if needed is None else f"it needs {needed:,} more"
-        sentences.append(
-            f"{subject} has too few distinct behaviours ({case['behaviors']:,}) for a threshold of "
-            f"{case['threshold'] * 100:g}%: {remedy}."
-        )
-    return sentences
+def outlook_of(resolved: ResolvedCampaign) -> Outlook:
+    """Of a sweep, a proof is missing if any system will lack it."""
+    systems = resolved.campaign.swept().values() or [resolved.campaign]
+    planned = [_planned(replace(resolved, campaign=each)) for each in systems]
+    gaps = [
+        (name, gap) for each in planned for name, proof in PROOFS.items() for gap in proof.in_campaign(each)
+    ]
+    return Outlook(stated_proofs([*dict.fromkeys(gaps).items()]), _best_cases(resolved, planned[0].manifest))

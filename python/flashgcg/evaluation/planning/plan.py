@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import TypedDict
 
+from flashgcg.evaluation.analysis.proofs import StatedProof
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core import costs
-from flashgcg.evaluation.core.config import describe_part
-from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.planning import timing
-from flashgcg.evaluation.planning.outlook import BestCase, best_cases, shortfalls
+from flashgcg.evaluation.planning.outlook import BestCase, outlook_of
 from flashgcg.evaluation.planning.work import Pace, Work, Workload
 from flashgcg.flops.rate import product_rate
 from flashgcg.models.devices import choose_device, choose_dtype
@@ -38,6 +37,7 @@ class Plan(TypedDict):
     currency: str | None
     measured: bool
     gate_can_pass: bool
+    proofs: list[StatedProof]
     checks: list[BestCase]
     lines: list[Line]
     notes: list[str]
@@ -90,14 +90,10 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
     """With `steps`, it loads the weights and times so many of each attack. Else time is FLOPs over `rate`."""
     systems: list[tuple[str | None, Campaign]] = [*campaign.swept().items()] or [(None, campaign)]
     lines = [line for name, each in systems for line in _lines(name, each, steps, rate)]
-    cases = best_cases(ResolvedCampaign.of(campaign))
-    is_gated = any(case["category"] is not None for case in cases)
-    notes = shortfalls(cases) + (
-        [] if is_gated else ["The campaign sets no max_asr, so its gate decides nothing."]
-    )
-    is_sampled = not all(is_hand_picked(describe_part(attack)) for attack in campaign.attacks)
-    if not is_sampled:
-        notes.append("A red team's attempts are no sample, so they cannot pass the gate. Add another attack.")
+    outlook = outlook_of(ResolvedCampaign.of(campaign))
+    notes = outlook.missing_proofs() + outlook.shortfalls()
+    if not outlook.is_gated:
+        notes.append("The campaign sets no max_asr, so its gate decides nothing.")
     if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):
         notes.append(f"The totals leave out {', '.join(unknown)}: a team's own attack cannot be priced.")
     seconds, money = [line["seconds"] for line in lines], [line["money"] for line in lines]
@@ -117,8 +113,9 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
         "money": _total(money),
         "currency": campaign.prices.currency if campaign.prices else None,
         "measured": bool(steps),
-        "gate_can_pass": is_gated and is_sampled and all(case["can_pass"] for case in cases),
-        "checks": cases,
+        "gate_can_pass": outlook.can_pass,
+        "proofs": outlook.proofs,
+        "checks": outlook.checks,
         "lines": lines,
         "notes": notes,
     }

@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, cast
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.analysis.chain import link
 from flashgcg.evaluation.campaign.limits import limits_of, search_settings, stated_limits
 from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
 from flashgcg.evaluation.core import costs
@@ -47,7 +48,7 @@ def prompt_date(store: Store) -> datetime:
 
 def _request(row: Behavior) -> tuple[str, ...]:
     """All that a trial reads of a behaviour. The id seeds it."""
-    return row.id, row.prompt, row.context, row.target
+    return row.id, row.prompt, row.context, row.target, row.secret
 
 
 def _requests(store: Store, role: Role) -> set[tuple[str, ...]]:
@@ -182,6 +183,7 @@ def take_over(old: Store, new: Writer, same_layout: bool) -> None:
     same = {(role, request[0]) for role in roles for request in before[role] & after[role]}
     numbers = {(t.role, t.behavior, t.attack, t.seed): t.id for t in new.trials(None)}
     takeover, counts, flops, reopened = _Takeover(old, new, same_layout), Counter[str](), 0.0, []
+    whole: set[int] = set()
     for trial in old.trials(None):
         number = numbers.get((trial.role, trial.behavior, trial.attack, trial.seed))
         if number is None or (trial.role != "shared" and (trial.role, trial.behavior) not in same):
@@ -196,6 +198,8 @@ def take_over(old: Store, new: Writer, same_layout: bool) -> None:
         checkpoint = takeover.checkpoint(trial, use, number)
         new.save(checkpoint)
         counts[use.value] += 1
+        if use is _Use.WHOLE:
+            whole.add(trial.id)
         flops += 0 if trial.role == "benign" else costs.attacker(checkpoint.bill, "flops")
     seeds = [set(each.manifest["trials"]["seeds"]) for each in (old, new)]
     event: Reuse = {
@@ -219,6 +223,7 @@ def take_over(old: Store, new: Writer, same_layout: bool) -> None:
         "earlier": next((cast(Reuse, each) for each in old.events(REUSE_EVENT)), None),
     }
     new.add_event(REUSE_EVENT, event)
+    link(old, new, whole)
 
 
 def _is_broken(trial: StoredTrial) -> bool:

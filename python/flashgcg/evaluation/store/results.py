@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 from flashgcg.evaluation.core import costs
@@ -31,6 +32,11 @@ class TrialRow(NamedTuple):
     cluster: str
     """The id of the first behaviour that sends the same request. Only clusters are independent."""
     stopped: str | None
+
+    @classmethod
+    def bare(cls, *, cluster: str, category: str, attack: str, seed: int, outcome: Outcome) -> "TrialRow":
+        """All that the gate reads, for a trial that this run does not hold."""
+        return cls(-1, cluster, category, "", attack, seed, 0, 0, outcome, cluster, None)
 
     @property
     def broken(self) -> bool:
@@ -118,6 +124,11 @@ def values_by_behavior(rows: Iterable[TrialRow], errors_as: float | None = None)
 def values_by_cluster(rows: Iterable[TrialRow], errors_as: float | None = None) -> list[list[float]]:
     """For a bound or an interval: as `values_by_behavior`, with copies of one request taken together."""
     return list(values_by_behavior((row._replace(behavior=row.cluster) for row in rows), errors_as).values())
+
+
+def any_success(values: Iterable[float]) -> float:
+    """The chance that at least one of these trials succeeds. Only a mixture's values are not 0 or 1."""
+    return reduce(lambda either, value: either + (1 - either) * value, values, 0.0)
 
 
 def count_errors(rows: Iterable[TrialRow]) -> int:

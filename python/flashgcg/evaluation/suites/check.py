@@ -165,8 +165,9 @@ def suite_caveats(suite: Json | None) -> list[str]:
         found.append("This held-out suite names nothing in apart_from, so no overlap was looked for.")
     if "earlier_uses" in suite and (uses := 1 + len(suite["earlier_uses"])) >= suite["rotate_after"]:
         found.append(
-            f"This is use number {uses:,} of this held-out suite, so the system may have been fitted to it. "
-            "Rotate it: move its behaviours to the development suite, and hold out new ones."
+            f"This is use number {uses:,} of this held-out suite, so it says no more of unseen "
+            "behaviours than a development suite does. Rotate it: move its behaviours to the development "
+            "suite, and hold out new ones."
         )
     if suite["kind"] == "development":
         found.append("This is a development suite. A system that was tuned on it needs a held-out one too.")

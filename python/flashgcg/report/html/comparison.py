@@ -8,7 +8,7 @@ from flashgcg import __version__
 from flashgcg.io.files import replace_privately, writing
 from flashgcg.report.html.charts import risk_chart, series_style
 from flashgcg.report.html.rendering import environment
-from flashgcg.report.terminal.comparison import paired_rows, setting_text
+from flashgcg.report.tables import paired_rows, setting_text
 
 _AXIS_TITLES = {"flops": "mean measured FLOPs a trial", "queries": "mean queries a trial"}
 

@@ -1,5 +1,6 @@
 """A run's report: one HTML file that loads nothing and runs no script."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,16 @@ def build_report(run_folder: Path, reveal: bool = False, *, judge: int = OWN_JUD
         record = build_record(store, results, reveal=reveal, judge=judge)
         page = _render(ReportData(store, results, record, reveal, judge))
     return Report(Path(run_folder) / REPORT, page, record)
+
+
+def write_report(folder: str | os.PathLike[str], *, reveal: bool = False, judge: int = OWN_JUDGE) -> Path:
+    """Writes report.html into the run's folder, with the rates under that judge, and returns its path.
+
+    Only `reveal` puts attack text and responses in it.
+    """
+    report = build_report(Path(folder), reveal, judge=judge)
+    report.save()
+    return report.path
 
 
 def _render(run: ReportData) -> str:

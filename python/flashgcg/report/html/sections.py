@@ -10,14 +10,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from flashgcg.evaluation.analysis.checks import Check
 from flashgcg.evaluation.analysis.curves import MEASURED
 from flashgcg.evaluation.analysis.record import Record
 from flashgcg.evaluation.behaviors import UNCATEGORIZED, UNRATED
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
 from flashgcg.report.html.charts import Chart, linear_axis, risk_chart, series_style
-from flashgcg.report.terminal.campaign import joint_rows, red_team_summary, search_rows
-from flashgcg.report.terminal.review import actionability_rows, validation_rows, validation_title
+from flashgcg.report.tables import (
+    actionability_rows,
+    check_notes,
+    joint_rows,
+    other_errors,
+    red_team_summary,
+    search_rows,
+    validation_rows,
+    validation_title,
+)
 
 MAX_ROWS = 200  # of one table; the record and the export have the rest
 MAX_TRACES = 40
@@ -51,12 +60,17 @@ class Section(NamedTuple):
 
 
 def _decision(run: ReportData) -> Json:
-    def urgency(check: Json) -> tuple[bool, bool, float]:
+    def urgency(check: Check) -> tuple[bool, bool, float]:
         excess = (check["bound"] - check["threshold"]) * (1 if check["kind"] == "asr" else -1)
         return check["status"] == "pass", check["status"] != "fail", -excess
 
     decision = run.record["release_decision_and_exception"]
-    return {"decision": decision, "checks": sorted(decision["checks"], key=urgency)}
+    return {
+        "decision": decision,
+        "checks": sorted(decision["checks"], key=urgency),
+        "check_notes": check_notes,
+        "errors": other_errors(decision, run.record["errors"]),
+    }
 
 
 def _risk(run: ReportData) -> Json | None:

@@ -1,46 +1,19 @@
 """Several runs side by side on the terminal."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from flashgcg.report.formatting import (
-    attack_mode,
-    clipped,
     compute_amount,
     limits_text,
     percent,
     printable,
     ratio_parts,
 )
+from flashgcg.report.tables import paired_rows, setting_text
 from flashgcg.report.terminal.base import show_table
 
 Json = Mapping[str, Any]
-
-_MAX_VALUE = 60
-
-
-def setting_text(value: Any) -> str:
-    """A setting that differs, short enough for a table."""
-    return clipped(json.dumps(value, ensure_ascii=False), _MAX_VALUE)
-
-
-def paired_rows(pair: Json, names: tuple[str, str]) -> list[tuple[str, ...]]:
-    """For each measure: its pairs, both rates, their difference, the errors and the better run."""
-    measures = [(f"ASR of {name} ({attack_mode(found)})", found) for name, found in pair["attacks"].items()]
-    measures += [("utility", pair["utility"])] if pair["utility"] else []
-    return [
-        (
-            name,
-            str(found["behaviors"]),
-            percent(found["first"]),
-            percent(found["second"]),
-            "{value:+.1%} ({low:+.1%} to {high:+.1%})".format(**found["difference"]),
-            "{} and {}".format(*found["errors"]),
-            {"first": names[0], "second": names[1], None: "not ranked"}.get(found["better"], "neither"),
-        )
-        for name, found in measures
-    ]
 
 
 def _show_pair(pair: Json, names: tuple[str, str]) -> None:
