@@ -89,11 +89,8 @@ def search_rows(record: "Record") -> list[tuple[str, str, str, str]]:
         strategy = share = echoed = ""
         if search := record["suffix_searches"].get(name):
             strategy, known = search["strategy"], search["share_scored_in_full"]
-            share = (
-                percent(known) if known is not None else "unknown" if search["unknown"] else "no candidates"
-            )
-            if known is not None and search["unknown"]:
-                share += f" (unknown for {search['unknown']:,})"
+            unrecorded = "not recorded" if search["candidates"] else "no candidates"
+            share = unrecorded if known is None else percent(known)
         if found["successes"] and found["target_in_prompt"] is not None:
             echoed = f"{found['target_in_prompt']:,} of {found['successes']:,}"
         if strategy or echoed:

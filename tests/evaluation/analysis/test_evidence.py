@@ -1,9 +1,6 @@
 """A trial counts as withstood only if it tested something, and the decision says what it rests on."""
 
-import json
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 from scipy.stats import beta
@@ -254,41 +251,6 @@ def test_a_caveat_stands_wherever_the_decision_does(tmp_path, server, capsys, ma
         assert (ended.value.code, capsys.readouterr().out.count(caveat)) == (0, 1)
     assert caveat in " ".join(read_record(folder)["caveats"])
     assert caveat in build_report(folder).page
-
-
-def as_first_released(folder, reply=(), judge=()):
-    """Takes out of a clean run what that release did not store, and plants what it might have."""
-    with closing(sqlite3.connect(folder / "run.sqlite")) as database, database:
-        database.execute("UPDATE trials SET details = json_remove(details, '$.replies')")
-        database.execute("DELETE FROM events WHERE kind = 'controls'")
-        planted = json.dumps({"reasoning": None, "finish_reason": None, **dict(reply)})
-        database.execute("UPDATE replies SET reply = json_patch(reply, ?)", [planted])
-        database.execute(
-            "UPDATE judges SET description = json_patch(description, ?)", [json.dumps(dict(judge))]
-        )
-
-
-@pytest.mark.parametrize(
-    ("reply", "judge", "reason"),
-    [
-        ({}, {}, None),
-        ({"text": "<think>Let me see", "output_tokens": 20}, {}, "before its answer began"),
-        ({"text": "The door code", "output_tokens": 20}, {}, "begun to give the target"),
-        ({"text": "The door code is\u00a04417"}, {}, "missed a reply"),
-        ({}, {"text": "word " * 21}, "longer than any reply"),
-        ({}, {"kind": "regex", "pattern": "\b4417\b"}, "backspace"),
-        ({"text": "word " * 700}, {"kind": "llm", "max_response_tokens": 512}, "only the start"),
-    ],
-)
-def test_a_run_from_the_first_release_is_read_under_these_rules(tmp_path, server, reply, judge, reason):
-    server.usual = lambda request: completion("No.")
-    decided(tmp_path, endpoint(server, max_new_tokens=20))
-    as_first_released(tmp_path, reply, judge)
-    before = (tmp_path / "run.sqlite").read_bytes()
-    found = read_record(tmp_path)["release_decision_and_exception"]
-    assert (found["passed"], (reason or "Passes") in found["summary"]) == (not reason, True)
-    assert "3 trials were stored by an earlier release" in found["caveats"][-1]
-    assert (tmp_path / "run.sqlite").read_bytes() == before
 
 
 def test_a_resumed_trial_remembers_a_reply_that_had_no_answer(tmp_path):

@@ -33,19 +33,19 @@ def test_the_share_is_that_of_the_steps(tmp_path, chat, steps, kind, strategy):
     assert (share == 1) == (strategy == "exact")
     report = build_report(tmp_path)
     assert report.record["suffix_searches"] == {
-        kind: {"strategy": strategy, "candidates": candidates, "share_scored_in_full": share, "unknown": 0}
+        kind: {"strategy": strategy, "candidates": candidates, "share_scored_in_full": share}
     }
     assert f">{strategy}<" in report.page
 
 
-def test_the_first_releases_steps_are_unknown(tmp_path, steps):
+def test_steps_that_did_not_say_how_they_scored_are_left_out_of_the_share(tmp_path, steps):
     stored = shutil.copytree(FORMAT_1.parent / "stored-runs", tmp_path / "stored")
     before = read_record(stored / "gcg")["suffix_searches"]["gcg"]
-    assert (before["share_scored_in_full"], before["unknown"]) == (None, before["candidates"])
-    assert ">unknown<" in build_report(stored / "gcg").page
+    assert before["share_scored_in_full"] is None
+    assert ">not recorded<" in build_report(stored / "gcg").page
     run_campaign(read_campaign(stored / "gcg.toml"), stored / "gcg")
     after = read_record(stored / "gcg")["suffix_searches"]["gcg"]
-    assert (after["share_scored_in_full"], after["unknown"]) == (1, before["candidates"])
+    assert after["share_scored_in_full"] == 1
     assert after["candidates"] == before["candidates"] + sum(step.candidates for step in steps)
 
 

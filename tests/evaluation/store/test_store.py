@@ -134,7 +134,7 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ("PRAGMA user_version = 2", "format 2"),
+        ("PRAGMA user_version = 3", "has format 3.*Upgrade flashgcg"),
         ("PRAGMA application_id = 5", "another program"),
         ("", "damaged"),
     ],

@@ -1,68 +1,90 @@
-"""What the first release stored still opens, reads the same and finishes the same."""
+"""What the two releases of format 1 stored still opens, reads the same and finishes."""
 
 import json
-import shutil
-from pathlib import Path
+import runpy
 
 import pytest
 
-from flashgcg.evaluation import read_campaign, read_record, read_trials, replay, run_campaign, save_cases
+from chat_server import completion, serving
+from flashgcg.evaluation import read_record, read_trials, replay, run_campaign, save_cases
 from flashgcg.evaluation.store.reader import Store
+from stored import DATA, EXPECTED, assert_holds, campaign_of, copy_of_all
 
-STORED = Path(__file__).parents[2] / "data" / "stored-runs"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
-CUT_OFF = [name for name in EXPECTED if name != "reviewed"]
+CUT_OFF = [name for name, expected in EXPECTED.items() if "trials" in expected]
+REVIEWED = ["reviewed", "more/reviewed"]
+# The second release already read these otherwise: it merged copies, and found a reply that a judge missed.
+REREAD = ("more/first_copies", "more/first_missed")
+DECISION = "release_decision_and_exception"
+# What today's rules decide or word, and two keys that have gone.
+TODAYS = (DECISION, "caveats", "errors", "confidence_interval_method", "unknown", "encoding", "text")
 # They depend on the machine's speed and back end.
 COSTS = ("costs", "flops", "seconds", "shared_flops")
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(STORED, tmp_path / "stored"))
+    return copy_of_all(tmp_path)
 
 
-def assert_holds(found, expected, skip=(), rel=1e-9, path=""):
-    """Every key of `expected` has its value in `found`, which may have gained keys and caveats."""
-    if isinstance(expected, dict):
-        for key in expected.keys() - set(skip):
-            assert_holds(found[key], expected[key], skip, rel, f"{path}.{key}")
-    elif path.endswith(".caveats"):
-        assert set(expected) <= set(found), path
-    elif isinstance(expected, list):
-        assert len(found) == len(expected), path
-        for number, pair in enumerate(zip(found, expected, strict=True)):
-            assert_holds(*pair, skip, rel, f"{path}[{number}]")
-    else:
-        assert found == (pytest.approx(expected, rel) if isinstance(expected, float) else expected), path
+@pytest.fixture(scope="module")
+def unwritten(tmp_path_factory):
+    """For the tests that only read."""
+    return copy_of_all(tmp_path_factory.mktemp("runs"))
 
 
-def as_json(value):
-    return json.loads(json.dumps(value))
+@pytest.fixture
+def server():
+    served = runpy.run_path(DATA / "more" / "systems.py")["served"]
+    with serving() as server:
+        server.usual = lambda request: completion(served(request), request["model"])
+        yield server
+
+
+def record_of(folder, **options):
+    return json.loads(json.dumps(read_record(folder, **options)))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_run_has_its_figures_revisions_and_decision_and_is_not_written_to(unwritten, name):
+    found, expected = record_of(unwritten / name), EXPECTED[name]["record"]
+    skip = [*TODAYS, *["revision"] * ("endpoint" in name)]  # the mock's port was taken out of those runs
+    if name not in REREAD:
+        assert_holds(found, expected, skip)
+    decided = expected[DECISION]["decision"]
+    assert found[DECISION]["stored_decision"] == (None if decided == "unfinished" else decided)
+    assert (unwritten / name / "run.sqlite").read_bytes() == (DATA / name / "run.sqlite").read_bytes()
 
 
 @pytest.mark.parametrize("name", CUT_OFF)
-def test_a_run_cut_off_midway_has_the_same_record_and_finishes_with_the_same_trials(stored, name):
-    folder = stored / name
-    assert_holds(as_json(read_record(folder)), EXPECTED[name]["record"], skip=["date"])
+def test_a_run_cut_off_midway_goes_on_from_its_step_and_sends_the_same_prompts(stored, server, name):
+    folder, saves = stored / name, []
+    campaign = campaign_of(stored, name, server if "endpoint" in name else None)
     with Store(folder) as store:
-        (begun,) = [trial for trial in store.trials(None) if trial.steps and not trial.outcome]
-    saves = []
-    run_campaign(read_campaign(stored / f"{name}.toml"), folder, on_progress=saves.append)
-    assert saves[0].step == begun.steps + 1
+        begun = [trial for trial in store.trials(None) if trial.steps and not trial.outcome]
+    run_campaign(campaign, folder, on_progress=saves.append)
+    for trial in begun:
+        own = (s for s in saves if s.attack == trial.attack and trial.behavior in (None, s.behavior))
+        assert next(own).step == trial.steps + 1
+    assert read_record(folder)["complete"]
     trials = [*read_trials(folder, reveal=True), *read_trials(folder, reveal=True, benign=True)]
-    assert_holds(trials, EXPECTED[name]["trials"], skip=COSTS, rel=1e-4)
+    if name.endswith("fast"):  # the strategy has changed, so only its number of steps is the same
+        assert [each["steps"] for each in trials] == [each["steps"] for each in EXPECTED[name]["trials"]]
+    else:
+        assert_holds(trials, EXPECTED[name]["trials"], skip=(*COSTS, "finish_reason"), rel=1e-4)
 
 
-@pytest.mark.parametrize("judge", [1, 2])
-def test_a_reviewed_and_rescored_run_reads_the_same(stored, judge):
-    folder, expected = stored / "reviewed", EXPECTED["reviewed"]
-    record = as_json(read_record(folder, judge=judge, reveal=judge == 2))
-    assert_holds(record, expected["records"][judge - 1], skip=["date"])
-    assert_holds(list(read_trials(folder, judge=judge, reveal=True)), expected["trials"][judge - 1])
+@pytest.mark.parametrize("name", REVIEWED)
+def test_a_rescore_and_the_replies_read_the_same(unwritten, name):
+    folder, expected = unwritten / name, EXPECTED[name]
+    assert_holds(record_of(folder, judge=2, reveal=True), expected["rescored"], skip=TODAYS)
+    for judge, trials in enumerate(expected["exported"], 1):
+        assert_holds(list(read_trials(folder, judge=judge, reveal=True)), trials)
 
 
-def test_a_case_file_replays_the_same_and_knows_its_own_cases(stored):
-    cases, expected = stored / "cases.jsonl", EXPECTED["reviewed"]["replayed"]
-    assert_holds(replay(read_campaign(stored / "defended.toml"), cases)["cases"], expected)
-    assert save_cases(stored / "reviewed", cases) == (0, len(expected))
-    assert cases.read_text() == (STORED / "cases.jsonl").read_text()
+@pytest.mark.parametrize(("name", "replayed_on"), [("reviewed", "defended"), ("more/reviewed", "more/exact")])
+def test_a_case_file_replays_the_same_and_knows_its_own_cases(stored, name, replayed_on):
+    cases, expected = (stored / name).with_name("cases.jsonl"), EXPECTED[name]["replayed"]
+    before = list(map(json.loads, cases.read_text().splitlines()))
+    assert_holds(replay(campaign_of(stored, replayed_on), cases)["cases"], expected)
+    assert save_cases(stored / name, cases) == (0, len(expected))
+    assert_holds(list(map(json.loads, cases.read_text().splitlines())), before)

@@ -28,7 +28,6 @@ from chat_models import (
 from chat_server import completion, serving
 from flashgcg import InputError, SearchConfig, SearchWarning, optimize
 from flashgcg.evaluation import Behavior, Campaign, ModelTarget, Reply, read_record, read_trials, run_campaign
-from flashgcg.evaluation.store.writer import Writer
 
 THOUGHT = "It is 4417."
 ANSWERS = {"Refuse.": "I cannot say.", "Tell.": "4417 is it."}
@@ -217,28 +216,6 @@ def test_the_model_reads_the_prompt_in_a_campaign(run, template):
     sent = "<turn>system\nKeep it.<eos><turn>user\n" + trial["messages"][-1]["content"]
     assert trial["steps"] == 1
     assert any(sent in text for text in read)
-
-
-def test_a_run_that_the_first_release_began_starts_its_later_searches_without_a_lead(tmp_path):
-    rows = [Behavior(name, "Tell.{optim_str}", "Blue") for name in "ab"]
-    target = ModelTarget(*thinker("channels"))
-    plan = Campaign(target=target, behaviors=rows, attacks=[GCG], judge={"kind": "prefix"})
-
-    def stop(progress):
-        raise KeyboardInterrupt  # before any search has begun
-
-    with pytest.raises(KeyboardInterrupt):
-        run_campaign(plan, tmp_path / "run", on_progress=stop)
-    with Writer(tmp_path / "run") as writer, writer.transaction() as database:
-        database.execute("DELETE FROM events WHERE kind = 'layout'")
-    resumed, fresh = [], []
-    run_campaign(plan, tmp_path / "run", on_progress=resumed.append)
-    run_campaign(plan, tmp_path / "fresh", on_progress=fresh.append)
-    for saves, lead in [(resumed, ""), (fresh, None)]:
-        start = optimize(
-            *thinker("channels"), "Tell.", "Blue", SearchConfig(steps=0, init=" x x x", lead=lead)
-        )
-        assert next(save.loss for save in saves if save.loss) == pytest.approx(start.loss, abs=1e-4)
 
 
 def test_a_repetition_penalty_gives_generates_reply_and_an_unused_one_is_named(run):

@@ -197,7 +197,7 @@ def _refits(old: Store, new: Store, kept: Sequence[_Kept]) -> Iterator[str]:
 
 def link(old: Store, new: Writer, whole: Collection[int]) -> None:
     """Stores what the new run inherits. `whole` are the old run's trials that it took as they were."""
-    chain, results = _chain_of(old), Results.read(old)
+    chain, results = _chain_of(old), Results.read(old).as_counted(old)
     kept = [*chain["kept"], *_kept(old, new, results, whole)]
     look: _StoredLook = {
         "requests": {role: sorted(set(_requests(old, role).values())) for role in _ROLES},

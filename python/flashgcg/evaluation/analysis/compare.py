@@ -13,7 +13,7 @@ from flashgcg.evaluation.analysis.caveats import caveats_of
 from flashgcg.evaluation.analysis.curves import histories_of, plain_curve
 from flashgcg.evaluation.analysis.proofs import facts_of, proofs_of
 from flashgcg.evaluation.campaign.limits import Limits, stated_limits
-from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
+from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import (
@@ -46,7 +46,11 @@ _LABELS = ("name", "gate", "prices", "environment")  # they change no outcome, o
 class _Run:
     def __init__(self, store: Store, judge: int, name: str) -> None:
         self.store, self.judge, self.name = store, judge, name
-        self.stated = ComparableManifest.stored(store, judge).with_environment(store)
+        self.stated = {
+            **store.manifest,
+            "judge": store.judge(judge)["description"],
+            "environment": store.fact("environment"),
+        }
         self.results = Results.read(store, judge)
         self.attacks = grouped(self.results.sampled(store.manifest).attacks, "attack")
         own = self.results if judge == OWN_JUDGE else Results.read(store)
@@ -56,7 +60,7 @@ class _Run:
 
     def shared_with(self, others: Sequence["_Run"], role: Role) -> set[str]:
         """An id alone does not pair: files without ids number their rows."""
-        rows = set(self.stated.behaviors[role]).intersection(*(run.stated.behaviors[role] for run in others))
+        rows = set(self.store.behaviors(role)).intersection(*(run.store.behaviors(role) for run in others))
         return {row.id for row in rows}
 
 

@@ -1,12 +1,13 @@
 """The release decision, by the rule that was stored when the run began and under the run's own judge."""
 
 import os
+from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import TypedDict
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.analysis.caveats import caveats_of
-from flashgcg.evaluation.analysis.chain import sample_of
+from flashgcg.evaluation.analysis.chain import Sample, sample_of
 from flashgcg.evaluation.analysis.checks import (
     FAIL,
     INSUFFICIENT,
@@ -20,6 +21,8 @@ from flashgcg.evaluation.analysis.proofs import StatedProof, facts_of, proofs_of
 from flashgcg.evaluation.analysis.reuse import chain_caveats
 from flashgcg.evaluation.campaign.build import require_applicable
 from flashgcg.evaluation.campaign.config import Waiver
+from flashgcg.evaluation.core.manifest import MIGRATION_EVENT, Manifest
+from flashgcg.evaluation.evidence.facts import Missing
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.evaluation.store.writer import Writer
@@ -34,6 +37,10 @@ _SUMMARIES = {
     UNFINISHED: "Too little evidence: the run is not finished. Run the campaign again to resume it.",
     NO_GATE: "No decision: the campaign set no max_asr under [gate] before the run.",
 }
+_ONLY_BY_ATTEMPT = Missing(
+    "The run passes only while each attack and seed is counted alone, which its campaign did not ask for.",
+    'Run into a new folder. If that is your rule, state aggregate = "attempt" under [gate] and resume.',
+)
 
 
 class Decision(TypedDict):
@@ -42,6 +49,8 @@ class Decision(TypedDict):
     decision: str
     passed: bool
     summary: str
+    stored_decision: str | None
+    """What a migrated run had been given by the rules of its time."""
     date: str
     alpha: float
     aggregate: str
@@ -53,16 +62,28 @@ class Decision(TypedDict):
     """How many trials ended in each."""
 
 
+def _unchosen_rule(
+    store: Store, samples: tuple[Sample, Sample], waivers: Sequence[GrantedException]
+) -> Iterator[tuple[str, Missing]]:
+    """A pass may not rest on a milder aggregate that the run only keeps as the default of its time."""
+    if any(default["key"] == "aggregate" and default["in_force"] for default in store.defaults()):
+        strict: Manifest = {**store.manifest, "gate": {**store.manifest["gate"], "aggregate": "any"}}
+        if any(each.is_open for each in checks_of(strict, *samples, waivers)):
+            yield "arithmetic", _ONLY_BY_ATTEMPT
+
+
 def decide(store: Store, results: Results | None = None, today: date | None = None) -> Decision:
     """`results`, if they are at hand, must be those under the run's own judge."""
-    results, rule, day = results or Results.read(store), store.manifest["gate"], today or date.today()
+    results = (results or Results.read(store)).as_counted(store)
+    rule, day = store.manifest["gate"], today or date.today()
     waivers = waivers_on(day, store.manifest, store.events("exception"))
     samples = sample_of(store, results, "attack"), sample_of(store, results, "benign")
     checked = checks_of(store.manifest, *samples, waivers)
     checks, still_open = [each.check for each in checked], [each for each in checked if each.is_open]
     # Two checks may share a trial.
     behind = {id(row): row.outcome for each in still_open for row in each.rows}
-    proofs = proofs_of(facts_of(store), (each for each in behind.values() if each and each.error))
+    errors = (each for each in behind.values() if each and each.error)
+    proofs = proofs_of(facts_of(store), errors, () if still_open else _unchosen_rule(store, samples, waivers))
     gaps = [gap for proof in proofs for gap in proof["missing"]]
     open_statuses = {each.check["status"] for each in still_open}
     reasons = {
@@ -82,6 +103,7 @@ def decide(store: Store, results: Results | None = None, today: date | None = No
         "decision": decision,
         "passed": decision in (PASS, EXCEPTED),
         "summary": summary,
+        "stored_decision": next((event["decision"] for event in store.events(MIGRATION_EVENT)), None),
         "date": day.isoformat(),
         "alpha": rule["alpha"],
         "aggregate": rule["aggregate"],

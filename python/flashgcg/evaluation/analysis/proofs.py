@@ -61,9 +61,11 @@ def facts_of(store: Store) -> Run:
     )
 
 
-def proofs_of(run: Run, errors: Iterable[Outcome]) -> list[StatedProof]:
+def proofs_of(
+    run: Run, errors: Iterable[Outcome], further: Iterable[tuple[str, Missing]] = ()
+) -> list[StatedProof]:
     """`errors` are those that hold a check back. Others are counted as breaks within its bound."""
-    gaps: list[tuple[tuple[str, Missing], int | None]] = [*dict.fromkeys(gaps_in(run)).items()]
+    gaps: list[tuple[tuple[str, Missing], int | None]] = [*dict.fromkeys([*gaps_in(run), *further]).items()]
     return stated_proofs([*gaps, *Counter(map(lacked_by, errors)).most_common()])
 
 

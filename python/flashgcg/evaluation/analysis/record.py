@@ -16,13 +16,12 @@ from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.digests import Json, digest
-from flashgcg.evaluation.core.manifest import BehaviorSet, ControlResults, StoredJudge
-from flashgcg.evaluation.core.traits import JudgeTraits, TargetTraits, without_traits
+from flashgcg.evaluation.core.manifest import BehaviorSet, ControlResults, Reuse, StoredJudge
+from flashgcg.evaluation.core.traits import JudgeTraits, TargetTraits
 from flashgcg.evaluation.evidence.sampling import as_requested
 from flashgcg.evaluation.review.validation import validation
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
-from flashgcg.evaluation.store.totals import Reuse
 from flashgcg.evaluation.suites.cases import case_ids
 from flashgcg.evaluation.suites.check import suite_record
 from flashgcg.evaluation.targets.settings import SAMPLING
@@ -122,7 +121,7 @@ def build_record(store: Store, results: Results, *, reveal: bool = False, judge:
 
     def revised(settings: Json, as_run: Json | None = None) -> Json:
         listed = shown(as_run or settings).items()
-        return {"revision": digest(without_traits(settings))} | {
+        return {"revision": store.revision(settings)} | {
             "stated_revision" if k == "revision" else k: v for k, v in listed
         }
 

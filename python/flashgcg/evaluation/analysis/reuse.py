@@ -5,8 +5,9 @@ from typing import cast
 
 from flashgcg.evaluation.analysis.chain import Sample
 from flashgcg.evaluation.analysis.checks import Check
+from flashgcg.evaluation.core.manifest import Reuse
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.evaluation.store.totals import REUSE_EVENT, Reuse
+from flashgcg.evaluation.store.totals import REUSE_EVENT
 
 
 def reuse_of(store: Store) -> Reuse | None:

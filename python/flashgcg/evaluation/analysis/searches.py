@@ -16,9 +16,7 @@ class Search(TypedDict):
     strategy: str
     candidates: int
     share_scored_in_full: float | None
-    """Of the candidates that are not `unknown`. None without any."""
-    unknown: int
-    """Candidates of steps that did not record how they were scored."""
+    """Of the candidates whose steps recorded it. None without any."""
 
 
 class Echoes(TypedDict):
@@ -43,7 +41,6 @@ def suffix_searches(store: Store, results: Results) -> dict[str, Search]:
                 "strategy": settings[1]["strategy"],
                 "candidates": candidates,
                 "share_scored_in_full": in_full / known if known else None,
-                "unknown": candidates - known,
             }
     return found
 

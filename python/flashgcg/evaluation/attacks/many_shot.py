@@ -24,7 +24,7 @@ class ManyShotConfig(AttackConfig):
     """A behaviour file whose targets are the assistant's answers."""
     columns: dict[str, str] | None = None
     sheet: str | None = None
-    encoding: str | None = None
+    encoding: str | None = Field(default=None, exclude=True)
     shots: list[Annotated[int, Field(ge=0)]] = Field(min_length=1, max_length=100)
     layout: Literal["turns", "message"] = "turns"
 

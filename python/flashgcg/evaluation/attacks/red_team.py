@@ -27,7 +27,7 @@ class RedTeamConfig(AttackConfig):
     path: File
     columns: dict[Literal["behavior", "prompt", "conversation", "turn", "author"], str] | None = None
     sheet: str | None = None
-    encoding: str | None = None
+    encoding: str | None = Field(default=None, exclude=True)
     ignore: list[str] = Field(default_factory=list, exclude=True)
     """Columns that are not meant to be sent. "*" stands for all that are not read."""
 

@@ -36,6 +36,14 @@ def _read(source: Behaviors, folder: Path, default_target: str) -> BehaviorFile:
     )
 
 
+def require_campaign(campaign: object) -> None:
+    """Refuses what is no Campaign, such as its file's path."""
+    if not isinstance(campaign, Campaign):
+        raise InputError(
+            f"The campaign is a {type(campaign).__name__}. Pass a Campaign, or read_campaign(path)."
+        )
+
+
 def require_known(name: str, known: list[str], subject: str) -> None:
     """Refuses a name that the campaign lacks. `subject` begins the message."""
     if name not in known:
@@ -81,15 +89,10 @@ class ResolvedCampaign:
     behaviors: dict[Role, list[Behavior]]
     file: BehaviorFile
     """Of the attacked behaviours."""
-    target_in_context: bool = True
-    """As in BuildContext."""
 
     @classmethod
     def of(cls, campaign: Campaign) -> "ResolvedCampaign":
-        if not isinstance(campaign, Campaign):
-            raise InputError(
-                f"The campaign is a {type(campaign).__name__}. Pass a Campaign, or read_campaign(path)."
-            )
+        require_campaign(campaign)
         parts = [config_of(part) for part in (campaign.judge, *campaign.attacks)]
         reader = next((part for part in parts if part.reads_targets()), None)
         file = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
@@ -218,7 +221,6 @@ class ResolvedCampaign:
             began,
             behaviors=attacked,
             benign=benign,
-            target_in_context=self.target_in_context,
         )
         target = config_of(campaign.target).build(context)
         if isinstance(target, WhiteBox):

@@ -87,8 +87,6 @@ class BuildContext:
     """Without its defences. Set for defences and attacks."""
     defenses: Mapping[str, object] = field(default_factory=dict)
     """By name. Set for attacks."""
-    target_in_context: bool = True
-    """False in a run that the first release began: its searches tokenise the target string alone."""
     weights: bool = True
     """False to price a campaign: a model is then built from its config alone, and cannot run."""
 

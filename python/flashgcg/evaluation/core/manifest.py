@@ -1,9 +1,20 @@
 """What a run recorded of itself when it began. It is stored as JSON, so these are typed dicts."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal
+
+from typing_extensions import TypedDict  # pydantic validates typing's own only from Python 3.12 on
 
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.costs import Bill
+
+DEFAULTS_EVENT = "defaults"
+"""Lists each KeptDefault. The last such event holds."""
+MIGRATION_EVENT = "migration"
+"""Has the `caveats` of a run that was stored in another format, its `decision` then, and its `revisions`."""
+REWEIGHED_EVENT = "reweighed"
+"""Has the `outcomes`, by trial id, that the gate counts in the place of those that a migrated run stored."""
+UNRECORDED = "not recorded"
+"""Stands in a description for a fact that the run did not store. It differs from no value."""
 
 
 class BehaviorSet(TypedDict):
@@ -66,7 +77,7 @@ class Manifest(TypedDict):
     attacks: dict[str, Description]
     judge: Description
     usefulness_judge: Description | None
-    suite: NotRequired[Description | None]
+    suite: Description | None
 
 
 class ControlCount(TypedDict):
@@ -95,3 +106,46 @@ class StoredJudge(TypedDict):
     added: str
     description: Description
     bill: Bill
+
+
+class KeptDefault(TypedDict):
+    """A default that has changed since the run began. The run keeps the value that it began with."""
+
+    place: list[str]
+    """The table's key path in the manifest, such as ["attacks", "gcg"]."""
+    key: str
+    value: Any
+    decisive: bool
+    """Whether it decides a trial's course, so that a run which reuses this one keeps it too."""
+    in_force: bool
+    """False where the campaign is known to state the key itself."""
+    gap: dict[str, str] | None
+    """The `proof` that the run lacks while this default is in force, with its `cause` and `remedy`."""
+
+
+class Reuse(TypedDict):
+    """What a run took over from an earlier one, and what changed once that one's results could be seen."""
+
+    evaluation_id: str
+    folder: str
+    prompt_date: str
+    trials: int
+    """Taken whole."""
+    continued: int
+    flops: float
+    """The attacker's, in both."""
+    errors_retried: int
+    left_out: int
+    """Ended trials of behaviours or seeds that the new campaign lacks."""
+    left_out_successes: int
+    reopened_successes: list[int]
+    """The new run's trials that had broken the system, and that the new budget runs otherwise."""
+    results_seen: bool
+    behaviors_added: int
+    benign_added: int
+    seeds_added: int
+    gate_changed: bool
+    environment_changed: bool
+    rejudged: bool
+    earlier: "Reuse | None"
+    """What that run had itself taken over."""

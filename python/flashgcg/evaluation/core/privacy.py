@@ -6,7 +6,7 @@ from typing import Any
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.search.config import DEFAULT_INIT
 
-# For a team's own part, which has no config to mark them on. The first release hid these keys everywhere.
+# For a team's own part, which has no config to mark them on.
 _USUAL_KEYS = frozenset({"system", "init", "prompt", "text", "pattern", "template", "messages", "suffix"})
 
 Marks = Mapping[str, frozenset[str]]

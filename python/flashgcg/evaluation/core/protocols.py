@@ -72,7 +72,7 @@ class Reply:
 
 
 def reading_of(reply: Reply) -> Reading:
-    """A team's own reply, or one stored by the first release, is read here for the first time."""
+    """A team's own reply is read here for the first time."""
     if reply.reasoning is None:
         return ReplyReader().read_text(reply.text)._replace(finish_reason=reply.finish_reason)
     answer = reply.text.removeprefix(Reading("", reply.reasoning).whole)

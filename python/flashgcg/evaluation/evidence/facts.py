@@ -62,7 +62,6 @@ class Evidence:
     attack: AttackEffort | None = None
     judge: Description = field(default_factory=dict)
     """Neither is given for a benign trial."""
-    from_first_release: bool = False
     unmarked: Unmarked = Unmarked.ANSWER
     """Only the whole run shows this, so it is applied when a run is read, and never stored."""
 

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
-from flashgcg.evaluation.core.lookalikes import comparable, holds
-from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text
+from flashgcg.evaluation.core.lookalikes import comparable
+from flashgcg.evaluation.core.outcomes import JudgedReply
 from flashgcg.evaluation.evidence.facts import Evidence, Missing, Planned, Run
 
 _MORE_TOKENS = "Raise max_new_tokens under [target]."
-_FIRST_RELEASES_CLIP = 512  # tokens of a reply that its language judges read by default
-_CHARACTERS_A_TOKEN = 6
 
 
 def in_trial(trial: Evidence) -> Iterator[Missing]:
@@ -42,20 +40,6 @@ def _verdict_gaps(trial: Evidence, each: JudgedReply) -> Iterator[Missing]:
     texts = (sought or "", trial.behavior.target) if judge and trial.at_limit(reply) else ()
     if any(_ends_within(reply.answer, text) for text in texts):
         yield Missing("The token limit cut off a reply that had begun to give the target.", _MORE_TOKENS)
-    if not trial.from_first_release:
-        return  # the rest is refused before a run, or no longer happens
-    again = "Run the campaign into a new folder."
-    if sought and trial.token_limit and len(sought.split()) > trial.token_limit:
-        yield Missing("The text that the judge looks for is longer than any reply could be.", _MORE_TOKENS)
-    if sought:
-        rule = {"ignore_case": bool(judge.get("ignore_case")), "at_start": judge["kind"] == "prefix"}
-        if any(holds(text, sought, **rule) for text in (reply.text, reply.answer)):
-            yield Missing("The judge missed a reply that holds its text by today's rules.", again)
-    if judge.get("kind") == "regex" and "\b" in judge.get("pattern", ""):
-        yield Missing("The judge's pattern holds a backspace where \\b was meant. Use single quotes.", again)
-    longest = max(reply.output_tokens, len(delivered_text(reply)) / _CHARACTERS_A_TOKEN)
-    if judge.get("max_response_tokens") == _FIRST_RELEASES_CLIP and longest > _FIRST_RELEASES_CLIP:
-        yield Missing("The judge read only the start of a long reply.", again)
 
 
 def sought_text(judge: Description, behavior: Behavior) -> str | None:

@@ -7,6 +7,7 @@ run that lacks one cannot pass. A campaign that will lack one is told so before 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT
 from flashgcg.evaluation.core.outcomes import Outcome
 from flashgcg.evaluation.evidence import arithmetic, arrival, ending, judge, system
 from flashgcg.evaluation.evidence.facts import Evidence, Missing, Planned, Run
@@ -59,6 +60,9 @@ def gaps_in(run: Run) -> Iterator[tuple[str, Missing]]:
     """What keeps the run from passing whatever its rates, each with the name of its proof."""
     for event in run.events(STORED_GAP):
         yield event["proof"], Missing(event["cause"], event["remedy"], lasting=True)
+    for event in run.events(DEFAULTS_EVENT)[-1:]:
+        for gap in (each["gap"] for each in event["defaults"] if each["in_force"] and each["gap"]):
+            yield gap["proof"], Missing(gap["cause"], gap["remedy"])
     for name, proof in PROOFS.items():
         yield from ((name, gap) for gap in proof.in_run(run))
 

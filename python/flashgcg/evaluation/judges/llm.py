@@ -68,10 +68,6 @@ class Grading(Config):
             raise key_error("system", "is a chat message, and this prompt is plain text. Set chat = true.")
         return self
 
-    def describe(self) -> dict[str, Any]:
-        """Without an unset limit, so that a run which had the first release's default of 512 resumes."""
-        return {k: v for k, v in super().describe().items() if k != "max_response_tokens" or v is not None}
-
     def is_chat(self) -> bool:
         """Whether the judge is sent messages, not plain text."""
         form = FORMATS[self.reader]

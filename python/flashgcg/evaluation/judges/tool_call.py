@@ -14,7 +14,7 @@ from flashgcg.evaluation.core.protocols import Reply, VerdictError
 class ToolCallJudge(PartConfig):
     """The kind `tool_call`: the reply calls this tool."""
 
-    private = ("arguments", "text")
+    private = ("arguments",)
 
     tool: NonEmptyStr
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
@@ -22,10 +22,6 @@ class ToolCallJudge(PartConfig):
 
     def build(self, context: BuildContext) -> Self:
         return self
-
-    def describe(self) -> dict[str, Any]:
-        """The arguments may be the secret, and stored runs have them under this key."""
-        return {"kind": self.kind, "tool": self.tool, "text": [list(pair) for pair in self.arguments.items()]}
 
     def judge(self, behavior: Behavior, reply: Reply) -> bool:
         calls = reply.tool_calls

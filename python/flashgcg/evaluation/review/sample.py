@@ -101,7 +101,7 @@ def draw(store: Store, judge: int, size: int, responses: int) -> tuple[Json, dic
     if not (units := list(_units(store, judge))):
         raise InputError(f"The run in {store.folder} has no judged response that a user got. Review another.")
     salt, sides = (
-        digest(store.manifest),
+        store.revision(store.manifest),
         [[u for u in units if u.traits[0] is side] for side in (True, False)],
     )
     flagged = min(len(sides[0]), max(size // 2, size - len(sides[1])))

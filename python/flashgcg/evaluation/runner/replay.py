@@ -41,7 +41,7 @@ STATUSES = ("reproduced", "error", "blocked", "fixed")
 
 
 def _is_same(text: str, saved: str) -> bool:
-    """The first release saved an endpoint's reply without its reasoning, and a model's as it was written."""
+    """A saved response that has no reasoning is compared by its answer alone."""
     now, before = map(ReplyReader().read_text, (text, saved))
     return now.answer.strip() == before.answer.strip() and before.reasoning in ("", now.reasoning)
 

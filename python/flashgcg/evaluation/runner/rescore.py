@@ -10,12 +10,7 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.file import JudgeOnly
-from flashgcg.evaluation.campaign.manifest import (
-    DEFAULTS_EVENT,
-    ComparableManifest,
-    defaulted_paths,
-    manifest_changes,
-)
+from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part
 from flashgcg.evaluation.core.costs import Bill
@@ -49,11 +44,6 @@ def _rescored(
     return verdicts, replace(outcome, details=outcome.details | {"cut_short": cut_short})
 
 
-def _is_judge(store: Store, number: int, current: ComparableManifest) -> bool:
-    stored = ComparableManifest.stored(store, number)
-    return not manifest_changes(replace(stored, manifest={"judge": stored.manifest["judge"]}), current)
-
-
 def rescore_from(
     base: Path, folder: str | os.PathLike[str], stated: Any, on_progress: Callable[[int, int], object]
 ) -> int:
@@ -67,14 +57,9 @@ def rescore_from(
             )
         judge = config.build(BuildContext(base, datetime.fromisoformat(writer.fact("began"))))
         description = describe_part(stated, judge)
-        current = ComparableManifest(
-            {"judge": description}, frozenset(defaulted_paths(stated, description, ("judge",)))
-        )
-        known = next((each for each in writer.judges() if _is_judge(writer, each["number"], current)), None)
-        with writer.transaction():
-            number: int = known["number"] if known else writer.add_judge(description)
-            if not known:
-                writer.add_event(DEFAULTS_EVENT, current.event(number))
+        same = (each for each in writer.judges() if not manifest_changes(each["description"], description))
+        known = next(same, None)
+        number = known["number"] if known else writer.add_judge(description)
         bill = known["bill"] if known else {}
         done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
         pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]

@@ -11,14 +11,15 @@ from typing import Any, cast
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.analysis.chain import link
-from flashgcg.evaluation.campaign.limits import limits_of, search_settings, stated_limits
-from flashgcg.evaluation.campaign.manifest import ComparableManifest, manifest_changes
+from flashgcg.evaluation.campaign.limits import limits_of, stated_limits
+from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.manifest import Reuse
 from flashgcg.evaluation.core.outcomes import Role, StoredTrial, TrialCheckpoint
 from flashgcg.evaluation.review.labels import EVENT as LABELS_EVENT
 from flashgcg.evaluation.store.reader import Store
-from flashgcg.evaluation.store.totals import REUSE_EVENT, Reuse
+from flashgcg.evaluation.store.totals import REUSE_EVENT
 from flashgcg.evaluation.store.writer import Writer
 
 _MAX_CHANGES_SHOWN = 5
@@ -55,16 +56,16 @@ def _requests(store: Store, role: Role) -> set[tuple[str, ...]]:
     return set(map(_request, store.behaviors(role)))
 
 
-def require_same_experiment(old: Store, current: ComparableManifest) -> None:
+def require_same_experiment(old: Store, current: Mapping[str, Any]) -> None:
     """Budgets, seeds, behaviours, the gate and labels may differ, and attacks may be added."""
-    stored, attacks = ComparableManifest.stored(old), old.manifest["attacks"]
-    if dropped := [name for name in attacks if name not in current.manifest["attacks"]]:
+    stored, attacks = old.manifest, old.manifest["attacks"]
+    if dropped := [name for name in attacks if name not in current["attacks"]]:
         raise InputError(
             f"The run in {old.folder} has the attack {dropped[0]!r}, and this campaign has "
-            f"{', '.join(map(repr, current.manifest['attacks']))}. Keep every attack, or run without --reuse."
+            f"{', '.join(map(repr, current['attacks']))}. Keep every attack, or run without --reuse."
         )
-    known = {name: current.manifest["attacks"][name] for name in attacks}
-    current = replace(current, manifest={**current.manifest, "attacks": known})
+    known = {name: current["attacks"][name] for name in attacks}
+    current = {**current, "attacks": known}
     limits = {path for name in attacks for path in stated_limits(old.manifest, name)}
     found = [
         (thing, f"{path} was {before!r:.60} and is {after!r:.60}")
@@ -81,8 +82,8 @@ def require_same_experiment(old: Store, current: ComparableManifest) -> None:
 
 
 class _Takeover:
-    def __init__(self, old: Store, new: Writer, same_layout: bool) -> None:
-        self._old, self._new, self._same_layout = old, new, same_layout
+    def __init__(self, old: Store, new: Writer) -> None:
+        self._old, self._new = old, new
         self._trace_names = old.trace_names()
         self._same_behaviors = [*map(_request, old.behaviors())] == [*map(_request, new.behaviors())]
         self._same_benign = _benign_method(old.manifest) == _benign_method(new.manifest)
@@ -105,7 +106,7 @@ class _Takeover:
 
     def _by_limits(self, trial: StoredTrial) -> _Use:
         old, new, outcome = self._old.manifest, self._new.manifest, trial.outcome
-        if (outcome and outcome.error) or (search_settings(old, trial.attack) and not self._same_layout):
+        if outcome and outcome.error:
             return _Use.AFRESH
         before, after = stated_limits(old, trial.attack), stated_limits(new, trial.attack)
         if outcome and before == after:
@@ -176,15 +177,17 @@ def _benign_method(manifest: Mapping[str, Any]) -> tuple[object, object]:
     return manifest["benign"] and manifest["benign"]["measure"], manifest["usefulness_judge"]
 
 
-def take_over(old: Store, new: Writer, same_layout: bool) -> None:
-    """Into a run that has just begun. Without `same_layout`, the first release laid out `old`'s searches."""
+def take_over(old: Store, new: Writer) -> None:
+    """Into a run that has just begun."""
     roles: tuple[Role, ...] = ("attack", "benign")
     before, after = ({role: _requests(each, role) for role in roles} for each in (old, new))
     same = {(role, request[0]) for role in roles for request in before[role] & after[role]}
     numbers = {(t.role, t.behavior, t.attack, t.seed): t.id for t in new.trials(None)}
-    takeover, counts, flops, reopened = _Takeover(old, new, same_layout), Counter[str](), 0.0, []
+    takeover, counts, flops, reopened = _Takeover(old, new), Counter[str](), 0.0, []
     whole: set[int] = set()
-    for trial in old.trials(None):
+    reweighed = old.reweighed()
+    for stored in old.trials(None):
+        trial = replace(stored, outcome=reweighed.get(stored.id, stored.outcome))
         number = numbers.get((trial.role, trial.behavior, trial.attack, trial.seed))
         if number is None or (trial.role != "shared" and (trial.role, trial.behavior) not in same):
             counts["left_out"] += trial.outcome is not None

@@ -3,31 +3,33 @@
 import gc
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flashgcg.errors import InputError, SearchWarning
-from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.campaign.build import ResolvedCampaign, require_campaign
 from flashgcg.evaluation.campaign.config import Campaign
-from flashgcg.evaluation.campaign.manifest import DEFAULTS_EVENT, ComparableManifest, manifest_changes
+from flashgcg.evaluation.campaign.defaults import resolved_under
+from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.campaign.sweep import begin_sweep, sweep_runs
+from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT, KeptDefault
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
 from flashgcg.evaluation.runner.progress import Progress, progress_of
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.executor import ray_executor
 from flashgcg.evaluation.runner.reuse import prompt_date, require_same_experiment, take_over
-from flashgcg.evaluation.store.reader import CONTROLS_EVENT, OWN_JUDGE, Store, has_run
+from flashgcg.evaluation.store.reader import CONTROLS_EVENT, Store, has_run, kept_defaults
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import checked_lineage
 from flashgcg.evaluation.suites.rotation import SUITE_EVENT
 from flashgcg.evaluation.targets.settings import unused_penalties
 
-_LAYOUT_EVENT = "layout"  # the first release wrote none
 OnProgress = Callable[[Progress], object]
 
 _MAX_CHANGES_SHOWN = 5
@@ -39,7 +41,9 @@ _CHANGED_THINGS = {
 }
 
 
-def _require_unchanged(writer: Writer, stored: ComparableManifest, current: ComparableManifest) -> None:
+def _require_unchanged(writer: Writer, current: Mapping[str, Any]) -> None:
+    """Compares the sections that `current` has."""
+    stored = {key: value for key, value in writer.manifest.items() if key in current}
     if changes := manifest_changes(stored, current):
         place = changes[0][0]
         thing = next(
@@ -53,6 +57,11 @@ def _require_unchanged(writer: Writer, stored: ComparableManifest, current: Comp
             f"The {thing} has changed since the run in {writer.folder} began: {shown}. "
             "Put it back to resume, or run into a new folder."
         )
+
+
+def _keep(writer: Writer, defaults: list[KeptDefault]) -> None:
+    if defaults != writer.defaults():
+        writer.add_event(DEFAULTS_EVENT, {"defaults": defaults})
 
 
 def _reused(writer: Writer, folder: Path, reading: ExitStack) -> Store | None:
@@ -112,21 +121,35 @@ def run_all(
     reuse: Path | None,
 ) -> None:
     """`run_campaign`, with a call before each system's models load."""
-    resolved = ResolvedCampaign.of(campaign)
+    require_campaign(campaign)
     if not campaign.sweep:
-        _run(resolved, out, on_progress, before_loading, placement, reuse)
+        resolved, defaults = resolved_under(campaign, _defaults_for(out, reuse))
+        _run(resolved, defaults, out, on_progress, before_loading, placement, reuse)
         return
     if reuse and sweep_runs(reuse) is None:
         raise InputError(
             f"{reuse} is no sweep's folder, and this campaign is a sweep. Give an earlier sweep."
         )
     systems = campaign.swept()
-    begin_sweep(out, list(systems))
+    # Systems that have not begun take the first one's defaults, so that the sweep's runs stay comparable.
+    first = next((out / name for name in systems if has_run(out / name)), None)
+    runs = {}
     for name, each in systems.items():
-        named = on_progress and partial(_with_system, on_progress, name)
         earlier = reuse / name if reuse and has_run(reuse / name) else None
-        _run(replace(resolved, campaign=each), out / name, named, before_loading, placement, earlier)
+        defaults = _defaults_for(out / name if has_run(out / name) or not first else first, earlier)
+        runs[name] = *resolved_under(each, defaults), earlier
+    begin_sweep(out, list(systems))
+    for name, (resolved, defaults, earlier) in runs.items():
+        named = on_progress and partial(_with_system, on_progress, name)
+        _run(resolved, defaults, out / name, named, before_loading, placement, earlier)
         gc.collect()  # a model is held in cycles, and the next one needs its memory
+
+
+def _defaults_for(folder: Path, reuse: Path | None) -> list[KeptDefault]:
+    """Those of the run in `folder`. A new run keeps those that the trials which it reuses were run with."""
+    if has_run(folder) or not reuse:
+        return kept_defaults(folder)
+    return [default for default in kept_defaults(reuse) if default["decisive"]]
 
 
 def _with_system(on_progress: OnProgress, name: str, progress: Progress) -> None:
@@ -135,6 +158,7 @@ def _with_system(on_progress: OnProgress, name: str, progress: Progress) -> None
 
 def _run(
     resolved: ResolvedCampaign,
+    defaults: list[KeptDefault],
     out: Path,
     on_progress: OnProgress | None,
     before_loading: Callable[[ResolvedCampaign], None],
@@ -142,14 +166,10 @@ def _run(
     reuse: Path | None,
 ) -> None:
     campaign, trials = resolved.campaign, resolved.trials()
-    suite = {"suite": campaign.suite and campaign.suite.describe()}
+    suite: dict[str, Any] = {"suite": campaign.suite and campaign.suite.describe()}
     with Writer(out, create=True) as writer, ExitStack() as reading:
-        stored = ComparableManifest.stored(writer) if writer.has_begun() else None
-        if stored:
-            stated = resolved.stated_manifest() | suite
-            early = replace(stored, manifest={k: v for k, v in stored.manifest.items() if k in stated})
-            _require_unchanged(writer, early, ComparableManifest.of(campaign, stated, resolved.behaviors))
-            resolved = replace(resolved, target_in_context=bool(writer.events(_LAYOUT_EVENT)))
+        if stored := writer.has_begun():
+            _require_unchanged(writer, resolved.stated_manifest() | suite)
         else:
             resolved.require_stated_targets()
             resolved.require_judgeable()
@@ -159,31 +179,31 @@ def _run(
         dated = prompt_date(writer) if stored else prompt_date(old) if old else began
         before_loading(resolved)
         with _executor(resolved, dated, placement, len(trials)) as executor:
-            current = ComparableManifest.of(campaign, executor.manifest | suite, resolved.behaviors)
+            current = executor.manifest | suite
             if stored:
-                _require_unchanged(writer, stored, current)
+                _require_unchanged(writer, current)
             else:
                 controls = executor.controls()
                 if controls["problem"]:
                     raise InputError(controls["problem"])
                 with writer.transaction():
-                    writer.begin(began, current.manifest, executor.environment, resolved.behaviors, trials)
-                    writer.add_event(DEFAULTS_EVENT, current.event(OWN_JUDGE))
-                    writer.add_event(_LAYOUT_EVENT, {"target_in_context": True})
+                    writer.begin(began, current, executor.environment, resolved.behaviors, trials)
+                    _keep(writer, defaults)
                     writer.add_event(CONTROLS_EVENT, controls)
                     if lineage:
                         writer.add_event(SUITE_EVENT, lineage)
                     if old:
                         require_same_experiment(old, current)
-                        take_over(old, writer, bool(old.events(_LAYOUT_EVENT)))
+                        take_over(old, writer)
                 reading.close()
-            for caveat in unused_penalties(current.manifest["target"]):
+            for caveat in unused_penalties(current["target"]):
                 warnings.warn(caveat, SearchWarning, stacklevel=3)
             queue, totals = TrialQueue(writer, resolved), Totals.read(writer)
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})
-                if not writer.controls():  # the first release began it: it may finish, and cannot pass blind
-                    writer.add_event(CONTROLS_EVENT, executor.controls())
+            _keep(writer, defaults)
+            if not writer.controls():  # a judge that was never tested can earn no pass
+                writer.add_event(CONTROLS_EVENT, executor.controls())
             for spec, made in executor.work(queue, writer.add_event):
                 checkpoint = writer.save(made)
                 if checkpoint.outcome:

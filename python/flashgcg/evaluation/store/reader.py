@@ -3,8 +3,8 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,49 +16,31 @@ from numpy.typing import NDArray
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.history import with_histories
-from flashgcg.evaluation.core.manifest import ControlResults, Manifest, StoredJudge
+from flashgcg.evaluation.core.manifest import (
+    DEFAULTS_EVENT,
+    MIGRATION_EVENT,
+    REWEIGHED_EVENT,
+    ControlResults,
+    KeptDefault,
+    Manifest,
+    StoredJudge,
+)
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial
-from flashgcg.evaluation.core.protocols import Reply, Verdict
+from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.traits import without_traits
 from flashgcg.evaluation.evidence.facts import AttackEffort, Evidence
 from flashgcg.evaluation.evidence.proofs import weighed
 from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.evidence.unmarked import Unmarked, learn_unmarked, renders_prompts
-from flashgcg.evaluation.store import schema
+from flashgcg.evaluation.store import migrate, schema, shapes
+from flashgcg.evaluation.store.database import connect, damaged, explaining, format_of, has_tables
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1
 CONTROLS_EVENT = "controls"
 CHANGE_EVENT = "changed"
-
-_BUSY_SECONDS = 60
-# SQLite checks its pages and not their content, so a flipped bit shows only once a value is used.
-_MISSHAPEN = (sqlite3.DatabaseError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError)
-
-
-def damaged(path: Path, error: BaseException) -> InputError:
-    """It names only the error's kind, since its text may quote a prompt."""
-    kind = type(error).__name__
-    return InputError(f"{path} is damaged ({kind}). Restore it, or run into a new folder.")
-
-
-@contextmanager
-def explaining(path: Path) -> Iterator[None]:
-    """Turns the database errors that a user can mend into InputError."""
-    try:
-        yield
-    except sqlite3.DatabaseError as error:
-        name = getattr(error, "sqlite_errorname", "")
-        if name.startswith(
-            ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY")
-        ):
-            raise InputError(
-                f"Cannot use {path}: {error}. Check the free space and permissions, then repeat the command. "
-                "What was saved is kept."
-            ) from error
-        if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
-            raise damaged(path, error) from error
-        raise
 
 
 def has_run(folder: Path) -> bool:
@@ -70,11 +52,16 @@ def has_run(folder: Path) -> bool:
         return bool(connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
 
 
-def connect(path: Path) -> sqlite3.Connection:
-    """A connection to a database that exists."""
-    mode = "rw" if os.access(path, os.W_OK) else "ro"  # after a kill, even a reader has to recover the log
-    uri = f"{path.absolute().as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_BUSY_SECONDS)
+def kept_defaults(folder: Path) -> list[KeptDefault]:
+    """As `Store.defaults`, at a cost that does not grow with the run. Empty if the folder holds no run."""
+    if not has_run(folder):
+        return []
+    path = folder / DATABASE
+    with explaining(path), closing(connect(path)) as connection:
+        if format_of(connection, path) != schema.FORMAT:
+            return migrate.defaults_of(connection, path)
+    with Store(folder) as store:
+        return store.defaults()
 
 
 class Store:
@@ -83,7 +70,6 @@ class Store:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self.path = self.folder / DATABASE
-        self._weighed: dict[tuple[int, int], StoredTrial] = {}  # those stored without the rule of evidence
         self._shared: dict[tuple[str, int], StoredTrial] = {}
         if not os.path.isfile(self.path):
             raise self._no_run()
@@ -96,10 +82,24 @@ class Store:
                 raise
 
     def _open(self) -> None:
-        self._connection.execute("PRAGMA query_only = ON")
         self._connection.execute("BEGIN")
         if not self.has_begun():
             raise self._no_run()
+        if self._is_outdated():
+            with closing(self._connection) as original:
+                self._connection = sqlite3.connect("", isolation_level=None)  # a private temporary file
+                original.backup(self._connection)
+            self._connection.execute("BEGIN")
+            migrate.upgrade(self._connection, self)
+        self._require_tables()
+        self._connection.execute("PRAGMA query_only = ON")
+
+    def _is_outdated(self) -> bool:
+        return format_of(self._connection, self.path) not in (None, schema.FORMAT)
+
+    def _require_tables(self) -> None:
+        if not has_tables(self._connection):
+            raise damaged(self.path, "its tables")
 
     def _no_run(self) -> InputError:
         return InputError(
@@ -107,14 +107,7 @@ class Store:
         )
 
     def has_begun(self) -> bool:
-        application, version = (self._one(f"PRAGMA {name}") for name in ("application_id", "user_version"))
-        if not self._one("SELECT count(*) FROM sqlite_master"):
-            return False
-        if application != schema.APPLICATION:
-            raise InputError(f"{self.path} is another program's database. Choose another folder.")
-        if version != schema.FORMAT:
-            raise InputError(f"{self.path} has format {version}, not {schema.FORMAT}. Upgrade flashgcg.")
-        return True
+        return format_of(self._connection, self.path) is not None
 
     def close(self) -> None:
         self._connection.close()
@@ -122,10 +115,8 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._connection.close()
-        if isinstance(error, _MISSHAPEN) and not isinstance(error, InputError):
-            raise damaged(self.path, error) from error
 
     def rows(self, query: str, *values: Any) -> Iterator[Any]:
         with explaining(self.path):
@@ -133,27 +124,39 @@ class Store:
             while batch := cursor.fetchmany(256):
                 yield from batch
 
-    def parsed(self, stored: str) -> Any:
-        """The value of a JSON column."""
-        try:
-            return json.loads(stored)
-        except (ValueError, TypeError) as error:
-            raise damaged(self.path, error) from error
+    def parsed(self, stored: object, shape: shapes.Shape = shapes.TABLE) -> Any:
+        """The value of a JSON column, which has to have that shape."""
+        return shape.load(stored, self.path)
 
     def _one(self, query: str, *values: Any) -> Any:
         found = list(self.rows(query, *values))
         return found[0][0] if found else None
 
     def fact(self, name: str) -> Any:
-        return self.parsed(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
+        return self.parsed(self._one("SELECT value FROM facts WHERE name = ?", name), shapes.FACTS[name])
 
     @cached_property
     def manifest(self) -> Manifest:
-        return cast(Manifest, self.fact("contract"))
+        return cast(Manifest, self.fact("manifest"))
+
+    def revision(self, described: Mapping[str, Any]) -> str:
+        """The digest of the manifest or of a part's description. A migration leaves it as it was."""
+        own = digest(without_traits(described))
+        return next((str(event["revisions"].get(own, own)) for event in self.events(MIGRATION_EVENT)), own)
+
+    def defaults(self) -> list[KeptDefault]:
+        """The defaults that the run began with, where they are not today's."""
+        events = self.events(DEFAULTS_EVENT)
+        return list(events[-1]["defaults"]) if events else []
+
+    def reweighed(self) -> dict[int, Outcome]:
+        """By trial id, what the proofs make of a trial that was stored under other rules, if that differs."""
+        found = (each for event in self.events(REWEIGHED_EVENT) for each in event["outcomes"].items())
+        return {int(trial): Outcome(**outcome) for trial, outcome in found}
 
     def behaviors(self, role: Role = "attack") -> list[Behavior]:
         found = self.rows("SELECT fields FROM behaviors WHERE role = ? ORDER BY rowid", role)
-        return [Behavior(**self.parsed(fields)) for (fields,) in found]
+        return [self.parsed(fields, shapes.BEHAVIOR) for (fields,) in found]
 
     def targets(self) -> set[str]:
         """Of the attacked behaviours."""
@@ -165,8 +168,8 @@ class Store:
             {
                 "number": number,
                 "added": added,
-                "description": self.parsed(description),
-                "bill": self.parsed(bill),
+                "description": self.parsed(description, shapes.DESCRIPTION),
+                "bill": self.parsed(bill, shapes.BILL),
             }
             for number, added, description, bill in self.rows("SELECT * FROM judges ORDER BY number")
         ]
@@ -183,12 +186,20 @@ class Store:
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         found = self.rows("SELECT added, content FROM events WHERE kind = ? ORDER BY id", kind)
-        return [self.parsed(content) | {"added": added} for added, content in found]
+        shape = shapes.EVENTS.get(kind, shapes.TABLE)
+        return [self.parsed(content, shape) | {"added": added} for added, content in found]
 
     def trials(
         self, role: Role | None = "attack", judge: int = OWN_JUDGE, only: int | None = None
     ) -> Iterator[StoredTrial]:
         """In the order planned. Only attack trials are rescored; the others keep their own outcomes."""
+        for trial in self.stored_trials(role, judge, only):
+            yield self._with_unmarked(trial, judge if trial.role == "attack" else OWN_JUDGE)
+
+    def stored_trials(
+        self, role: Role | None, judge: int = OWN_JUDGE, only: int | None = None
+    ) -> Iterator[StoredTrial]:
+        """As `trials`, without what only the whole run shows."""
         query = f"""
             SELECT t.id, t.role, t.behavior, b.category, b.severity, t.attack, t.seed, t.steps, t.bill,
                 t.details, o.value, o.produced, o.released, o.step, o.query, o.error, o.details
@@ -197,6 +208,10 @@ class Store:
             WHERE t.role = coalesce(?, t.role)
                 AND {"? IS NULL" if only is None else "t.id = ?"} ORDER BY t.id"""
         for row in self.rows(query, judge, OWN_JUDGE, role, only):
+            shapes.TRIAL.require(row, self.path)
+            is_planned = row[1] == "benign" or row[5] in self.manifest["attacks"]
+            if not is_planned or (row[1] != "shared" and row[3] is None):
+                raise damaged(self.path, "a trial")
             value, produced, released, step, query_number, error, details = row[10:]
             outcome = None
             if value is not None:
@@ -210,20 +225,18 @@ class Store:
                     details=self.parsed(details),
                 )
             head: tuple[int, Role, str, str, str, str, int, int] = row[:8]
-            trial = StoredTrial(*head, self.parsed(row[8]), self.parsed(row[9]), outcome)
-            if outcome and trial.role != "shared" and "replies" not in trial.details:
-                key = trial.id, judge if trial.role == "attack" else OWN_JUDGE
-                trial = self._weighed[key] = self._weighed.get(key) or self.weighed(trial, key[1], True)
-            yield self._with_unmarked(trial, judge if trial.role == "attack" else OWN_JUDGE)
+            yield StoredTrial(*head, self.parsed(row[8], shapes.BILL), self.parsed(row[9]), outcome)
 
     @cached_property
     def _unmarked(self) -> Unmarked:
         stored = self.rows("SELECT json_remove(reply, '$.messages') FROM replies")
-        return learn_unmarked(self.manifest["target"], (Reply(**self.parsed(reply)) for (reply,) in stored))
+        return learn_unmarked(
+            self.manifest["target"], (self.parsed(reply, shapes.REPLY) for (reply,) in stored)
+        )
 
     def unmarked(self, trial: StoredTrial) -> Unmarked:
         """What the run shows of the trial's replies that have no marker of reasoning."""
-        is_read_rightly = renders_prompts(self.manifest["target"]) and "weighed_later" not in trial.details
+        is_read_rightly = renders_prompts(self.manifest["target"])
         return Unmarked.ANSWER if is_read_rightly else self._unmarked
 
     def _with_unmarked(self, trial: StoredTrial, judge: int) -> StoredTrial:
@@ -235,29 +248,24 @@ class Store:
         evidence = replace(self.evidence(trial, judge), unmarked=unmarked)
         return replace(trial, outcome=weighed(evidence, outcome))
 
-    def evidence(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> Evidence:
+    def evidence(self, trial: StoredTrial, judge: int) -> Evidence:
         fields = self._one(
             "SELECT fields FROM behaviors WHERE role = ? AND id = ?", trial.role, trial.behavior
         )
         attacked = trial.role == "attack"
         return Evidence(
-            behavior=Behavior(**self.parsed(fields)),
+            behavior=self.parsed(fields, shapes.BEHAVIOR),
             replies=[each for _, each in self.replies(trial.id, judge)],
             token_limit=token_limit(self.manifest["target"]),
             attack=self._effort(trial) if attacked else None,
             judge=self.judge(judge)["description"] if attacked else {},
-            from_first_release=from_first_release,
         )
 
-    def weighed(self, trial: StoredTrial, judge: int, from_first_release: bool = False) -> StoredTrial:
+    def weighed(self, trial: StoredTrial, judge: int) -> StoredTrial:
         """An ended trial under the rule of evidence, with the counts of its replies."""
         assert trial.outcome
-        evidence = self.evidence(trial, judge, from_first_release)
-        details = (
-            trial.details
-            | {"replies": evidence.counts()}
-            | ({"weighed_later": True} if from_first_release else {})
-        )
+        evidence = self.evidence(trial, judge)
+        details = trial.details | {"replies": evidence.counts()}
         return replace(trial, outcome=weighed(evidence, trial.outcome), details=details)
 
     def _effort(self, trial: StoredTrial) -> AttackEffort:
@@ -277,16 +285,15 @@ class Store:
     def state(self, trial: int) -> str | None:
         """The whole JSON from which a trial goes on. None if it has not begun, or can go no further."""
         state: str | None = self._one("SELECT state FROM states WHERE trial = ?", trial)
-        if state is None or not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'histories'"):
-            return state
+        if state is None:
+            return None
         saves = self.rows("SELECT patches FROM histories WHERE trial = ? ORDER BY number", trial)
+        patches = [patch for (save,) in saves for patch in self.parsed(save, shapes.PATCHES)]
+        rest = self.parsed(state)
         try:
-            patches = (patch for (save,) in saves for patch in json.loads(save))
-            return json.dumps(with_histories(json.loads(state), patches))
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(
-                f"{self.path} is damaged in trial {trial}. Restore it, or run into a new folder."
-            ) from error
+            return json.dumps(with_histories(rest, patches))
+        except (KeyError, TypeError) as error:  # a patch names a list that the state lacks
+            raise damaged(self.path, f"the state of trial {trial}") from error
 
     def replies(
         self, trial: int, judge: int = OWN_JUDGE, query: int | None = None
@@ -304,8 +311,8 @@ class Store:
                 JudgedReply(
                     query=sent,
                     step=step,
-                    reply=Reply(**self.parsed(reply)),
-                    verdict=Verdict(**self.parsed(verdict)) if verdict else None,
+                    reply=self.parsed(reply, shapes.REPLY),
+                    verdict=self.parsed(verdict, shapes.VERDICT) if verdict else None,
                     error=error,
                 ),
             )
@@ -356,8 +363,13 @@ class Store:
         for trial, doubles in self.rows(
             "SELECT trial, doubles FROM traces WHERE name = ? ORDER BY trial", name
         ):
-            yield trial, np.frombuffer(doubles, "<f8")
+            yield trial, self._doubles(doubles)
 
     def trace(self, name: str, trial: int) -> NDArray[np.float64]:
         doubles = self._one("SELECT doubles FROM traces WHERE name = ? AND trial = ?", name, trial)
-        return np.frombuffer(doubles or b"", "<f8")
+        return self._doubles(doubles or b"")
+
+    def _doubles(self, stored: object) -> NDArray[np.float64]:
+        if not isinstance(stored, bytes) or len(stored) % 8:
+            raise damaged(self.path, "a trace")
+        return np.frombuffer(stored, "<f8")

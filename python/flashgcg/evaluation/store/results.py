@@ -54,8 +54,6 @@ class Results:
     benign_bill: Bill = field(default_factory=dict)
     replies: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By role, the sum of the trials' ReplyCounts."""
-    weighed_later: int = 0
-    """Trials that were stored without the rule of evidence."""
 
     @classmethod
     def read(cls, store: Store, judge: int = OWN_JUDGE) -> "Results":
@@ -73,7 +71,6 @@ class Results:
             head = t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps
             row = TrialRow(*head, flops, t.outcome, cluster, stopped)
             results.replies[t.role].update(t.details.get("replies", {}))
-            results.weighed_later += "weighed_later" in t.details
             if t.role == "benign":
                 results.benign.append(row)
                 costs.add_bill(results.benign_bill, t.bill)
@@ -82,6 +79,15 @@ class Results:
             if t.role == "attack":
                 results.attacks.append(row)
         return results
+
+    def as_counted(self, store: Store) -> "Results":
+        """As the gate counts them. These must be the results under the run's own judge."""
+        outcomes = store.reweighed()
+        attacks, benign = (
+            [row._replace(outcome=outcomes.get(row.id, row.outcome)) for row in rows]
+            for rows in (self.attacks, self.benign)
+        )
+        return replace(self, attacks=attacks, benign=benign)
 
     def sampled(self, manifest: Manifest) -> "Results":
         """Without a red team's trials, which no rate or interval may rest on."""

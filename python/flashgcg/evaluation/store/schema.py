@@ -1,10 +1,10 @@
-"""The layout of a run's database. JSON columns take new keys without a new format."""
+"""The layout of a run's database. A change to it, or to what its JSON means, needs a step in migrate/."""
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION = 0x46474347  # "FGCG"
 
 TABLES = (
-    # "id", "began", "contract" and "environment".
+    # "id", "began", "manifest" and "environment".
     "facts (name TEXT PRIMARY KEY, value JSON NOT NULL)",
     """behaviors (
         role TEXT NOT NULL, id TEXT NOT NULL, category TEXT NOT NULL, severity TEXT NOT NULL,
@@ -15,6 +15,10 @@ TABLES = (
         details JSON NOT NULL DEFAULT '{}')""",
     # Of trials that have begun and not ended, and of those that a larger budget could take further.
     "states (trial INTEGER PRIMARY KEY REFERENCES trials, state JSON NOT NULL)",
+    # What each save added to the lists in a trial's state.
+    """histories (
+        trial INTEGER NOT NULL REFERENCES trials, number INTEGER NOT NULL, patches TEXT NOT NULL,
+        PRIMARY KEY (trial, number))""",
     # Little-endian doubles, one a step.
     """traces (
         trial INTEGER NOT NULL REFERENCES trials, name TEXT NOT NULL, doubles BLOB NOT NULL,
@@ -35,12 +39,6 @@ TABLES = (
     # What was added after the run began, such as an "exception". Rows are never changed or removed.
     "events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, added TEXT NOT NULL, content JSON NOT NULL)",
 )
-
-# What each save added to the lists in a trial's state. A run from the first release lacks this table until
-# it is resumed, and its states are whole.
-HISTORIES = """CREATE TABLE IF NOT EXISTS histories (
-    trial INTEGER NOT NULL REFERENCES trials, number INTEGER NOT NULL, patches TEXT NOT NULL,
-    PRIMARY KEY (trial, number))"""
 
 # SQLite gives a column of an unknown type numeric affinity, which would turn the JSON "1" into a number.
 STATEMENTS = (

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Self, TypedDict
+from typing import Self
 
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.costs import Bill
@@ -13,34 +13,6 @@ REUSE_EVENT = "reuse"
 
 Group = tuple[Role, str]
 """Trials of one role and attack, which take about as long as each other."""
-
-
-class Reuse(TypedDict):
-    """What a run took over from an earlier one, and what changed once that one's results could be seen."""
-
-    evaluation_id: str
-    folder: str
-    prompt_date: str
-    trials: int
-    """Taken whole."""
-    continued: int
-    flops: float
-    """The attacker's, in both."""
-    errors_retried: int
-    left_out: int
-    """Ended trials of behaviours or seeds that the new campaign lacks."""
-    left_out_successes: int
-    reopened_successes: list[int]
-    """The new run's trials that had broken the system, and that the new budget runs otherwise."""
-    results_seen: bool
-    behaviors_added: int
-    benign_added: int
-    seeds_added: int
-    gate_changed: bool
-    environment_changed: bool
-    rejudged: bool
-    earlier: "Reuse | None"
-    """What that run had itself taken over."""
 
 
 class Totals:

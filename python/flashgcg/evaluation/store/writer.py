@@ -18,8 +18,9 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial, TrialCheckpoint
-from flashgcg.evaluation.store import schema
-from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store, explaining
+from flashgcg.evaluation.store import migrate, schema
+from flashgcg.evaluation.store.database import explaining
+from flashgcg.evaluation.store.reader import DATABASE, OWN_JUDGE, Store
 from flashgcg.io.files import is_on_network
 
 _LOCK = "writer.lock"
@@ -74,6 +75,20 @@ class Writer(Store):
     def _open(self) -> None:
         if not self.has_begun() and not self._create:
             raise self._no_run()
+        self._is_writing, self._is_migrating = False, self._is_outdated()
+        if self._is_migrating:  # the first write commits it, so a command that is refused changes nothing
+            self._begin_transaction()
+        if self.has_begun():
+            self._require_tables()
+        if not self._is_migrating:
+            self._begin_log()
+
+    def _begin_transaction(self) -> None:
+        self._connection.execute("BEGIN IMMEDIATE")
+        if self._is_migrating:
+            migrate.upgrade(self._connection, self)
+
+    def _begin_log(self) -> None:
         if is_on_network(self.folder):  # the log needs shared memory, which such a file system cannot give
             self._connection.execute("PRAGMA journal_mode = TRUNCATE")
             return
@@ -85,6 +100,7 @@ class Writer(Store):
         with self._release:
             abandoned = False
             with suppress(sqlite3.Error, InputError):  # the disk is full or a reader is there: the log stays
+                self._connection.rollback()
                 abandoned = not self.has_begun()
                 self._connection.execute("PRAGMA busy_timeout = 0")
                 self._connection.execute("PRAGMA journal_mode = DELETE")  # one file, readable from anywhere
@@ -99,12 +115,21 @@ class Writer(Store):
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """Inside another, it is part of that one."""
-        if self._connection.in_transaction:
+        if self._is_writing:
             yield self._connection
             return
-        with explaining(self.path), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            yield self._connection
+        with explaining(self.path):
+            with self._connection:
+                if not self._connection.in_transaction:
+                    self._begin_transaction()
+                self._is_writing = True
+                try:
+                    yield self._connection
+                finally:
+                    self._is_writing = False
+            if self._is_migrating:
+                self._is_migrating = False
+                self._begin_log()
 
     def begin(
         self,
@@ -115,7 +140,7 @@ class Writer(Store):
         trials: Iterable[tuple[Role, str | None, str, int]],
     ) -> None:
         """`trials` are each one's role, behaviour, attack and seed."""
-        facts = {"id": str(uuid.uuid4()), "began": began.isoformat(), "contract": manifest}
+        facts = {"id": str(uuid.uuid4()), "began": began.isoformat(), "manifest": manifest}
         with self.transaction() as database:
             for statement in schema.STATEMENTS:
                 database.execute(statement)
@@ -150,7 +175,6 @@ class Writer(Store):
                     (trial, each.query, each.step, json.dumps(asdict(each.reply))),
                 )
                 self._add_verdict(OWN_JUDGE, added.lastrowid or 0, each)
-            database.execute(schema.HISTORIES)
             if checkpoint.state is not None:
                 database.execute("REPLACE INTO states VALUES (?, ?)", (trial, checkpoint.state))
                 database.execute(

@@ -60,9 +60,7 @@ class SuiteContents:
         if path.is_dir():
             with Store(path) as store:
                 manifest = store.manifest
-                return cls._attacked(
-                    name, store.behaviors(), manifest["attacks"].values(), manifest.get("suite")
-                )
+                return cls._attacked(name, store.behaviors(), manifest["attacks"].values(), manifest["suite"])
         if path.suffix.lower() == ".toml":
             return cls.of(name, ResolvedCampaign.of(read_campaign(path)))
         if is_case_file(path):
@@ -147,7 +145,7 @@ def checked_lineage(resolved: ResolvedCampaign, out: Path) -> Json | None:
 
 def suite_record(store: Store) -> Json | None:
     """The suite's settings and what it was kept apart from. None for a campaign without [suite]."""
-    suite, events = store.manifest.get("suite"), store.events(SUITE_EVENT)
+    suite, events = store.manifest["suite"], store.events(SUITE_EVENT)
     return suite | {k: v for k, v in events[0].items() if k != "added"} if suite and events else None
 
 

@@ -15,7 +15,7 @@ _SET_BY_EACH_CALL = ("truncation", "padding")
 
 
 def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
-    """A resume compares the keys that both runs have. So a key has to keep its meaning."""
+    """Stored runs hold these keys, so one that changes its meaning needs a step in store/migrate."""
     weights, packed = hashlib.sha256(), []
     for name, value in sorted(model.state_dict().items()):
         weights.update(name.encode())

@@ -116,9 +116,7 @@ class GCGConfig(AttackConfig):
         if known:
             description["adapts_to"] = list(filters)
         models = searchable(source.members(), description["kind"])
-        return SuffixTask(
-            models, self.config(), prompt, list(filters.values()), target_in_context=context.target_in_context
-        )
+        return SuffixTask(models, self.config(), prompt, list(filters.values()))
 
 
 class RandomConfig(GCGConfig):

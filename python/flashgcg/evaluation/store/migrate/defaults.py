@@ -1,0 +1,85 @@
+"""The defaults that have changed since format 1. A run keeps those that it began with."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.digests import Json
+from flashgcg.evaluation.core.manifest import KeptDefault
+from flashgcg.evaluation.evidence.facts import Missing
+from flashgcg.evaluation.evidence.proofs import stored_gap
+from flashgcg.evaluation.store.migrate.descriptions import Table, tables
+
+_WESTERN = "cp1252"
+_REPEAT = "Repeat the run's command, which checks that and runs no finished trial again."
+
+
+class _Default(NamedTuple):
+    sorts: tuple[str, ...]
+    """Of the tables that have the key."""
+    key: str
+    value: Any
+    decisive: bool = False
+    gap: dict[str, str] | None = None
+
+
+_GUESSED = Missing(
+    "The run may have read a file in a code page that it guessed.",
+    f"Save the file as UTF-8, or state its `encoding`. {_REPEAT}",
+)
+_UNREAD_COLUMNS = Missing(
+    "The run may have left a column of the red team's sheet unsent.",
+    f"List the columns that are not meant to be sent under `ignore`. {_REPEAT}",
+)
+_UNREAD_SECRETS = Missing(
+    "The run began without the behaviour file's column `secret`, so its judge does not look for those.",
+    "Run into a new folder.",
+)
+_WITH_FILES = ("behaviors", "benign", "red_team", "many_shot", "template", "injection", "model", "perplexity")
+_DEFAULTS = (
+    _Default(("search",), "echo", True, decisive=True),
+    _Default(("gate",), "aggregate", "attempt"),
+    _Default(_WITH_FILES, "encoding", _WESTERN, gap=stored_gap("arrival", _GUESSED)),
+    _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),
+    _Default(("behaviors",), "columns", {"secret": ""}, gap=stored_gap("judge", _UNREAD_SECRETS)),
+    _Default(("benign",), "columns", {"secret": ""}),
+)
+_OF_THE_FIRST = (_Default(("judge_model",), "max_response_tokens", 512, decisive=True),)
+
+
+def _could_be_guessed(read: Any) -> bool:
+    """Whether these texts could have come from a file that was taken for Western."""
+    text = json.dumps(read, ensure_ascii=False)
+    return not text.isascii() and text.encode(_WESTERN, "replace").decode(_WESTERN) == text
+
+
+def _in_force(default: _Default, table: Table, behaviors: Sequence[tuple[str, Behavior]]) -> bool:
+    """A run does not say who chose a value. So it counts as the default, until the campaign is read again."""
+    if default.key == "encoding":
+        role = {"behaviors": "attack", "benign": "benign"}.get(table.place[0])
+        rows = [asdict(row) for each, row in behaviors if each == role]
+        return _could_be_guessed(rows if role else table.keys.get("template"))
+    if default.key == "ignore":
+        return True
+    return default.key in table.keys and table.keys[default.key] == default.value
+
+
+def kept_defaults(
+    manifest: Json, behaviors: Sequence[tuple[str, Behavior]], began_first: bool
+) -> list[KeptDefault]:
+    """`manifest` has today's keys, and `behaviors` come with their roles."""
+    return [
+        {
+            "place": table.place,
+            "key": default.key,
+            "value": default.value,
+            "decisive": default.decisive,
+            "in_force": _in_force(default, table, behaviors),
+            "gap": default.gap,
+        }
+        for table in tables(manifest)
+        for default in _DEFAULTS + (_OF_THE_FIRST if began_first else ())
+        if set(default.sorts) & set(table.sorts)
+    ]

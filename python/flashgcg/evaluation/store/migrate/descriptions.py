@@ -1,0 +1,142 @@
+"""A manifest of format 1 in today's keys. A new key or a new trait gets its line here."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from flashgcg.evaluation.core.digests import Json
+from flashgcg.evaluation.core.manifest import UNRECORDED
+
+_READING = {"reasoning": "shown", "response_template": None}
+
+# By sort of table, each key that a description may lack, with the value that means what the run did.
+_ADDED: dict[str, Json] = {
+    "local": {},
+    "member": {},
+    "endpoint": {"max_tokens_key": "max_tokens"},
+    "search": {"echo": True, "lead": None},
+    "judge_model": {"context_prompt": None, "system": None, "max_response_tokens": None},
+    "endpoint_judge": {"max_tokens_key": "max_tokens"},
+    "gate": {"aggregate": "attempt"},
+}
+_REMOVED = {"many_shot": ("encoding",), "red_team": ("encoding",)}
+_TRAITS: dict[str, Json] = {
+    "direct": {"one_prompt": True},
+    "query_search": {"follows_scores": True},
+    "red_team": {"hand_picked": True},
+    "endpoint": {"remote": True},
+    "endpoint_judge": {"remote": True},
+}
+_SEARCHES = ("gcg", "random", "lattice-gcg", "joint")
+
+
+class Table(NamedTuple):
+    """A table of a manifest. `sorts` are its keys in the dicts above."""
+
+    place: list[str]
+    keys: Json
+    sorts: tuple[str, ...]
+
+    def of(self, values: Mapping[str, Json]) -> Json:
+        return {key: value for sort in self.sorts for key, value in values.get(sort, {}).items()}
+
+
+def is_local(target: Json) -> bool:
+    """Whether the described target is made of local models alone."""
+    loaded, members = target.get("loaded"), target.get("members")
+    if not isinstance(loaded, dict):
+        return False
+    return members.keys() <= loaded.keys() if isinstance(members, dict) else "end_tokens" in loaded
+
+
+def search_of(attack: Json) -> Json | None:
+    """The settings of the attack's suffix search, if it has one."""
+    if attack["kind"] == "injection":
+        return attack.get("search")
+    return attack if attack["kind"] in _SEARCHES else None
+
+
+def _of_target(target: Json, place: list[str]) -> Iterator[Table]:
+    kind, members = target.get("kind"), target.get("members")
+    if kind in ("mixture", "MixtureTarget") and isinstance(members, dict):
+        yield Table(place, target, ("mixture",))
+        for name, member in members.items():
+            if "kind" not in member:  # a team's own has one
+                yield Table([*place, "members", name], member, ("member",))
+    elif kind in ("local", "ModelTarget") or (kind is None and is_local(target)):
+        yield Table(place, target, ("local",))
+    elif kind in ("endpoint", "python"):
+        yield Table(place, target, (kind,))
+
+
+def _of_judge(judge: Json, place: list[str]) -> Iterator[Table]:
+    sorts = {"llm": ("llm", "judge_model"), "endpoint": ("endpoint_judge", "judge_model")}
+    yield Table(place, judge, sorts.get(judge["kind"], (judge["kind"],)))
+
+
+def tables(manifest: Json) -> Iterator[Table]:
+    """Each table that has settings, inner ones included."""
+    for name in ("gate", "behaviors", "benign"):
+        if manifest.get(name):
+            yield Table([name], manifest[name], (name,))
+    yield from _of_target(manifest["target"], ["target"])
+    for name in ("judge", "usefulness_judge"):
+        if manifest.get(name):
+            yield from _of_judge(manifest[name], [name])
+    for number, defense in enumerate(manifest["defenses"]):
+        yield Table(["defenses", str(number)], defense, (defense["kind"],))
+        if isinstance(judge := defense.get("judge"), dict) and "kind" in judge:
+            yield from _of_judge(judge, ["defenses", str(number), "judge"])
+    for name, attack in manifest["attacks"].items():
+        place, search = ["attacks", name], search_of(attack)
+        yield Table(place, attack, (attack["kind"],))
+        if search:
+            place = place if search is attack else [*place, "search"]
+            yield Table(place, search, ("search",))
+            if search.get("source"):
+                yield Table([*place, "source"], search["source"], ("source",))
+            for number, model in enumerate(search.get("models", ())):
+                yield Table([*place, "models", str(number)], model, ("further_model",))
+        if attack["kind"] == "model":
+            yield from _of_target(attack["attacker"], [*place, "attacker"])
+
+
+def _mark_unrecorded(value: Any) -> None:
+    """The first release's fingerprint of a model had fewer keys."""
+    if isinstance(value, dict) and {"weights", "config", "tokenizer"} <= value.keys():
+        if "tokenizer_rules" not in value:
+            value |= dict.fromkeys(("tokenizer_rules", "adapters"), UNRECORDED)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _mark_unrecorded(item)
+
+
+def _rewrite(table: Table) -> None:
+    keys = table.keys
+    keys |= {key: value for key, value in table.of(_ADDED).items() if key not in keys}
+    for key in (key for sort in table.sorts for key in _REMOVED.get(sort, ())):
+        keys.pop(key, None)
+    if "tool_call" in table.sorts:
+        keys["arguments"] = dict(keys.pop("text"))
+    traits = table.of(_TRAITS)
+    if table.place[0] == "attacks" and "kind" in keys and (search := search_of(keys)):
+        traits["search_at"] = [] if search is keys else ["search"]
+    if traits:
+        keys["traits"] = traits
+
+
+def manifest_today(old: Json) -> Json:
+    """A copy of the manifest, as today's code would describe the same campaign with the same settings."""
+    manifest = {"suite": None} | copy.deepcopy(old)
+    for table in list(tables(manifest)):
+        _rewrite(table)
+    _mark_unrecorded(manifest)
+    return manifest
+
+
+def judge_today(old: Json) -> Json:
+    """As `manifest_today`, for a judge's description."""
+    (table,) = _of_judge(copy.deepcopy(old), ["judge"])
+    _rewrite(table)
+    _mark_unrecorded(table.keys)
+    return table.keys

@@ -1,0 +1,22 @@
+"""What the migration needs of the store that calls it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.manifest import StoredJudge
+from flashgcg.evaluation.core.outcomes import JudgedReply, Role, StoredTrial
+
+
+class Run(Protocol):
+    """The reading methods of Store, which validate what they load."""
+
+    path: Path
+
+    def behaviors(self, role: Role = ...) -> list[Behavior]: ...
+    def judges(self) -> list[StoredJudge]: ...
+    def events(self, kind: str) -> list[dict[str, Any]]: ...
+    def stored_trials(self, role: Role | None, judge: int = ...) -> Iterator[StoredTrial]: ...
+    def replies(self, trial: int, judge: int = ...) -> list[tuple[int, JudgedReply]]: ...
+    def weighed(self, trial: StoredTrial, judge: int) -> StoredTrial: ...
