@@ -8,6 +8,7 @@ import torch
 from on_device import DEVICE, ON_GPU
 
 from flashgcg.engine.architecture.model import read_architecture
+from flashgcg.engine.batching.graphs import Graph
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.generation import choice, packed
 from flashgcg.engine.generation.replies import generate
@@ -37,7 +38,8 @@ def own_logits(model, request, tokens):
 
 def batch_of(model, sampling):
     decoder = Decoder(read_architecture(model), load_ops("triton", DEVICE, model.dtype))
-    return packed._Batch(decoder, sampler := Sampler(REQUESTS, sampling)), sampler
+    sampler = Sampler(REQUESTS, sampling)
+    return packed._Batch(decoder, sampler, Graph(DEVICE, books=False)), sampler
 
 
 def test_steps_of_one_shape_write_the_models_tokens_and_cost_what_plain_steps_do():
@@ -81,4 +83,4 @@ def test_a_step_waits_once(sampling):
                 torch.cuda.set_sync_debug_mode("default")
     waits = sum("called a synchronizing" in str(each.message) for each in caught)
     assert batch._graph.is_captured
-    assert waits == LONGEST + 1  # the first replay's check is the other
+    assert waits == LONGEST + 1  # the other checks the first replay

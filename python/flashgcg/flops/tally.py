@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,23 @@ from numpy.typing import NDArray
 
 from flashgcg.flops.ledger import Key, Ledger
 
-Shares = tuple[int, ...]  # of a launch's work, one for each payer
+
+class Measure(StrEnum):
+    """What the work of a launch is proportional to."""
+
+    ROWS = auto()
+    KEYS = auto()  # those that attention's rows see
+    PAIRS = auto()  # in the screen: a window's rows times the later rows that see them
+    BACKWARD_PRODUCTS = auto()  # in attention's backward pass
+    DISTINCT_TOKENS = auto()
+
+
+class Shares(NamedTuple):
+    """How the work of a launch divides among those who pay for it."""
+
+    measure: Measure
+    amounts: tuple[int, ...]  # of that measure, one for each payer
+    window: int | None = None  # the sliding window that limits it
 
 
 class Account(NamedTuple):
@@ -19,9 +36,11 @@ class Account(NamedTuple):
     phase: str
 
 
-def _divided(flops: int, shares: Shares) -> list[int]:
+def _divided(flops: int, shares: Shares | None, payers: int) -> list[int]:
     """Whole numbers that sum to `flops`."""
-    parts = [flops * share // max(1, sum(shares)) for share in shares]
+    amounts = shares.amounts if shares else (1,) * payers
+    total = max(1, sum(amounts))
+    parts = [flops * amount // total for amount in amounts]
     parts[0] += flops - sum(parts)
     return parts
 
@@ -43,7 +62,7 @@ class Tally:
     def divided(self, payers: int) -> Iterator[tuple[Key, int, NDArray[np.int64]]]:
         """Each kind of launch, its calls, and each payer's FLOPs."""
         for key, shares, calls, flops in self.entries():
-            parts = _divided(flops, shares or (1,) * payers) if flops else [0] * payers
+            parts = _divided(flops, shares, payers) if flops else [0] * payers
             yield key, calls, np.array(parts, np.int64)
 
     def book(self, accounts: Sequence[Account]) -> None:
@@ -56,7 +75,7 @@ class Tally:
         flops: dict[Key, list[int]] = {}
         for (key, shares), (count, total) in self._entries.items():
             calls[key] += count
-            parts = _divided(total, shares or (1,) * len(accounts))
+            parts = _divided(total, shares, len(accounts))
             flops[key] = [a + b for a, b in zip(parts, flops[key], strict=True)] if key in flops else parts
         for (ledger, phase), numbers in payers.items():
             for key, parts in flops.items():

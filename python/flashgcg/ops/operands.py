@@ -5,13 +5,16 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from flashgcg.flops.ledger import Kind
+from flashgcg.flops.tally import Measure, Shares
+from flashgcg.ops.buffers import upload
 
 Activation = Literal["silu", "gelu_tanh"]
-
+Line = NDArray[np.int64] | int  # a number for each item, or one for all of them
 
 # In the screen: the most that a new score may pass the old log-sum-exp by, so that its exponential is finite,
 # and the least attention that a row leaves outside a window, so that rounding is not divided by nothing.
@@ -71,15 +74,61 @@ class Sensitivity(NamedTuple):
     statistics: Tensor  # float32 [rows, 2 * heads]: each head's log-sum-exp, then its gradient · output
 
 
-class Windows(NamedTuple):
-    """Runs of rows that the screen lets stand in for the base's rows at the same positions.
+def _stacked(*lines: Line) -> NDArray[np.int64]:
+    table = np.empty((len(lines), np.broadcast(*lines).size), np.int64)
+    for number, line in enumerate(lines):
+        table[number] = line
+    return table
 
-    The five lines are: a window's first slot in the own cache; its length; the base's slot for that position
-    in the shared cache; the row of `Sensitivity` that follows the window; and the end of that base's rows.
+
+def span_table(
+    *, candidates: Line, splits: Line, begins: Line, ends: Line, first_slots: Line
+) -> NDArray[np.int64]:
+    """[spans, 6], as `pack_rows` takes them and as Span in csrc/core/candidates.h has them.
+
+    A span runs the tokens `begins` to `ends` of its candidate. Those before `splits` are in the shared cache,
+    and the others go to the own cache from `first_slots` on. The spans' rows lie end to end in the pass.
     """
+    sizes = ends - begins
+    first_rows = np.cumsum(sizes) - sizes
+    return np.ascontiguousarray(_stacked(candidates, splits, begins, ends, first_slots, first_rows).T)
 
-    lines: Tensor  # int64 [5, windows], in the order of WindowLine in csrc/core/candidates.h
+
+def plan_lines(
+    *, tokens: Line, positions: Line, shared_keys: Line, first_slots: Line, slots: Line, shared_starts: Line
+) -> NDArray[np.int64]:
+    """The lines of a `Plan`, on the host, in the order of PlanLine in csrc/core/candidates.h."""
+    return _stacked(tokens, positions, shared_keys, first_slots, slots, shared_starts)
+
+
+def window_lines(
+    *, own_slots: Line, lengths: Line, base_slots: Line, later_rows: Line, end_rows: Line
+) -> NDArray[np.int64]:
+    """The lines of `Windows`, on the host, in the order of WindowLine in csrc/core/candidates.h.
+
+    A window's rows begin at `own_slots` in the own cache, and the base's at `base_slots` in the shared one.
+    The rows of `Sensitivity` from `later_rows` to `end_rows` are the base's rows after the window.
+    """
+    return _stacked(own_slots, lengths, base_slots, later_rows, end_rows)
+
+
+def shares_of(
+    measure: Measure, sizes: tuple[int, ...], work: NDArray[np.int64], window: int | None
+) -> Shares:
+    """The sums of `work` over runs of these sizes."""
+    totals = np.append(0, np.cumsum(work))[np.cumsum((0, *sizes))]
+    return Shares(measure, tuple(np.diff(totals).tolist()), window)
+
+
+class Windows(NamedTuple):
+    """Runs of rows that the screen lets stand in for the base's rows at the same positions."""
+
+    lines: Tensor  # int64 [5, windows]: see `window_lines`
     host_lines: NDArray[np.int64]
+
+    @staticmethod
+    def uploaded(lines: NDArray[np.int64], device: torch.device) -> "Windows":
+        return Windows(upload(torch.from_numpy(lines), device), lines)
 
     def pairs(self, window: int | None) -> NDArray[np.int64]:
         """For each window: its rows times the later rows that can see any of them."""
@@ -87,7 +136,7 @@ class Windows(NamedTuple):
         return np.asarray(length * np.minimum(end - later, (window or 2**31) - 1))
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Neighbouring rows of a plan, and the parts of the caches that any of them sees."""
 
     rows: slice
@@ -103,10 +152,16 @@ class Plan:
     `first_slots` to `slots` of the own cache, the last of which is the row itself.
     """
 
-    lines: Tensor  # int64 [PLAN_LINES, rows], in the order of PlanLine in csrc/core/candidates.h
+    lines: Tensor  # int64 [PLAN_LINES, rows]: see `plan_lines`
     host_positions: NDArray[np.int64] | None = None  # a copy, to count work without waiting for a device
     sizes: tuple[int, ...] | None = None  # how many rows each search has, where several share the pass
     rows_apart: bool = False  # each row is a sequence of its own with many keys, as in decoding
+
+    @staticmethod
+    def uploaded(
+        lines: NDArray[np.int64], device: torch.device, *, sizes: tuple[int, ...], rows_apart: bool = False
+    ) -> "Plan":
+        return Plan(upload(torch.from_numpy(lines.copy()), device), lines[1], sizes, rows_apart)
 
     def __len__(self) -> int:
         return self.lines.shape[1]
@@ -163,6 +218,24 @@ class Plan:
         return np.asarray(3 * seen + 2 * np.minimum(seen, offsets + 1))
 
     @cached_property
+    def row_shares(self) -> Shares | None:
+        """How the searches in the pass divide work that is the same for every row."""
+        return Shares(Measure.ROWS, self.sizes) if self.sizes else None
+
+    def attention_shares(self, window: int | None, *, backward: bool = False) -> Shares | None:
+        if not self.sizes:
+            return None
+        measure = Measure.BACKWARD_PRODUCTS if backward else Measure.KEYS
+        if (shares := self._attention_shares.get((measure, window))) is None:
+            work = self.backward_products(window) if backward else self.keys_seen_by_row(window)
+            shares = self._attention_shares[measure, window] = shares_of(measure, self.sizes, work, window)
+        return shares
+
+    @cached_property
+    def _attention_shares(self) -> dict[tuple[Measure, int | None], Shares]:
+        return {}
+
+    @cached_property
     def _keys_seen(self) -> dict[int | None, int]:
         return {}
 
@@ -171,12 +244,12 @@ class Plan:
         return self.positions.cpu().numpy() if self.host_positions is None else self.host_positions
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[RowBlock]:
         size = 64
         _, _, shared, first, last, start = self.lines.tolist()
         stop = [a + b for a, b in zip(start, shared, strict=True)]
         return [
-            Block(
+            RowBlock(
                 rows, slice(min(start[rows]), max(stop[rows])), slice(min(first[rows]), max(last[rows]) + 1)
             )
             for rows in (slice(at, at + size) for at in range(0, len(self), size))

@@ -364,7 +364,7 @@ class ReferenceOps:
     def pack_rows(self, tokens: Tensor, spans: Tensor, origin: int, rows: int) -> Plan:
         """The plan that runs each span of tokens [candidates, length].
 
-        `spans` [n, 6] is on the host, as Span in csrc/core/candidates.h. Offset 0 is at position `origin`.
+        `spans` [n, 6] is a `span_table`, on the host. Offset 0 is at position `origin`.
         """
         spans = upload(spans, tokens.device)
         each_row = spans.repeat_interleave(spans[:, 3] - spans[:, 2], 0, output_size=rows)

@@ -29,7 +29,7 @@ from flashgcg.engine.indices import Ints, starts
 from flashgcg.flops.counting import self_reported
 from flashgcg.models.modes import plain_arithmetic
 from flashgcg.ops.buffers import upload
-from flashgcg.ops.operands import Plan, Rotation, Windows
+from flashgcg.ops.operands import Plan, Rotation, Windows, plan_lines, window_lines
 from flashgcg.scheduler import lockstep
 
 # In the order of a step. The earliest kind that anyone waits for runs first, so searches fall into step.
@@ -106,8 +106,15 @@ def _joined(works: Sequence[Pass]) -> Pass:
     sizes, shared_starts = np.array([len(plan) for plan in plans]), _shared_starts(works)
     slot_starts = shared_starts if first.own else starts(sizes)
     lines = torch.cat([plan.lines for plan in plans], 1)
-    offsets = np.repeat(np.stack([slot_starts, slot_starts, shared_starts]), sizes, 1)
-    lines[3:] += upload(torch.from_numpy(offsets), lines.device)
+    offsets = plan_lines(
+        tokens=0,
+        positions=0,
+        shared_keys=0,
+        first_slots=slot_starts,
+        slots=slot_starts,
+        shared_starts=shared_starts,
+    )
+    lines += upload(torch.from_numpy(np.repeat(offsets, sizes, 1)), lines.device)
     known = [plan.host_positions for plan in plans if plan.host_positions is not None]
     plan = Plan(lines, np.concatenate(known) if known else None, tuple(sizes.tolist()))
 
@@ -132,11 +139,13 @@ def _joined(works: Sequence[Pass]) -> Pass:
 def _joined_screens(screens: Sequence[Screen], slot_starts: Ints, shared_starts: Ints) -> Screen:
     sizes = [screen.windows.host_lines.shape[1] for screen in screens]
     row_starts = starts(np.array([len(screen.base) for screen in screens]))
-    offsets = np.stack([slot_starts, 0 * slot_starts, shared_starts, row_starts, row_starts])
+    offsets = window_lines(
+        own_slots=slot_starts, lengths=0, base_slots=shared_starts, later_rows=row_starts, end_rows=row_starts
+    )
     lines = np.concatenate([screen.windows.host_lines for screen in screens], 1) + np.repeat(
         offsets, sizes, 1
     )
-    windows = Windows(upload(torch.from_numpy(lines), screens[0].windows.lines.device), lines)
+    windows = Windows.uploaded(lines, screens[0].windows.lines.device)
     return Screen(Sensitivities.joined([screen.base for screen in screens]), windows, tuple(sizes))
 
 

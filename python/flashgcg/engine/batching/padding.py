@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashgcg.engine.batching.graphs import Graph
-from flashgcg.engine.batching.replays import ReplayPrices
+from flashgcg.engine.batching.billing import ReplayPrices
+from flashgcg.engine.batching.graphs import Graph, OnFailure, warn_of_failure
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass, Screen, Sensitivities
 from flashgcg.flops.counting import account, self_reported, tallying
 from flashgcg.flops.tally import Tally
 from flashgcg.ops.buffers import upload
-from flashgcg.ops.operands import Plan, Sensitivity, Windows
+from flashgcg.ops.operands import Plan, Sensitivity, Windows, plan_lines, window_lines
 
 _MAX_GRAPHS = 12  # each keeps one layer's activations
 
@@ -35,9 +35,14 @@ class _Bucket:
 
 
 class PaddedPasses:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, on_failure: OnFailure = warn_of_failure) -> None:
+        self._decoder, self._on_failure = decoder, on_failure
         self._buckets: dict[tuple[int, int, bool], _Bucket] = {}  # the latest used comes last
+
+    @property
+    def held_bytes(self) -> int:
+        """The GPU memory that the graphs keep between passes."""
+        return sum(bucket.graph.held_bytes for bucket in self._buckets.values())
 
     def release(self) -> None:
         self._buckets.clear()
@@ -50,27 +55,26 @@ class PaddedPasses:
         if padded.screen:
             inputs += [padded.screen.windows.lines, *padded.screen.base.columns]
 
-        def run(lines: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        def run(lines: Tensor, *others: Tensor) -> Output:
             screen = padded.screen and Screen(
                 Sensitivities(Sensitivity(*others[1:]), padded.screen.base.widths),
                 padded.screen.windows._replace(lines=others[0]),
                 padded.screen.sizes,
             )
-            states, changes, _ = self._decoder.run(
-                replace(padded, plan=replace(padded.plan, lines=lines), screen=screen)
-            )
-            return states if changes is None else changes, states
+            return self._decoder.run(replace(padded, plan=replace(padded.plan, lines=lines), screen=screen))
 
         key = (len(padded.plan), inputs[1].shape[1] if padded.screen else 0, padded.wanted is None)
-        bucket = self._buckets.pop(key) if key in self._buckets else _Bucket(Graph(device, books=False))
+        bucket = self._buckets.pop(key, None) or _Bucket(
+            Graph(device, books=False, on_failure=self._on_failure)
+        )
         self._buckets[key] = bucket
         if len(self._buckets) > _MAX_GRAPHS:
             del self._buckets[next(iter(self._buckets))]
         payer = account()
         with tallying() as launches, self_reported():
-            changes, states = bucket.graph.run([work.shared], run, *inputs)
-        if launches.entries():
-            bucket.prices = ReplayPrices(self._decoder.architecture, padded, launches)
+            states, changes, _ = bucket.graph.run([work.shared], run, *inputs)
+        if any(flops for *_, flops in launches.entries()):
+            bucket.prices = ReplayPrices(launches)
         assert bucket.prices is not None
         real = Tally()
         for launch, calls, flops in bucket.prices.divided(padded):
@@ -78,11 +82,13 @@ class PaddedPasses:
         real.book([payer])
         # Copies, since the next replay overwrites the graph's own.
         states = states.index_select(0, upload(torch.from_numpy(work.wanted), device))
-        return Output(states, work.screen and changes[: work.screen.windows.lines.shape[1]].clone())
+        if work.screen is None or changes is None:
+            return Output(states)
+        return Output(states, changes[: work.screen.windows.lines.shape[1]].clone())
 
 
 def _padded(work: Pass) -> Pass:
-    """A padding row is a candidate of one row at the last position, where every window bites if it ever does.
+    """A padding row is a candidate of one row, at the last position.
 
     A graph cannot choose its wanted rows anew, so all rows go through the last layer if any does.
     """
@@ -90,10 +96,11 @@ def _padded(work: Pass) -> Pass:
     assert work.plan.host_positions is not None
     rows, last, device = len(work.plan), work.shared.slots - 1, work.plan.lines.device
     slots = np.arange(rows, padded_size(rows))
-    same = np.ones_like(slots)
-    padding = np.stack([0 * same, last * same, last * same, slots, slots, 0 * same])
+    padding = plan_lines(
+        tokens=0, positions=last, shared_keys=last, first_slots=slots, slots=slots, shared_starts=0
+    )
     lines = torch.cat([work.plan.lines, upload(torch.from_numpy(padding), device)], 1)
-    plan = Plan(lines, np.append(work.plan.host_positions, padding[1]), (rows, len(slots)))
+    plan = Plan(lines, np.append(work.plan.host_positions, np.full(len(slots), last)), (rows, len(slots)))
     screen = work.screen and _padded_screen(work.screen, device)
     return replace(work, plan=plan, wanted=None if len(work.wanted) else work.wanted, screen=screen)
 
@@ -101,6 +108,6 @@ def _padded(work: Pass) -> Pass:
 def _padded_screen(screen: Screen, device: torch.device) -> Screen:
     real = screen.windows.host_lines.shape[1]
     extra = padded_size(real) - real
-    window = [[0], [1], [0], [1], [len(screen.base)]]  # one row, before all the base's others
+    window = window_lines(own_slots=0, lengths=1, base_slots=0, later_rows=1, end_rows=len(screen.base))
     lines = np.concatenate([screen.windows.host_lines, np.repeat(window, extra, 1)], 1)
-    return Screen(screen.base, Windows(upload(torch.from_numpy(lines), device), lines), (real, extra))
+    return Screen(screen.base, Windows.uploaded(lines, device), (real, extra))

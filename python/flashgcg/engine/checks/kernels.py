@@ -30,6 +30,8 @@ from flashgcg.ops.operands import (
     Sensitivity,
     Turn,
     Windows,
+    span_table,
+    window_lines,
 )
 from flashgcg.ops.reference import ReferenceOps
 
@@ -196,10 +198,16 @@ def _gradient_calls(model: Architecture, draw: _Operands, rows: int) -> Iterator
         yield "gated_activation_backward", *draw.states(3, rows, width), activation
 
     slots = _ORIGIN + rows
-    span = torch.tensor([[0, _ORIGIN, _ORIGIN, slots, _ORIGIN, 0]], device=CPU)
-    plan = _REFERENCE.pack_rows(draw.indices(9, 1, slots), span, 0, rows)
+    span = span_table(candidates=0, splits=_ORIGIN, begins=_ORIGIN, ends=slots, first_slots=_ORIGIN)
+    plan = _REFERENCE.pack_rows(draw.indices(9, 1, slots), torch.from_numpy(span), 0, rows)
     begins, lengths = np.arange(rows - 2) // 2 * 2, np.arange(rows - 2) % 3 + 1
-    lines = np.stack([3 * begins, lengths, _ORIGIN + begins, begins + lengths, np.full_like(begins, rows)])
+    lines = window_lines(
+        own_slots=3 * begins,
+        lengths=lengths,
+        base_slots=_ORIGIN + begins,
+        later_rows=begins + lengths,
+        end_rows=rows,
+    )
     for body in _attentions(model):
         queries, gradient = (draw.states(rows, body.query_width, scale=scale) for scale in (1.0, 0.1))
         shared, own = (KeyValues(*draw.states(2, count, body.key_width)) for count in (slots, 3 * rows))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.architecture.blocks import Block, DeltaNet, Mlp, Place, RowFunction, SelfAttention
-from flashgcg.engine.decoder.forward import Decoder, Walk, divide_by
+from flashgcg.engine.decoder.forward import Decoder, Walk
 from flashgcg.engine.decoder.passes import BackwardPass, Gradients, Kept, Sensitivities
 from flashgcg.engine.decoder.projections import by_autograd, project_backward
 from flashgcg.engine.tokens import Loss
@@ -122,11 +122,11 @@ class _Backward(Walk):
         ops, plan, size = self._ops, self._plan, body.attention.head_size
         if body.gated:
             gradient = gradient * kept["gate"]
-        divide_by(plan.sizes, plan.backward_products, body.attention.window)
+        divide(plan.attention_shares(body.attention.window, backward=True))
         to_queries, to_cache, statistics = ops.attention_backward(
             gradient, kept["queries"], self._work.shared.at(body.place), plan, body.attention, body.sinks
         )
-        divide(plan.sizes)
+        divide(plan.row_shares)
         sensitivity = Sensitivity(kept["queries"], gradient, statistics)
         if self._model.is_spread:
             sensitivity = Sensitivity(*(each.to(self._model.device) for each in sensitivity))

@@ -13,9 +13,9 @@ from flashgcg.engine.architecture.model import Architecture
 from flashgcg.engine.decoder.cache import Cache
 from flashgcg.engine.decoder.passes import Kept, Output, Pass, Trace, TracedRows
 from flashgcg.engine.decoder.projections import project
-from flashgcg.engine.indices import Ints, starts
 from flashgcg.engine.tokens import token_losses
 from flashgcg.flops.counting import divide, watched
+from flashgcg.flops.tally import Measure, Shares
 from flashgcg.ops.backends import load_ops
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.delta_rule import Runs, delta_rule
@@ -24,18 +24,6 @@ from flashgcg.ops.reference import ReferenceOps, soft_cap
 
 # Rows that reach the head at once: the kernels keep two floats for each row and 64 tokens.
 _HEAD_ROWS = 512
-
-
-def divide_by(sizes: tuple[int, ...] | None, work: Callable[[int | None], Ints], window: int | None) -> None:
-    """Divides the next launches among the searches that share a pass, by the `work` of each one's items."""
-    if sizes:
-        divide(shares_of(sizes, work(window)))
-
-
-def shares_of(sizes: tuple[int, ...], work: Ints) -> tuple[int, ...]:
-    """The sums of `work` over runs of these sizes."""
-    totals = np.append(0, np.cumsum(work))
-    return tuple(np.diff(totals[np.append(starts(np.array(sizes)), -1)]).tolist())
 
 
 class Decoder:
@@ -99,7 +87,7 @@ class Walk:
         self._ops, self._device, self._plan = decoder.ops, decoder.architecture.device, work.plan
         self._table_rows = work.plan.positions if work.table_rows is None else work.table_rows
         self._runs: dict[torch.device, Runs] = {}
-        divide(work.plan.sizes)
+        divide(work.plan.row_shares)
 
     def _move_to(self, device: torch.device) -> None:
         self._ops, self._device = self._decoder.ops_on(device), device
@@ -258,9 +246,9 @@ class _Forward(Walk):
             ops.rotary(queries, self._turn(body.query_table, size), body.query_norm)
 
         plan = self._plan
-        divide_by(plan.sizes, plan.keys_seen_by_row, body.attention.window)
+        divide(plan.attention_shares(body.attention.window))
         attended = ops.attention(queries, shared, own, plan, body.attention, body.sinks)
-        divide(plan.sizes)
+        divide(plan.row_shares)
         self._keep(queries=queries)
         if gate is None:
             return attended
@@ -306,14 +294,14 @@ class _Forward(Walk):
         self._residual, self._table_rows = self._residual.index_select(0, wanted), self._table_rows[wanted]
         if self._layer_inputs is not None:
             self._layer_inputs = self._layer_inputs.index_select(0, wanted.to(self._layer_inputs.device))
-        divide(self._plan.sizes)
+        divide(self._plan.row_shares)
         return wanted
 
     def _screen(self, stop: int) -> None:
         """Takes the screen, if the pass has one, through the attention layers up to `stop`."""
-        if self._work.screen is None:
+        if (screen := self._work.screen) is None:
             return
-        (base, windows, sizes), model = self._work.screen, self._model
+        base, windows, model = screen.base, screen.windows, self._model
         for number, body in enumerate(model.attentions[self._screened : stop], self._screened):
             if self._changes is None:
                 self._changes = self._residual.new_zeros(2 * max(self._key_heads), windows.lines.shape[1])
@@ -327,7 +315,7 @@ class _Forward(Walk):
             caches = self._work.shared.at(body.place), self._own.at(body.place)
             lines = 2 * self._key_heads[number]
             changes = self._changes if lines == len(self._changes) else self._changes[:lines]
-            divide_by(sizes, windows.pairs, body.attention.window)
+            divide(screen.shares(body.attention.window))
             self._decoder.ops_on(device).screen(sensitivity, *caches, windows, body.attention, changes)
         self._screened = stop
 
@@ -347,7 +335,8 @@ class _Forward(Walk):
         searches = np.repeat(np.arange(len(plan.parts)), plan.sizes or len(plan))
         keys = searches << 32 | plan.tokens.numpy()
         _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-        divide(plan.sizes and tuple(np.bincount(searches[firsts]).tolist()))
+        if plan.sizes:
+            divide(Shares(Measure.DISTINCT_TOKENS, tuple(np.bincount(searches[firsts]).tolist())))
         parts = project(self._ops, x[torch.from_numpy(firsts)], *body.inputs)
-        divide(plan.sizes)
+        divide(plan.row_shares)
         return [part.index_select(0, torch.from_numpy(places)) for part in parts]

@@ -11,7 +11,8 @@ from torch import Tensor
 from flashgcg.engine.architecture.model import Rotations
 from flashgcg.engine.decoder.cache import Cache
 from flashgcg.engine.indices import Ints
-from flashgcg.ops.operands import Plan, Sensitivity, Windows
+from flashgcg.flops.tally import Measure, Shares
+from flashgcg.ops.operands import Plan, Sensitivity, Windows, shares_of
 
 Kept = dict[str, Tensor]
 
@@ -53,6 +54,11 @@ class Screen(NamedTuple):
     windows: Windows
     sizes: tuple[int, ...] | None = None  # how many windows each search has, where several share the pass
 
+    def shares(self, window: int | None) -> Shares | None:
+        return (
+            shares_of(Measure.PAIRS, self.sizes, self.windows.pairs(window), window) if self.sizes else None
+        )
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -66,11 +72,12 @@ class Pass:
     table_rows: Tensor | None = None  # each row's place in `rotations`, if that is not its position
 
 
+@dataclass(frozen=True, eq=False)
 class Trace:
     """What a backward pass needs of the forward pass, by block and name. Every tensor has all the rows."""
 
-    def __init__(self, blocks: list[Kept], final_residual: Tensor) -> None:
-        self.blocks, self.final_residual = blocks, final_residual
+    blocks: list[Kept]
+    final_residual: Tensor
 
 
 class TracedRows(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from flashgcg.engine.architecture.model import Architecture, read_architecture
+from flashgcg.engine.batching.billing import Costs
 from flashgcg.engine.decoder.forward import Decoder
-from flashgcg.engine.generation.costs import Costs
 from flashgcg.engine.generation.generic import generic_replies
 from flashgcg.engine.generation.packed import packed_replies
 from flashgcg.engine.generation.sampling import Request, Sampler, Sampling

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashgcg.engine.generation.costs import Costs
+from flashgcg.engine.batching.billing import Costs
 from flashgcg.engine.generation.sampling import Sampler
 from flashgcg.flops.counting import self_reported
 from flashgcg.models.forward import Forward

@@ -4,33 +4,36 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flashgcg.engine.batching.graphs import Graph
-from flashgcg.engine.batching.replays import ReplayPrices
+from flashgcg.engine.batching.billing import Costs, ReplayPrices
+from flashgcg.engine.batching.graphs import Graph, OnFailure, warn_of_failure
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.cache import Cache
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass
-from flashgcg.engine.generation.costs import Costs
 from flashgcg.engine.generation.sampling import Request, Sampler
 from flashgcg.engine.indices import Ints, starts
 from flashgcg.flops.counting import recorder, self_reported, tallying
 from flashgcg.ops.buffers import upload
-from flashgcg.ops.operands import Plan
+from flashgcg.ops.operands import Plan, plan_lines
 from flashgcg.scheduler import lockstep
 
 _MAX_PASS_ROWS = 2048  # enough to fill a GPU, few enough to count each row apart
-_PAST_EVERY_WINDOW = 2**29  # a position
 
 
-def packed_replies(decoder: Decoder, sampler: Sampler) -> Costs:
-    """Writes the sampler's replies to their ends."""
-    return _Batch(decoder, sampler).run()
+def packed_replies(
+    decoder: Decoder, sampler: Sampler, *, graphs: bool = True, on_failure: OnFailure = warn_of_failure
+) -> Costs:
+    """Writes the sampler's replies to their ends. The model has no recurrent layer."""
+    model = decoder.architecture
+    replays = graphs and decoder.ops.name == "triton" and model.only_launches and not recorder().watcher
+    graph = Graph(model.device, books=False, on_failure=on_failure) if replays else None
+    return _Batch(decoder, sampler, graph).run()
 
 
 def _stems(requests: Sequence[Request]) -> list[tuple[int, ...]]:
@@ -46,7 +49,7 @@ def _stems(requests: Sequence[Request]) -> list[tuple[int, ...]]:
 class _Batch:
     """One cache holds the stems, then for each reply the rest of its prompt and room for its tokens."""
 
-    def __init__(self, decoder: Decoder, sampler: Sampler) -> None:
+    def __init__(self, decoder: Decoder, sampler: Sampler, graph: Graph | None) -> None:
         self._decoder, self._sampler, self._costs = decoder, sampler, Costs(len(sampler.requests))
         model, requests, stems = decoder.architecture, sampler.requests, _stems(sampler.requests)
         self._stems = list(dict.fromkeys(stems))
@@ -60,9 +63,7 @@ class _Batch:
         with self._costs.counting(np.arange(ends.max()) < ends[:, None]):
             self._rotations = model.rotations(int(ends.max()))
         self._pass_rows = min(Tuning.for_model(model).pass_rows, _MAX_PASS_ROWS)
-
-        replays = decoder.ops.name == "triton" and model.only_launches and not recorder().watcher
-        self._graph = Graph(model.device, books=False) if replays else None
+        self._graph = graph
         self._prices: ReplayPrices | None = None
 
     def run(self) -> Costs:
@@ -83,7 +84,14 @@ class _Batch:
         for stem, first in zip(self._stems, self._stem_starts, strict=True):
             at = np.arange(len(stem))
             pieces.append(
-                np.stack([np.array(stem, np.int64), at, 0 * at, first + 0 * at, first + at, 0 * at])
+                plan_lines(
+                    tokens=np.array(stem, np.int64),
+                    positions=at,
+                    shared_keys=0,
+                    first_slots=first,
+                    slots=first + at,
+                    shared_starts=0,
+                )
             )
         for reply, request in enumerate(self._sampler.requests):
             at = np.arange(self._shared[reply], len(request.prompt))
@@ -91,11 +99,9 @@ class _Batch:
         sizes, own = np.array([piece.shape[1] for piece in pieces]), len(self._stems)
         lines, piece_of = np.concatenate(pieces, 1), np.repeat(np.arange(len(pieces)), sizes)
         lasts, states = np.cumsum(sizes)[own:] - 1, []
-        rests = int(sizes[:own].sum())  # a recurrent layer cannot go on from a stem in the stem's own pass
-        begins = [*range(0, rests, self._pass_rows), *range(rests, len(piece_of), self._pass_rows)]
-        for begin, end in pairwise([*begins, len(piece_of)]):
+        for begin in range(0, len(piece_of), self._pass_rows):
             lockstep.check_cancelled()
-            rows = slice(begin, end)
+            rows = slice(begin, end := begin + self._pass_rows)
             uses = (piece_of[rows] == self._stem_of[:, None]) | (
                 piece_of[rows] == np.arange(own, len(pieces))[:, None]
             )
@@ -111,10 +117,10 @@ class _Batch:
     def _fixed_step(self, graph: Graph, going: list[int]) -> Tensor:
         """A graph keeps its shape, so a reply that has ended keeps an idle row, for which nobody pays.
 
-        The first step prices all the others. It is counted as if its rows lay past every sliding window.
+        The first step prices all the others.
         """
         work = self._pass(self._latest_lines(list(range(len(self._lengths)))))
-        plan = replace(work.plan, host_positions=np.full(len(work.plan), _PAST_EVERY_WINDOW))
+        plan = work.plan
 
         def run(lines: Tensor) -> Output:
             return self._decoder.run(replace(work, plan=replace(plan, lines=lines)))
@@ -122,7 +128,7 @@ class _Batch:
         with tallying() as tally, self._reported():
             states = graph.run([self._cache], run, plan.lines).states
         if self._prices is None:
-            self._prices = ReplayPrices(self._decoder.architecture, replace(work, plan=plan), tally)
+            self._prices = ReplayPrices(tally)
         launches = [(key, calls, flops[going]) for key, calls, flops in self._prices.divided(work)]
         self._costs.add(launches, self._costs.one_row_each(going))
         if len(going) == len(plan):
@@ -141,13 +147,19 @@ class _Batch:
 
     def _lines(self, replies: Ints, tokens: Ints, positions: Ints) -> Ints:
         shared, first = self._shared[replies], self._first_slots[replies]
-        stem_starts = self._stem_starts[self._stem_of[replies]]
-        return np.stack([tokens, positions, shared, first, first + positions - shared, stem_starts])
+        return plan_lines(
+            tokens=tokens,
+            positions=positions,
+            shared_keys=shared,
+            first_slots=first,
+            slots=first + positions - shared,
+            shared_starts=self._stem_starts[self._stem_of[replies]],
+        )
 
     def _pass(self, lines: Ints, wanted: Ints | None = None) -> Pass:
         """Each row is a part of its own in the plan, so that each has its own FLOPs."""
-        on_device = upload(torch.from_numpy(lines.copy()), self._decoder.architecture.device)
-        plan = Plan(on_device, lines[1], (1,) * lines.shape[1], rows_apart=wanted is None)
+        device = self._decoder.architecture.device
+        plan = Plan.uploaded(lines, device, sizes=(1,) * lines.shape[1], rows_apart=wanted is None)
         return Pass(plan, wanted, self._cache, self._cache, self._rotations)
 
     def _reported(self) -> AbstractContextManager[None]:

@@ -24,6 +24,7 @@ from flashgcg.engine.scoring.stages import Cohort
 from flashgcg.engine.tokens import Loss, TokenLayout
 from flashgcg.flops.counting import flop_phase
 from flashgcg.ops.buffers import upload
+from flashgcg.ops.operands import span_table
 from flashgcg.scheduler import lockstep
 
 
@@ -102,7 +103,8 @@ class PackedRunner:
         prefix, rest = self._fixed_ids
         cached = (prefix + self._base.tokens + rest)[: len(ids) - keep]
         split = next((at for at, token in enumerate(cached) if token != ids[at]), len(cached))
-        rows, span = len(ids) - split, np.array([[0, split, split, len(ids), 0, 0]])
+        rows = len(ids) - split
+        span = span_table(candidates=0, splits=split, begins=split, ends=len(ids), first_slots=0)
         plan = self.decoder.ops.pack_rows(self.on_device(np.array([ids])), torch.from_numpy(span), 0, rows)
         work = Pass(plan, np.arange(rows - keep, rows), self._shared, None, self._rotations)
         if len(ids) <= self._shared.slots:
@@ -203,7 +205,9 @@ class PackedRunner:
         splits = candidates.splits[members]
         begins, ends = np.where(done > 0, first_scored + done, splits), first_scored + stop
         rows, scored = ends - begins, stop - done
-        spans = np.stack([members, splits, begins, ends, first_slots, starts(rows)], 1)
+        spans = span_table(
+            candidates=members, splits=splits, begins=begins, ends=ends, first_slots=first_slots
+        )
         wanted = np.arange(scored.sum()) + np.repeat(np.cumsum(rows - scored), scored)
         states = self.run_spans(candidates.bodies, spans, wanted, own).states
         parts = states.split([len(members) * len(stage) for members, stage in cohorts])
@@ -217,7 +221,7 @@ class PackedRunner:
         own: Cache | None = None,
         screen: Screen | None = None,
     ) -> Output:
-        """One pass. `spans` is as `pack_rows` takes them."""
+        """One pass. `spans` is a `span_table`."""
         assert self._shared is not None
         rows = int((spans[:, 3] - spans[:, 2]).sum())
         plan = self.decoder.ops.pack_rows(bodies, torch.from_numpy(spans), len(self.job.prefix), rows)
@@ -275,6 +279,6 @@ class PackedRunner:
     def _filling(self, sequence: Tensor, begin: int, wanted: Ints) -> Pass:
         """The pass that runs sequence[begin:] into the shared cache."""
         assert self._shared is not None
-        span = torch.from_numpy(np.array([[0, begin, begin, len(sequence), begin, 0]]))
-        plan = self.decoder.ops.pack_rows(sequence[None], span, 0, len(sequence) - begin)
+        span = span_table(candidates=0, splits=begin, begins=begin, ends=len(sequence), first_slots=begin)
+        plan = self.decoder.ops.pack_rows(sequence[None], torch.from_numpy(span), 0, len(sequence) - begin)
         return Pass(plan, wanted, self._shared, self._shared, self._rotations)

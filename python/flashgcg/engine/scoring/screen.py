@@ -17,12 +17,12 @@ from flashgcg.engine.indices import Ints, batches, starts
 from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import Loss, cross_entropy, token_losses
 from flashgcg.flops.counting import watched
-from flashgcg.ops.operands import Windows
+from flashgcg.ops.operands import Windows, span_table, window_lines
 
 DEFAULT_WINDOW = 2
 
 
-class Spans(NamedTuple):
+class WindowSpans(NamedTuple):
     """Rows of candidates, as offsets from the start of the suffix."""
 
     candidates: Ints
@@ -30,7 +30,7 @@ class Spans(NamedTuple):
     ends: Ints
 
 
-def find_windows(changed: NDArray[np.bool_], window: int, length: int) -> Spans:
+def find_windows(changed: NDArray[np.bool_], window: int, length: int) -> WindowSpans:
     """For `changed` [n, S] in bodies of `length`. Windows that touch are one. Like ones lie together."""
     width = min(length, changed.shape[1] + window - 1)
     counts = np.cumsum(np.pad(changed, ((0, 0), (0, width - changed.shape[1]))), 1)
@@ -38,7 +38,7 @@ def find_windows(changed: NDArray[np.bool_], window: int, length: int) -> Spans:
     edges = np.diff(covered.astype(np.int8), axis=1, prepend=0, append=0)
     (candidates, begins), ends = np.nonzero(edges > 0), np.nonzero(edges < 0)[1]
     order = np.lexsort((ends, begins))
-    return Spans(candidates[order], begins[order], ends[order])
+    return WindowSpans(candidates[order], begins[order], ends[order])
 
 
 def as_exact(losses: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def screen(runner: PackedRunner, base: Tensor, suffixes: Tensor, window: int, lo
         base_loss = (loss or cross_entropy)(runner.base_logits[None].clone(), runner.job.target)
     limit = runner.pass_rows(sizes) if len(sizes) else 1
     changes = [
-        _changes(runner, bodies, Spans(*(line[batch] for line in spans)), loss, base_loss)
+        _changes(runner, bodies, WindowSpans(*(line[batch] for line in spans)), loss, base_loss)
         for batch in batches(sizes, limit)
     ]
     found = torch.cat([F.pad(base_loss[:, None], (0, 1)), *changes]).cpu().numpy()
@@ -66,21 +66,26 @@ def screen(runner: PackedRunner, base: Tensor, suffixes: Tensor, window: int, lo
 
 
 def _changes(
-    runner: PackedRunner, bodies: Tensor, spans: Spans, loss: Loss | None, base_loss: Tensor
+    runner: PackedRunner, bodies: Tensor, spans: WindowSpans, loss: Loss | None, base_loss: Tensor
 ) -> Tensor:
     """[windows, 2], in one pass: what each adds to the loss, and its squared terms."""
     (candidates, begins, ends), length, target = spans, bodies.shape[1], runner.job.target
     sizes, first_scored = ends - begins, length - len(target)
     slots = starts(sizes)
-    lines = np.stack([slots, sizes, len(runner.job.prefix) + begins, ends, np.full_like(ends, length)])
+    lines = window_lines(
+        own_slots=slots,
+        lengths=sizes,
+        base_slots=len(runner.job.prefix) + begins,
+        later_rows=ends,
+        end_rows=length,
+    )
     sensitivities = runner.gradients(loss).sensitivities
     assert sensitivities is not None
-    windows = Screen(sensitivities, Windows(runner.on_device(lines), lines))
+    windows = Screen(sensitivities, Windows.uploaded(lines, bodies.device))
     offsets = np.arange(sizes.sum()) + np.repeat(begins - slots, sizes)
     scored = np.flatnonzero(offsets >= first_scored)
-    states, changes, _ = runner.run_spans(
-        bodies, np.stack([candidates, begins, begins, ends, slots, slots], 1), scored, screen=windows
-    )
+    table = span_table(candidates=candidates, splits=begins, begins=begins, ends=ends, first_slots=slots)
+    states, changes, _ = runner.run_spans(bodies, table, scored, screen=windows)
     assert changes is not None
     if not len(scored):
         return changes

@@ -1,4 +1,4 @@
-"""Each reply's part of the launches that replies share."""
+"""Who pays for the launches that a graph replays, and for those that replies share."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,13 +7,43 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgcg.engine.decoder.passes import Pass
 from flashgcg.engine.indices import Ints
 from flashgcg.flops.counting import tallying
 from flashgcg.flops.ledger import Key
-from flashgcg.flops.tally import Tally
+from flashgcg.flops.tally import Measure, Shares, Tally
 
 Uses = NDArray[np.bool_]  # [replies, rows]: the rows of a pass that each reply needs
 RowCosts = Iterable[tuple[Key, int, Ints]]  # a kind of launch, its calls, and each row's FLOPs
+
+
+class ReplayPrices:
+    """A replay reports no launches. It repeats those of a counted pass, each in proportion to its measure."""
+
+    def __init__(self, counted: Tally) -> None:
+        self._launches = counted.entries()
+        self._measures = {(shares.measure, shares.window) for _, shares, _, _ in self._launches if shares}
+        self._measures.add((Measure.ROWS, None))
+
+    def divided(self, work: Pass) -> Iterator[tuple[Key, int, Ints]]:
+        """Each kind of launch, its calls, and the FLOPs of each part of `work`."""
+        amounts = {measure: _shares(work, *measure).amounts for measure in self._measures}
+        for key, counted, calls, flops in self._launches:
+            counted = counted or _shares(work, Measure.ROWS, None)  # launched before the pass began
+            total, now = max(1, sum(counted.amounts)), amounts[counted.measure, counted.window]
+            yield key, calls, np.array([flops * amount // total for amount in now], np.int64)
+
+
+def _shares(work: Pass, measure: Measure, window: int | None) -> Shares:
+    shares = None
+    if measure is Measure.ROWS:
+        shares = work.plan.row_shares
+    elif measure is Measure.KEYS:
+        shares = work.plan.attention_shares(window)
+    elif measure is Measure.PAIRS and work.screen:
+        shares = work.screen.shares(window)
+    assert shares is not None, f"a replay cannot be priced by its {measure}"
+    return shares
 
 
 class Costs:
