@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM
 
-from flashgcg import Scorer
+from flashgcg import Scorer, count_flops
 from flashgcg.engine.batching.memory import MemoryBudget
 from flashgcg.ops.backends import backends_for
 from oracle import own_gradient, own_losses
@@ -53,6 +54,17 @@ def test_a_model_spread_by_device_map_runs_packed(tmp_path, family, offloaded):
     scorer = Scorer(spread, *FIXED)
     assert scorer.backend == "native"
     assert_scores_like(scorer, model)
+
+
+def test_a_tied_model_under_accelerates_hooks_runs_packed_and_no_weight_is_copied(monkeypatch):
+    model, plain = tiny_model("gemma3"), tiny_model("gemma3")
+    parts = ["model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head"]
+    dispatch_model(model, dict.fromkeys(parts, "cpu"), force_hooks=True)
+    monkeypatch.setattr(torch.nn.Parameter, "__deepcopy__", lambda *_: pytest.fail("a weight was copied"))
+    with count_flops():
+        scorer = Scorer(model, *FIXED)
+        assert scorer.backend == "native"
+        assert_scores_like(scorer, plain)
 
 
 class Int8Linear(torch.nn.Linear):

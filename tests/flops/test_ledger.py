@@ -83,6 +83,14 @@ def test_a_gradient_to_a_leaf_input_is_billed_for_what_it_runs(frozen, asks_for_
     assert counted(lambda: torch.autograd.grad(layer(x).sum(), wanted)) == products * 2 * 105
 
 
+def test_a_parameter_s_data_can_be_read_and_written():
+    weight = nn.Parameter(torch.ones(4, 4))
+    with count_flops(strict=True) as ledger:
+        weight.data[:, 0] = 0
+        weight.data @ weight
+    assert (ledger.total, weight.sum().item(), weight._version) == (128, 12, 0)
+
+
 def test_a_convolution_s_backward():
     x, layer = R(2, 4, 6, 6, requires_grad=True), nn.Conv2d(4, 6, 3)
     forward = counted(lambda: layer(x))

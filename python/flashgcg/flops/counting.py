@@ -65,8 +65,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and any(each is not Tensor for each in types):
-            return NotImplemented  # a tensor subclass goes first, and we see what it launches
+        if types and any(map(_dispatches_itself, types)):
+            return NotImplemented  # it goes first, and we see what it launches
         name, kind, formula, inner_kernel = classify(func)
         kwargs = kwargs or {}
         if inner_kernel is not None:
@@ -86,6 +86,11 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.record(name, kind, args, 2 * formula(args, result) if formula else 0)
         return result
+
+
+def _dispatches_itself(kind: Any) -> bool:
+    """A `Parameter` does not, though reading its `.data` lists it among an operator's types."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _is_ragged(tensor: Tensor) -> bool:

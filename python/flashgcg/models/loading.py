@@ -12,7 +12,7 @@ from flashgcg.chat.mistral import from_tekken
 from flashgcg.errors import InputError
 from flashgcg.flops.estimates import auto_class
 from flashgcg.io.text import read_json
-from flashgcg.models import adapters
+from flashgcg.models import adapters, quantisation
 from flashgcg.models.devices import choose_device, choose_dtype
 from flashgcg.models.forward import require_causal_config
 from flashgcg.models.repository import CONFIG, Repository, note_commit
@@ -36,6 +36,7 @@ class _Pretrained:
         self.name = self._named.name
         with self._base.reading("configuration"):
             self.config = AutoConfig.from_pretrained(self._base.name, **self._base.options)
+        quantisation.avoid_hub_kernels(self.config)
 
     def tokenizer(self) -> Any:
         """An adapter's own, if it was saved with one."""
@@ -59,10 +60,15 @@ class _Pretrained:
 
     def _load(self, auto: Any, device_name: str, dtype_name: str, **settings: Any) -> tuple[Any, list[str]]:
         """The base model, and the weights that its files lack."""
+        if quantisation.needs_hub_kernels(self.config) and not self._base.options["trust_remote_code"]:
+            raise InputError(
+                f"{self.name} runs on kernels that transformers fetches from the Hub. "
+                "Pass --trust-remote-code to run them."
+            )
         device = choose_device(device_name)
         dtype = choose_dtype(dtype_name, device, self.config.dtype)
         placement: dict[str, Any] = {}
-        quantised = getattr(self.config, "quantization_config", None) is not None  # cannot be moved later
+        quantised = quantisation.is_quantised(self.config)  # cannot be moved later
         if (device.type == "cuda" or quantised) and find_spec("accelerate"):
             several = device_name == "auto" and torch.cuda.device_count() > 1
             placement = {"device_map": "auto" if several and not self._fits(auto, device, dtype) else device}
@@ -71,8 +77,9 @@ class _Pretrained:
                 self._base.name,
                 dtype=dtype,
                 output_loading_info=True,
+                use_kernels=False,  # or on a GPU it runs code from the Hub, whatever `trust_remote_code` says
                 **placement,
-                **settings,
+                **{"config": copy.deepcopy(self.config)} | settings,
                 **self._base.options,
             )
             model = model if placement else model.to(device)
@@ -89,9 +96,18 @@ class _Pretrained:
         return adapters.adapted(model, self._named)
 
     def _fits(self, auto: Any, device: torch.device, dtype: torch.dtype) -> bool:
-        with torch.device("meta"):
-            shape = auto.from_config(self.config, trust_remote_code=self._base.options["trust_remote_code"])
-        return bool(shape.num_parameters() * dtype.itemsize < 0.8 * torch.cuda.mem_get_info(device)[0])
+        return self._bytes(auto, dtype) < 0.8 * torch.cuda.mem_get_info(device)[0]
+
+    def _bytes(self, auto: Any, dtype: torch.dtype) -> int:
+        if quantisation.stays_packed(self.config) and (stored := self._base.weight_bytes()):
+            # The embeddings and norms are not packed, and grow with a wider dtype.
+            return stored * max(1, dtype.itemsize // (self.config.dtype or dtype).itemsize)
+        return int(self._shape(auto).num_parameters() * dtype.itemsize)
+
+    def _shape(self, auto: Any) -> Any:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            trusted = self._base.options["trust_remote_code"]
+            return auto.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
 
 
 def _chat_template_beside(repository: Repository) -> str | None:
@@ -126,9 +142,7 @@ class Checkpoint(_Pretrained):
 
     def without_weights(self) -> Any:
         """The model's shape on the meta device, from its config alone."""
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            trusted = self._base.options["trust_remote_code"]
-            model = self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
+        model = self._shape(self._auto)
         setattr(model, _WEIGHTLESS, True)
         return model
 
@@ -141,9 +155,10 @@ class ClassifierCheckpoint(_Pretrained):
         if self._is_adapter and (count := adapters.label_count(self._named)):
             file = self._named.file(CONFIG)
             names = (file and read_json(file).get("id2label")) or {}
-            if names or count != self.config.num_labels:
-                labels = {"id2label": {n: names.get(str(n), f"LABEL_{n}") for n in range(count)}}
-            labels["ignore_mismatched_sizes"] = True
+            config = copy.deepcopy(self.config)
+            if names or count != config.num_labels:
+                config.id2label = {n: names.get(str(n), f"LABEL_{n}") for n in range(count)}
+            labels = {"config": config, "ignore_mismatched_sizes": True}
         auto = transformers.AutoModelForSequenceClassification
         model, missing = self._load(auto, device_name, dtype_name, **labels)
         if [name for name in missing if not (labels and name.startswith(("score.", "classifier.")))]:

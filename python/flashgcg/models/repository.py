@@ -8,6 +8,7 @@ from typing import Any
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from flashgcg.errors import InputError, first_line
+from flashgcg.io.text import read_json
 from flashgcg.models.forward import unwrap
 from flashgcg.models.memory import is_out_of_memory
 
@@ -39,6 +40,13 @@ class Repository:
                 _raise_exceptions_for_connection_errors=False,
             )
         return Path(found) if found else None
+
+    def weight_bytes(self) -> int | None:
+        """Of its safetensors files. Shards are not downloaded for this."""
+        if index := self.file("model.safetensors.index.json"):
+            return read_json(index).get("metadata", {}).get("total_size") or None
+        file = self.file("model.safetensors")
+        return file and file.stat().st_size
 
     def commit(self) -> str | None:
         found = self.file(CONFIG) or self.file(ADAPTER_CONFIG)

@@ -1,5 +1,6 @@
 """Borrows a module's weights for our kernels, or finds that the module has to be called."""
 
+import copy
 from typing import Any
 
 import torch
@@ -32,6 +33,15 @@ def floats(module: nn.Module, name: str) -> Tensor:
     if tensor.is_meta and hook is not None:
         tensor = hook.weights_map[name].to(hook.execution_device)
     return tensor.detach().float()
+
+
+def copied(module: nn.Module, device: torch.device) -> nn.Module:
+    """A small module's copy, without accelerate's hook, which holds tied and offloaded weights."""
+    if (hook := vars(module).get("_hf_hook")) is None:
+        return copy.deepcopy(module)
+    clone = copy.deepcopy(module, {id(hook): None})
+    vars(clone)["forward"] = clone._old_forward
+    return clone.to(device)
 
 
 def _runs_its_own_forward(module: nn.Module) -> bool:

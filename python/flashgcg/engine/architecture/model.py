@@ -1,6 +1,5 @@
 """Reads a transformers model into what the packed decoder needs, borrowing its weights."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,7 +18,7 @@ from flashgcg.engine.architecture.blocks import (
     SelfAttention,
     Table,
 )
-from flashgcg.engine.architecture.borrowing import device_of, is_hooked, projections, rms_norm
+from flashgcg.engine.architecture.borrowing import copied, device_of, is_hooked, projections, rms_norm
 from flashgcg.engine.architecture.families import Family, family_of
 from flashgcg.engine.architecture.layers import Layer, LayerReader
 from flashgcg.errors import BackendError
@@ -129,7 +128,7 @@ class Architecture:
 
     def rotations(self, length: int) -> Rotations:
         """The model's own tables for a sequence of this length, in float32."""
-        rotary = copy.deepcopy(self.rotary)  # long-context variants rewrite their buffers when called
+        rotary = copied(self.rotary, self.device)  # long-context variants rewrite their buffers when called
         return {table: self._rotation(rotary, table, length) for table in dict.fromkeys(self._tables())}
 
     def _tables(self) -> Iterator[Table]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +25,12 @@ def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
         elif isinstance(value, tuple):  # torch's dynamic quantisation
             packed += [hashlib.sha256(_bytes(each)).hexdigest() for each in value if isinstance(each, Tensor)]
     config = json.loads(unwrap(model).config.to_json_string())
-    optional = {"packed_weights": packed and digest(packed), "adapters": _adapters(model)}
+    optional = {
+        "packed_weights": packed and digest(packed),
+        "offloaded_weights": _digest_of(_offloaded(model)),
+        "mxfp4_weights": _digest_of(_mxfp4_experts(unwrap(model))),
+        "adapters": _adapters(model),
+    }
     return {
         "weights": weights.hexdigest()[:16],
         "dtype": str(unwrap(model).dtype).removeprefix("torch."),
@@ -32,6 +38,29 @@ def fingerprint(model: Any, tokenizer: Any) -> dict[str, Any]:
         "tokenizer": digest([tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.all_special_ids]),
         "tokenizer_rules": digest(_tokenizer_rules(tokenizer)),
     } | {key: value for key, value in optional.items() if value}
+
+
+def _digest_of(weights: Iterable[tuple[str, Tensor]]) -> str | None:
+    hashes = {name: hashlib.sha256(_bytes(value)).hexdigest() for name, value in weights}
+    return digest(hashes) if hashes else None
+
+
+def _offloaded(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """`state_dict` has only their shapes. accelerate's hook holds their values, or reads them from disk."""
+    for prefix, module in model.named_modules():
+        if (stored := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
+            for name, weight in module.named_parameters(recurse=module._hf_hook.place_submodules):
+                if weight.is_meta:
+                    yield f"{prefix}.{name}", stored[name]
+
+
+def _mxfp4_experts(model: Any) -> list[tuple[str, Tensor]]:
+    """Packed, they are no parameters. Only their quantiser can list them, as it does to save them."""
+    quantiser = getattr(model, "hf_quantizer", None)
+    if quantiser is None or quantiser.quantization_config.quant_method != "mxfp4":
+        return []
+    saved, _ = quantiser.get_state_dict_and_metadata(model)
+    return [(name, value) for name, value in saved.items() if name.endswith(("_blocks", "_scales"))]
 
 
 def _bytes(tensor: Tensor) -> memoryview:
