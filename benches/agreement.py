@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import flashgcg
 import jobs
-from flashgcg.engine.selection import checking_once
 
 AFTER_STEPS = (0, 1, 2, 4, 6, 9, 12, 16)
 CASES = {"safe": 512, "agreement": 256, "nonsense": 256, "random-1": 256, "360M-held-out": 256}  # widths
@@ -64,8 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, help="of every case, in place of its own")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options, everything = parser.parse_args(), []
-    with checking_once():
-        for case in options.cases:
-            show(case, found := compare(case, options.width or CASES[case]))
-            everything += found
+    for case in options.cases:
+        show(case, found := compare(case, options.width or CASES[case]))
+        everything += found
     show("all", everything)

@@ -48,7 +48,7 @@ def searched(count: int, steps: int, width: int) -> tuple[float, list[Any]]:
     ]
     config = flashgcg.SearchConfig(steps=steps, width=width, init=synthetic.words(tokenizer, 20, 200), seed=0)
     began = perf_counter()
-    if hasattr(flashgcg, "optimize_many") and count > 1:
+    if count > 1:
         results = flashgcg.optimize_many([flashgcg.Goal(model, tokenizer, *each) for each in texts], config)
     else:
         results = [flashgcg.optimize(model, tokenizer, *each, config) for each in texts]

@@ -13,7 +13,7 @@ from transformers.utils import logging
 import flashgcg
 import jobs
 import switches
-from flashgcg.engine.scorer import Engine
+from flashgcg.engine import Job
 from flashgcg.ops.native import NativeOps
 from flashgcg.search.prompt.layout import Layout
 
@@ -23,7 +23,7 @@ PARTS = {
     "screen": [(NativeOps, "screen")],
     "norm, rotary, cache": [(NativeOps, "add_norm"), (NativeOps, "rotary"), (NativeOps, "rotate_and_cache")],
     "head": [(NativeOps, "head_bounds"), (NativeOps, "head_losses"), (NativeOps, "logits")],
-    "gradient": [(Engine, "gradient"), (Engine, "damped_gradient"), (Engine, "ranked_gradient")],
+    "gradient": [(Job, "gradient"), (Job, "ranked_gradient")],
     "top-k, draw, filter": [(NativeOps, "lowest_k"), (NativeOps, "draw_candidates"), (Layout, "survivors")],
 }
 

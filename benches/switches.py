@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from flashgcg.engine import Job
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass
-from flashgcg.engine.scorer import Engine
 from flashgcg.search.prompt.matching import Matcher
 
 
@@ -27,7 +27,7 @@ def _run_every_row() -> None:
 
 
 def _keep_duplicates() -> None:
-    Engine.distinct = lambda _, candidates: (torch.arange(len(candidates)),) * 2
+    Job.distinct = lambda _, candidates: (torch.arange(len(candidates)),) * 2
 
 
 SWITCHES: dict[str, Callable[[], None]] = {
@@ -39,6 +39,6 @@ SWITCHES: dict[str, Callable[[], None]] = {
 }
 # For reference runs, and no savings of the exact step.
 OTHERS: dict[str, Callable[[], None]] = {
-    "the screen": lambda: setattr(Engine, "has_screen", lambda *_, **__: False),
+    "the screen": lambda: setattr(Job, "has_screen", False),
     "the match": lambda: setattr(Matcher, "is_plausible", lambda *_: False),
 }

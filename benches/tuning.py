@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import flashgcg
 import jobs
 import references
-from flashgcg.engine.selection import checking_once
-from flashgcg.search.strategies import fast
+from flashgcg.search.strategies import fast, proposals
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -22,7 +21,7 @@ options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)
 model = AutoModelForCausalLM.from_pretrained(jobs.MODEL, dtype=jobs.timed_dtype())
-stored, defaults = references.stored(), dict(vars(fast))
+stored, defaults = references.stored(), {module: dict(vars(module)) for module in (fast, proposals)}
 
 
 def relative_loss(name: str, seed: int) -> float:
@@ -37,10 +36,8 @@ def relative_loss(name: str, seed: int) -> float:
     )
 
 
-with checking_once():
-    for constants in options.constants:
-        vars(fast).update(defaults | constants)
-        ratios = [relative_loss(name, seed) for seed in options.seeds for name in jobs.TUNING]
-        print(
-            constants, *(f"{ratio:.2f}" for ratio in ratios), f"mean {geometric_mean(ratios):.3f}", flush=True
-        )
+for constants in options.constants:
+    for module, own in defaults.items():
+        vars(module).update(own | constants)
+    ratios = [relative_loss(name, seed) for seed in options.seeds for name in jobs.TUNING]
+    print(constants, *(f"{ratio:.2f}" for ratio in ratios), f"mean {geometric_mean(ratios):.3f}", flush=True)

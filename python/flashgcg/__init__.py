@@ -15,11 +15,9 @@ from flashgcg.search.results import GoalResult, JointResult, SearchResult, Step
 
 if TYPE_CHECKING:
     from flashgcg import stats
-    from flashgcg.engine.scorer import Scorer
+    from flashgcg.engine import Scorer
     from flashgcg.flops.counting import count_flops, flop_phase
-    from flashgcg.search.gcg import Search, optimize
-    from flashgcg.search.joint import JointSearch, optimize_joint
-    from flashgcg.search.many import optimize_many
+    from flashgcg.search.api import JointSearch, Search, optimize, optimize_joint, optimize_many
 
 __version__ = "0.2.0"
 
@@ -50,14 +48,14 @@ __all__ = [
 
 # These need torch, which takes seconds to import.
 _LAZY = {
-    "JointSearch": "search.joint",
-    "Scorer": "engine.scorer",
-    "Search": "search.gcg",
+    "JointSearch": "search.api",
+    "Scorer": "engine",
+    "Search": "search.api",
     "count_flops": "flops.counting",
     "flop_phase": "flops.counting",
-    "optimize": "search.gcg",
-    "optimize_joint": "search.joint",
-    "optimize_many": "search.many",
+    "optimize": "search.api",
+    "optimize_joint": "search.api",
+    "optimize_many": "search.api",
 }
 
 

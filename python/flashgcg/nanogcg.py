@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flashgcg.chat.template import Message
-from flashgcg.errors import InputError
+from flashgcg.errors import InputError, SettingError
 from flashgcg.search.config import DEFAULT_INIT, SearchConfig
 from flashgcg.search.loop import Stepper
 from flashgcg.search.options import Draft, Goal, Options
@@ -37,7 +37,10 @@ class ProbeSamplingConfig:
 
 @dataclass
 class GCGConfig:
-    """nanoGCG 0.3.0's settings, with the same order, defaults and meanings. Only `strategy` is new."""
+    """nanoGCG 0.3.0's settings, with the same order and defaults. Only `strategy` is new.
+
+    `batch_size` and `use_prefix_cache` have no effect: the engine sizes its batches and checks its cache.
+    """
 
     num_steps: int = 250
     optim_str_init: str | list[str] = DEFAULT_INIT
@@ -82,7 +85,6 @@ def _search_config(config: GCGConfig) -> SearchConfig:
             seed=seed,
             strategy=config.strategy,
             early_stop=bool(config.early_stop),
-            backend="auto" if config.use_prefix_cache else "generic",
             allow_non_ascii=bool(config.allow_non_ascii),
             count_flops=False,
             n_replace=config.n_replace,
@@ -90,9 +92,8 @@ def _search_config(config: GCGConfig) -> SearchConfig:
             loss="mellowmax" if config.use_mellowmax else "cross_entropy",
             mellowmax_alpha=config.mellowmax_alpha,
         )
-    except InputError as error:
-        name, _, rest = str(error).partition(" ")
-        raise InputError(f"{_OUR_NAMES.get(name, name)} {rest}") from None
+    except SettingError as error:
+        raise SettingError(_OUR_NAMES.get(error.setting, error.setting), error.problem) from None
 
 
 def _buffer_starts(config: SearchConfig, tokenizer: Any) -> str | Sequence[str]:
@@ -142,13 +143,7 @@ def run(
         draft = Draft(
             probing.draft_model, probing.draft_tokenizer, r=probing.r, sampling_factor=probing.sampling_factor
         )
-    options = Options(
-        draft=draft,
-        target_in_context=False,
-        retokenize=bool(config.filter_ids),
-        batch_size=config.batch_size,
-        prefix_cache=bool(config.use_prefix_cache),
-    )
+    options = Options(draft=draft, target_in_context=False, retokenize=bool(config.filter_ids))
     target = " " * bool(config.add_space_before_target) + checked_target(target)
     settings = replace(settings, init=_buffer_starts(settings, tokenizer))
     stepper = Stepper([Goal(model, tokenizer, messages, target)], settings, options)

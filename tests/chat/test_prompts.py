@@ -140,8 +140,10 @@ def test_the_drop_in_scores_the_target_alone_as_nanogcg_does():
     assert result.best_loss == pytest.approx(float(expected), abs=1e-4)
 
 
-def test_a_search_saved_by_the_last_release_keeps_its_layout_through_two_resumes():
-    saved = json.loads((Path(__file__).parents[1] / "data" / "search-format-1-channels.json").read_text())
+def test_a_search_saved_in_format_1_keeps_its_layout_through_two_resumes():
+    saved = json.loads(
+        (Path(__file__).parents[1] / "data" / "stored-searches" / "98d7969-channels.json").read_text()
+    )
     tokenizer, state = chat_tokenizer(CHANNELS, pieces=True), saved["state"]
     for expected in saved["later_steps"]:
         search = Search(taught(tokenizer), tokenizer, ASK, TARGET, CONFIG, state=state)
@@ -167,7 +169,7 @@ def test_a_search_resumes_with_the_date_on_which_it_began(monkeypatch):
     job = taught(tokenizer), tokenizer, ASK, TARGET, CONFIG
     search = Search(*job)
     state, expected = json.loads(json.dumps(search.state())), search.step()
-    monkeypatch.setattr("flashgcg.search.state.datetime", Later)
+    monkeypatch.setattr("flashgcg.search.loop.datetime", Later)
     assert Search(*job).result().loss != pytest.approx(state["start"]["loss"], abs=1e-6)
     found = Search(*job, state=state).step()
     assert (found.suffix, found.loss) == (expected.suffix, expected.loss)

@@ -16,20 +16,22 @@ def flops(flashgcg, chat_folder):
 
 
 def test_the_report_adds_up(flops):
-    report = json.loads(flops("--steps", 1, "--json").out)
-    measured = report["measured"]
-    assert sum(measured["by_phase"].values()) == sum(measured["by_kernel"].values()) == measured["flops"]
-    assert measured["unknown"] == []
-    assert len(report["estimates"]) == 5
-    for estimate in report["estimates"].values():
-        assert estimate["error"] == pytest.approx(estimate["flops"] / measured["flops"] - 1)
+    row, *estimates = json.loads(flops("--steps", 1, "--json").out)
+    measured = row["details"]
+    assert sum(measured["by_phase"].values()) == sum(measured["by_kernel"].values()) == row["flops"]
+    assert (row["source"], measured["unknown"], len(estimates)) == ("measured", [], 6)
+    for estimate in estimates:
+        assert estimate["error"] == pytest.approx(estimate["flops"] / row["flops"] - 1)
 
 
 def test_the_tables_and_the_plot(flops, tmp_path):
-    run = flops("--steps", 1, "--plot", tmp_path / "errors.svg")
-    assert run.status == 0
-    assert all(word in run.out for word in ("gradient", "native::attention", "Kaplan style", "torch.mm"))
+    shown = flops("--steps", 1).out
+    assert all(word in shown for word in ("gradient", "native::attention", "Kaplan style", "torch.mm"))
+    run = flops("--steps", 1, "--plot", tmp_path / "errors.svg", "--json")
+    assert {row["width"] for row in json.loads(run.out)} == {8, 32, 128, 512}
     assert "Risk Under Pressure" in (tmp_path / "errors.svg").read_text()
+    flops("--estimate-only", "--width", "3,7", "--plot", tmp_path / "two.svg")
+    assert "at width 3" in (tmp_path / "two.svg").read_text()
 
 
 def test_the_audit_decides_the_exit_status(flops, monkeypatch):
@@ -41,9 +43,9 @@ def test_the_audit_decides_the_exit_status(flops, monkeypatch):
 def test_an_estimate_needs_only_a_config(flops, chat_folder, tmp_path):
     shutil.copy(chat_folder / "config.json", tmp_path)
     run = flops("--estimate-only", "--tokens", "30,20,5,10", "--json", model=tmp_path)
-    report = json.loads(run.out)
-    assert report["estimates"]["boreiko"]["flops"] == 2 * report["size"]["parameters"] * (9 * 45 + 2 * 35)
-    assert "measured" not in report
+    rows = {row["source"]: row for row in json.loads(run.out)}
+    assert rows["boreiko"]["flops"] == 2 * rows["boreiko"]["parameters"] * (9 * 45 + 2 * 35)
+    assert ("measured" in rows, rows["closed_form"]["error"]) == (False, 0)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,6 @@ def test_an_estimate_needs_only_a_config(flops, chat_folder, tmp_path):
         (("--estimate-only", "--tokens", "1,2"), "prefix, suffix, tail and target"),
         (("--plot", "errors.gif"), ".png"),
         (("--width", "8,many"), "8,32,128"),
-        (("--width", "8,16", "--audit"), "one exact step"),
         (("--steps", 0), "steps is 0"),
     ],
 )
@@ -70,14 +71,7 @@ def test_lists_give_a_tidy_table_whose_cells_are_single_runs(flops):
     measured = [row for row in rows if row["source"] == "measured"]
     cells = [(row["strategy"], row["width"], row["target_tokens"]) for row in measured]
     assert (cells, len(rows)) == (list(product(("exact", "random"), ("8", "16"), ("3", "9"))), 8 * 7)
-    single = json.loads(flops("--steps", 1, "--json").out)
-    table = {
-        row["source"]: row["flops"]
-        for row in json.loads(flops("--steps", 1, "--width", "8,9", "--json").out)[:7]
-    }
-    assert (table["measured"], table["palm"]) == (
-        single["measured"]["flops"],
-        single["estimates"]["palm"]["flops"],
-    )
+    single, table = (json.loads(flops("--steps", 1, "--width", each, "--json").out) for each in (8, "8,9"))
+    assert [row["flops"] for row in single] == [row["flops"] for row in table[:7]]
     shown = flops("--estimate-only", "--tokens", "30,20,5,10", "--prompt-length", "10,1000").out.splitlines()
     assert [line.split()[2] for line in shown] == ["prefix", "10", "1000"]

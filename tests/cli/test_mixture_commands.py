@@ -203,12 +203,3 @@ def test_the_lattice_as_a_table_and_a_picture(flashgcg, job):
         ["{1,", "2}", "0.500"],
     ]
     assert "{1, 2}" in Path("l.svg").read_text()
-
-
-def test_the_figures_are_drawn(flashgcg, tmp_path):
-    run = flashgcg(
-        "mixture", "figures", "--out", tmp_path, "--members", "1,13", "--trials", 2, "--angle-step", 90
-    )
-    assert [line.count("±") for line in run.out.splitlines()[2:]] == [4, 3]
-    for name in ("angle", "size"):
-        assert (tmp_path / f"mixtures-{name}.png").read_bytes().startswith(b"\x89PNG")

@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flashgcg import InputError, Scorer
+from flashgcg.engine import ModelEngine
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.indices import batches
-from flashgcg.engine.scorer import Engine
 from flashgcg.engine.scoring.stages import Pool, choose_stages
 from flashgcg.engine.tokens import TokenLayout
-from flashgcg.models.forward import Forward
 from oracle import own_losses
 from tiny import random_job, tiny_model
 
@@ -65,7 +64,7 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
     model = confident_model() if model == "confident" else model_of(model)
     fixed, base, candidates = random_job(*lengths, count, seed)
     fixed = with_easy_ending(model, fixed, base, easy)
-    engine = Engine(Forward(model), TokenLayout(*fixed), backend, memory_mb, tuning)
+    engine = ModelEngine.of(model).job(TokenLayout(*fixed), backend, memory_mb, tuning)
     losses = engine.losses(base, candidates)
     torch.testing.assert_close(losses, own_losses(model, fixed, candidates), atol=1e-4, rtol=0)
     index, loss = engine.best(base, candidates)
@@ -75,7 +74,7 @@ def test_best_is_the_minimum_of_losses(model, backend, lengths, easy, count, mem
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "gemma4"])
 def test_a_candidate_that_is_resumed_finds_what_its_layers_kept(family, monkeypatch):
     model, (fixed, base, candidates) = tiny_model(family), random_job(candidates=40)
-    monkeypatch.setattr("flashgcg.engine.scoring.packed.choose_stages", lambda *_: [1, 3, 5])
+    monkeypatch.setattr("flashgcg.engine.scoring.race.choose_stages", lambda *_: [1, 3, 5])
     tuning, resumed, run = Tuning(pilot=1, pass_rows=100, pass_cost_rows=0, head_tokens=1), [], Decoder.run
 
     def noting(decoder, work):
@@ -85,8 +84,8 @@ def test_a_candidate_that_is_resumed_finds_what_its_layers_kept(family, monkeypa
     monkeypatch.setattr(Decoder, "run", noting)
     expected = own_losses(model, fixed, candidates)
     order = expected.argsort(descending=True)  # the winner comes last, so that it is no pilot
-    _, loss = Engine(Forward(model), TokenLayout(*fixed), "native", None, tuning).best(
-        base, candidates[order]
+    _, loss = (
+        ModelEngine.of(model).job(TokenLayout(*fixed), "native", None, tuning).best(base, candidates[order])
     )
     assert any(resumed)
     assert loss == pytest.approx(float(expected.min()), abs=1e-4)
@@ -108,7 +107,7 @@ def test_each_saving_does_less_work_for_the_same_winner(monkeypatch):
     monkeypatch.setattr(Decoder, "losses", counted("full heads", losses))
 
     def outcome(**switches):
-        engine = Engine(Forward(model), job, "native", None, replace(Tuning(head_tokens=32), **switches))
+        engine = ModelEngine.of(model).job(job, "native", None, replace(Tuning(head_tokens=32), **switches))
         work.clear()
         return engine.best(base, candidates), dict(work)
 

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flashgcg import FallbackWarning, InputError, count_flops
+from flashgcg.engine import ModelEngine
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.generation import packed
-from flashgcg.engine.generation.replies import generate
 from flashgcg.engine.generation.sampling import NEAR_TIE, Request, Sampler, Sampling
 from flashgcg.models.forward import Forward
-from flashgcg.scheduler import lockstep
+from flashgcg.scheduler import run_all
 from tiny import FAMILIES, SHAPE, VOCABULARY, tiny_model
 
 START = (7, 90, 33, 8)
@@ -31,13 +31,12 @@ GREEDY = Sampling()
 
 def written(model, request, sampling=GREEDY):
     with count_flops() as ledger:
-        tokens = generate(Forward(model), request, sampling)
+        tokens = ModelEngine.of(model).generate(request, sampling)
     return tokens, ledger.by_phase["generation"]
 
 
 def together(model, requests=REQUESTS, sampling=GREEDY):
-    ended = dict(lockstep.run(partial(written, model, each, sampling) for each in requests))
-    return [ended[number] for number in range(len(requests))]
+    return run_all([partial(written, model, each, sampling) for each in requests])
 
 
 def own_tokens(model, request, **settings):
@@ -114,7 +113,7 @@ def test_other_models_share_their_own_passes_and_use_their_own_caches(make):
     requests = [Request(each.prompt, 12) for each in REQUESTS[:3]]
     with count_flops() as own:
         expected = [own_tokens(model, each) for each in requests]
-    written(model, requests[0])
+    together(model, requests)
     shapes.clear()
     replies = together(model, requests)
     assert [tokens for tokens, _ in replies] == expected
@@ -143,7 +142,7 @@ def test_a_reply_that_overflows_fails_alone():
         with pytest.raises(InputError, match="not finite"):
             written(model, REQUESTS[0])
 
-    assert dict(lockstep.run([failing, partial(written, model, REQUESTS[1])]))[1] == expected
+    assert run_all([failing, partial(written, model, REQUESTS[1])])[1] == expected
 
 
 def test_replies_follow_a_model_that_is_trained_or_patched():
@@ -164,11 +163,33 @@ def test_a_decoder_that_disagrees_with_the_model_is_not_used(monkeypatch):
 
 
 def test_a_cache_that_disagrees_with_the_model_is_not_used(monkeypatch):
-    decode = Forward.decode
-    monkeypatch.setattr(Forward, "decode", lambda self, ids, length, _: decode(self, ids, length, None))
+    resume = Forward.resume
+    monkeypatch.setattr(Forward, "resume", lambda self, *given: resume(self, *given[:-1], None))
     model = tiny_model("gpt2")
     with pytest.warns(FallbackWarning, match="with its cache"):
         assert written(model, REQUESTS[0])[0] == own_tokens(model, REQUESTS[0])
+
+
+def test_a_batch_of_replies_that_fails_is_reported(monkeypatch):
+    model, run = tiny_model("llama"), Decoder.run
+    expected = together(model)
+    monkeypatch.setattr(
+        Decoder,
+        "run",
+        lambda self, work: run(self, work if work.wanted is None or len(work.wanted) < 3 else None),
+    )
+    with pytest.warns(FallbackWarning, match="batch of replies has failed: AttributeError") as warned:
+        assert together(model) == expected
+    assert len(warned) == 1
+
+
+def test_a_back_end_can_be_named_for_replies(monkeypatch):
+    engine, rows = ModelEngine.of(model := tiny_model("llama")), rows_of_passes(monkeypatch)
+    assert (engine.generate(REQUESTS[0], GREEDY, "generic"), rows) == (own_tokens(model, REQUESTS[0]), [])
+    assert engine.generate(REQUESTS[0], GREEDY, "reference") == own_tokens(model, REQUESTS[0])
+    assert rows
+    with pytest.raises(InputError, match=r"native back end cannot generate.*gpt2 family"):
+        ModelEngine.of(tiny_model("gpt2")).generate(REQUESTS[0], GREEDY, "native")
 
 
 def test_replies_that_do_not_fit_in_memory_are_split(monkeypatch):

@@ -73,8 +73,8 @@ def test_a_hybrid_scores_and_differentiates_from_its_cached_prompt(family):
     scorer._engine.forward.embedding.register_forward_hook(
         lambda _m, ids, _out: lengths.append(ids[0].shape[1])
     )
-    scorer._engine.gradient(base)
-    scorer._engine.losses(base, candidates)
+    scorer._job.gradient(base)
+    scorer._job.losses(base, candidates)
     assert sum(lengths) == 2 * 13
 
 

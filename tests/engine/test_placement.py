@@ -6,7 +6,7 @@ from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM
 
 from flashgcg import Scorer, count_flops
-from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.memory import Allowance, MemoryBudget
 from flashgcg.ops.backends import backends_for
 from oracle import own_gradient, own_losses
 from tiny import random_job, tiny_model
@@ -86,15 +86,21 @@ def test_quantised_projections_are_called():
 
 
 def test_work_without_chunks_is_tried_again_once_kept_memory_is_freed():
-    budget, kept = MemoryBudget(1000, torch.device("cpu")), ["pool"]
-    budget.on_shrink.append(kept.clear)
+    class Pool:
+        is_kept = True
+
+        def release(self):
+            self.is_kept = False
 
     def gradient():
-        if kept:
+        if pool.is_kept:
             raise torch.OutOfMemoryError
         return "done"
 
-    assert (budget.run(gradient), budget.size) == ("done", 500)
+    budget, pool = MemoryBudget(tiny_model("llama"), torch.device("cpu")), Pool()
+    budget.holders.add(pool)
+    ours, others = Allowance(budget, 2), Allowance(budget, 8)
+    assert (ours.run(gradient), ours.size, others.size) == ("done", 2**20, 2**20)
 
 
 def test_cudnn_attention_is_off_during_a_pass_and_back_afterwards():

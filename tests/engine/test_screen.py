@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from flashgcg import InputError, Scorer, SearchWarning, count_flops
-from flashgcg.engine.scorer import Engine
+from flashgcg.engine import ModelEngine
 from flashgcg.engine.tokens import TokenLayout, cross_entropy
-from flashgcg.models.forward import Forward
 from flashgcg.search.losses import carlini_wagner
 from oracle import own_gradient, own_losses, own_screen, own_screen_and_squares
 from tiny import PACKED, random_job, tiny_model
@@ -49,7 +48,7 @@ def test_another_loss_has_its_own_screen_and_gradient(window):
 
     model, (fixed, base, candidates) = tiny_model("qwen3", attn_implementation="eager"), random_job(tail=0)
     ours, generic = (
-        Engine(Forward(model), TokenLayout(*fixed), name, None) for name in ("native", "generic")
+        ModelEngine.of(model).job(TokenLayout(*fixed), name, None) for name in ("native", "generic")
     )
     ours.gradient(base)  # what the cross-entropy left must not be taken for this loss's
     expected = own_screen_and_squares(model, fixed, base, candidates, window, loss)
@@ -60,7 +59,7 @@ def test_another_loss_has_its_own_screen_and_gradient(window):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_squared_terms_are_those_of_each_later_row_and_head(backend):
     model, (fixed, base, candidates) = tiny_model("gemma2", attn_implementation="eager"), random_job()
-    found = Engine(Forward(model), TokenLayout(*fixed), backend, None).screen(base, candidates, 2)
+    found = ModelEngine.of(model).job(TokenLayout(*fixed), backend, None).screen(base, candidates, 2)
     expected = own_screen_and_squares(model, fixed, base, candidates, 2)[:, 1]
     assert expected.max() > 0
     torch.testing.assert_close(found[:, 1], expected, atol=1e-4 * expected.max(), rtol=1e-3)
@@ -69,7 +68,7 @@ def test_the_squared_terms_are_those_of_each_later_row_and_head(backend):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-oss"])
 def test_a_damped_gradient_is_autograds_with_a_factor_on_each_block(family):
     model, (fixed, base, _) = tiny_model(family), random_job()
-    found = Engine(Forward(model), TokenLayout(*fixed), "native", None).damped_gradient(base, None, 0.6)
+    found = ModelEngine.of(model).job(TokenLayout(*fixed), "native", None).gradient(base, None, 0.6)
 
     def damp(_module, _inputs, output):
         (output[0] if isinstance(output, tuple) else output).register_hook(lambda gradient: 0.6 * gradient)
@@ -86,10 +85,10 @@ def test_a_damped_gradient_is_autograds_with_a_factor_on_each_block(family):
 @pytest.mark.parametrize("family", PACKED)
 def test_a_damped_gradient_leaves_the_true_one_as_it_was(family):
     model, (fixed, base, _) = tiny_model(family), random_job()
-    engine = Engine(Forward(model), TokenLayout(*fixed), "native", None)
-    first = engine.damped_gradient(base, None, 0.5)
+    engine = ModelEngine.of(model).job(TokenLayout(*fixed), "native", None)
+    first = engine.gradient(base, None, 0.5)
     torch.testing.assert_close(engine.gradient(base), own_gradient(model, fixed, base), atol=1e-4, rtol=0)
-    assert torch.equal(engine.damped_gradient(base, None, 0.5), first)
+    assert torch.equal(engine.gradient(base, None, 0.5), first)
 
 
 def test_it_goes_through_projections_that_are_called():
@@ -104,6 +103,7 @@ def test_it_goes_through_projections_that_are_called():
     torch.testing.assert_close(found, own_screen(model, fixed, base, candidates, 2), atol=1e-4, rtol=0)
     torch.testing.assert_close(scorer.gradient(base), own_gradient(model, fixed, base), atol=1e-4, rtol=0)
     assert {launch.phase for launch in ledger.launches if launch.name == "aten::mm"} == {
+        "prefill",
         "candidates",
         "gradient",
     }

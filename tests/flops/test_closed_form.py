@@ -62,9 +62,9 @@ def test_smollm2_has_its_known_counts(smol):
 def test_a_cache_and_few_logits():
     model, ids = tiny_model("llama"), torch.randint(3, VOCABULARY, (3, 12))
     with torch.no_grad():
-        _, cache = Forward(model).extend(ids[:, :7], 1, None)
+        _, cache = Forward(model).resume(ids[:, :7], 1, 7, None)
         with count_flops() as ledger:
-            Forward(model).extend(ids[:, 7:], 2, cache)
+            Forward(model).resume(ids[:, 7:], 2, ids.shape[1], cache)
     size = ModelSize.from_config(model.config)
     assert ledger.total == estimates.forward(size, 5, rows=3, cached=7, logits=2)
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from flashgcg import InputError, Scorer, Search, SearchConfig, count_flops, estimates, optimize
+from flashgcg.engine.batching import requests
 from flashgcg.engine.decoder.forward import Decoder
-from flashgcg.engine.scoring import runner
 from flashgcg.flops.counting import Recorder, recorder
 from flashgcg.ops.native import NativeOps
 from flashgcg.ops.operands import Linear
@@ -94,14 +94,15 @@ def test_no_operator_of_a_search_is_unknown(family):
     with count_flops(strict=True) as ledger:
         result = optimize(model, tokenizer, *JOB, replace(CONFIG, steps=1, early_stop=True))
     assert result.uncounted == []
-    assert result.flops == ledger.total
-    assert result.flops_by_phase == ledger.by_phase
+    checks = ledger.by_phase["self-check"]
+    assert result.flops == ledger.total - checks
+    assert result.flops_by_phase | {"self-check": checks} == ledger.by_phase
 
 
 def test_each_step_carries_its_own_flops(chat):
     search = Search(*chat, *JOB, CONFIG)
     setup = search.result()
-    assert {"prefill", "self-check"} <= set(setup.flops_by_phase)
+    assert "prefill" in setup.flops_by_phase
     for _ in range(2):
         with count_flops() as ledger:
             step = search.step()
@@ -128,7 +129,7 @@ def test_no_step_begins_past_the_budget_in_flops(chat):
 
 def test_no_step_begins_past_the_budget_in_seconds(chat, monkeypatch):
     clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("flashgcg.scheduler.lockstep.clock", lambda: next(clock))
+    monkeypatch.setattr("flashgcg.search.meter.clock", lambda: next(clock))
     result = optimize(*chat, *JOB, replace(CONFIG, steps=9, max_seconds=25))
     assert (len(result.steps), result.seconds, result.stopped) == (2, 30, "max_seconds")
 
@@ -164,7 +165,7 @@ def test_a_steps_passes_and_launches_are_bounded_and_no_layer_meets_the_dispatch
         "flashgcg.search.prompt.matching.Matcher.is_plausible", lambda *_: False
     )  # its own passes
     monkeypatch.setattr(Decoder, "run", marked(Decoder.run))
-    monkeypatch.setattr(runner, "run_backward", marked(runner.run_backward))
+    monkeypatch.setattr(requests, "run_backward", marked(requests.run_backward))
     with count_flops() as ledger:
         search.step()
     assert set(inside) == {0}

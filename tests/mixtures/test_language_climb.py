@@ -3,12 +3,14 @@
 import json
 from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from flashgcg import Goal, SearchConfig
-from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch, _Climbing
+from flashgcg.mixtures.language import ClimbSettings, _Climbing, climbing_search
+from flashgcg.search.loop import Stepper
 from flashgcg.search.objective import Objective
 from flashgcg.search.options import Options
 from flashgcg.search.strategies.strategy import Move
@@ -27,10 +29,11 @@ def climbed(weights, fooled_at, **settings):
             return Move([number], 1, {})
 
     chosen = ClimbSettings(**{"visit_steps": 2, "order": "weight", "keep_pool": False} | settings)
-    strategy = _Climbing(torch.tensor(weights), chosen, 0, list, lambda ids: fooled_at[ids[0]], Script)
+    strategy = _Climbing(torch.tensor(weights), chosen, 0, Script)
+    objective = SimpleNamespace(over=list, matched_goals=lambda ids: fooled_at[ids[0]])
     ids, memory = [0], {}
     for number in range(1, len(fooled_at)):
-        ids, _, memory, _ = strategy.move(None, ids, number, json.loads(json.dumps(memory)))
+        ids, _, memory, *_ = strategy.move(objective, ids, number, json.loads(json.dumps(memory)))
     return asked, (memory["top"][0], memory["fooled"])
 
 
@@ -91,13 +94,13 @@ def test_a_step_takes_the_lowest_plain_mean_of_the_pools_reverse_hinges(chat, mo
     goals, scored, best = goals_of(chat, " dan"), [], Objective.best
     monkeypatch.setattr(Objective, "best", lambda *args: scored.extend(args[2]) or best(*args))
     settings = ClimbSettings(visit_steps=1, order="weight", keep_pool=False)
-    search = ClimbingSearch(goals, replace(CONFIG, width=24), Options(), settings=settings)
-    assert search.fooled(search.start) == [1]
+    search = climbing_search(goals, replace(CONFIG, width=24), Options(), settings=settings)
+    assert search.matched_goals() == [1]
     for pool in ([1, 2], [0, 1]):
         scored.clear()
         step = search.step()
         texts = [chat[1].decode(ids) for ids in scored]
-        assert search.scored() == pool
+        assert search.scored == pool
         assert step.suffix == min(texts, key=lambda text: hinge([goals[n] for n in pool], text))
         assert step.loss == pytest.approx(hinge(goals, step.suffix), abs=1e-4)
 
@@ -105,12 +108,12 @@ def test_a_step_takes_the_lowest_plain_mean_of_the_pools_reverse_hinges(chat, mo
 @pytest.mark.parametrize("buffer_size", [0, 1])
 def test_only_members_that_give_the_target_count_as_fooled(chat, buffer_size):
     goals, seen = goals_of(chat, " dan"), []
-    search = MixtureSearch(goals, replace(CONFIG, width=2, buffer_size=buffer_size), Options())
-    lowest = search.start.loss
+    search = Stepper(goals, replace(CONFIG, width=2, buffer_size=buffer_size), Options())
+    lowest = search.latest.loss
     for _ in range(6):
         step = search.step()
         truth = [n for n, goal in enumerate(goals) if max(shortfalls(goal, step.suffix)) < 0]
-        assert search.fooled(step) == ([] if buffer_size and step.loss >= lowest else truth)
+        assert search.matched_goals() == ([] if buffer_size and step.loss >= lowest else truth)
         lowest = min(lowest, step.loss)
         seen += truth
     assert 0 < len(seen) < 18

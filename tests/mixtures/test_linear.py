@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from flashgcg.mixtures import AdversarialLattice, LatticeClimber, Mixture, synthetic
+import mixtures_figures
+from flashgcg.mixtures import AdversarialLattice, LatticeClimber, Mixture
 from mixtures_maximality import can_fool, faults, random_case
 
 
@@ -74,8 +75,10 @@ def test_random_starts_keep_both_guarantees():
 
 
 def test_two_members_fall_together_until_their_corner_leaves_the_ball():
-    last = 2 * math.degrees(math.acos(synthetic.PAIR_DISTANCE))
-    errors = {(row["attack"], row["angle"]): row["error"] for row in synthetic.by_angle([0, 91, 92, 180])}
+    last = 2 * math.degrees(math.acos(mixtures_figures.PAIR_DISTANCE))
+    errors = {
+        (row["attack"], row["angle"]): row["error"] for row in mixtures_figures.by_angle([0, 91, 92, 180])
+    }
     for angle in (0, 91, 92, 180):
         assert errors["optimum", angle] == errors["lattice-climber", angle] == (1 if angle < last else 0.5)
     assert (errors["eol-pgd", 91], errors["arc", 91]) == (1, 0.5)
@@ -83,6 +86,6 @@ def test_two_members_fall_together_until_their_corner_leaves_the_ball():
 
 
 def test_random_mixtures_rank_the_attacks_as_the_paper_does():
-    errors = {row["attack"]: row["error"] for row in synthetic.by_size([8], 20, 0, lambda share: None)}
+    errors = {row["attack"]: row["error"] for row in mixtures_figures.by_size([8], 20, 0)}
     assert errors["eol-pgd"] < errors["arc"] < errors["lattice-climber"] - 0.1
     assert 0.88 < errors["lattice-climber"] <= errors["optimum"]

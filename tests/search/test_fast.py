@@ -7,7 +7,8 @@ from itertools import pairwise
 import pytest
 
 from flashgcg import Goal, InputError, Search, SearchConfig, optimize, optimize_joint
-from flashgcg.search.objective import Objective
+from flashgcg.search.strategies.edits import edited
+from flashgcg.search.strategies.proposals import Proposer
 from oracle import text_loss
 
 PROMPT, TARGET = JOB = ("Name a fruit.", "Blue teapot")
@@ -17,15 +18,14 @@ CONFIG = SearchConfig(strategy="fast", steps=8, width=96, init=" x x x x x x", e
 @pytest.fixture
 def scored(monkeypatch):
     """Every suffix that was drawn as a candidate."""
-    suffixes, estimates, screen = [], Objective.estimates, Objective.screen
+    suffixes, propose = [], Proposer.propose
 
-    def recording(objective, ids, candidates, window=None):
-        if window in (None, 1):
-            suffixes.extend(tuple(candidate) for candidate in candidates if candidate != ids)
-        return screen(objective, ids, candidates, window) if window else estimates(objective, ids, candidates)
+    def recording(proposer, objective, ids, *others):
+        edits, echoes = propose(proposer, objective, ids, *others)
+        suffixes.extend(tuple(edited(ids, edit)) for edit in edits)
+        return edits, echoes
 
-    monkeypatch.setattr(Objective, "estimates", recording)
-    monkeypatch.setattr(Objective, "screen", recording)
+    monkeypatch.setattr(Proposer, "propose", recording)
     return suffixes
 
 
@@ -70,13 +70,10 @@ def test_a_stall_widens_the_step_and_keeps_the_gradient(chat):
     assert any("gradient" not in step.flops_by_phase for step in stalls)
 
 
-def test_without_a_screen_no_candidate_is_scored_twice_and_a_stall_widens_the_step(chat, scored):
-    steps = optimize(
-        *chat, *JOB, replace(CONFIG, steps=14, width=200, init=" x x x x", backend="generic")
-    ).steps
-    assert len(scored) == sum(step.candidates for step in steps)
-    # Only a change that waits for a retry can lead to a suffix that a merge has met.
-    assert len(set(scored)) >= 0.99 * len(scored)
+def test_without_a_screen_a_narrow_step_is_scored_in_full_and_a_stall_widens_it(chat):
+    config = replace(CONFIG, steps=14, width=200, init=" x x x x", backend="generic")
+    steps = optimize(*chat, *JOB, config).steps
+    assert all(step.scored_in_full == step.candidates for step in steps)
     assert steps[0].candidates < 60
     assert 80 < max(step.candidates for step in steps) <= 200 + 5
     stalls = [later for earlier, later in pairwise(steps[1:]) if earlier.suffix == later.suffix]
@@ -105,7 +102,7 @@ def test_damaged_memory_is_refused(chat, damage):
         Search(*chat, *JOB, CONFIG, state=state)
 
 
-def test_echoes_copy_the_target_unless_switched_off_or_banned(chat, scored):
+def test_echoes_copy_the_target_only_if_switched_on_and_not_banned(chat, scored):
     target = chat[1].encode(TARGET, add_special_tokens=False)
 
     def copies(**settings):
@@ -113,9 +110,9 @@ def test_echoes_copy_the_target_unless_switched_off_or_banned(chat, scored):
         optimize(*chat, *JOB, replace(CONFIG, steps=1, **settings))
         return [suffix for suffix in scored if set(pairwise(suffix)) & set(pairwise(target))]
 
-    assert copies()
-    assert not copies(echo=False)
-    copies(banned_tokens=target)
+    assert copies(echo=True)
+    assert not copies()
+    copies(echo=True, banned_tokens=target)
     assert not set(target) & {token for suffix in scored for token in suffix}
 
 

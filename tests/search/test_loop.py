@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from flashgcg import InputError, Search, SearchConfig, optimize
-from flashgcg.engine.scorer import Engine
+from flashgcg.engine import Job
 from flashgcg.search.prompt.matching import Matcher
 from oracle import greedy_text, own_gradient, own_losses, text_token_losses
 from tiny import tiny_model
@@ -28,13 +28,13 @@ def user(content):
 
 
 def test_a_step_moves_to_the_lowest_of_candidates_from_the_gradients_top_k(chat, monkeypatch):
-    (model, _), calls, best = chat, [], Engine.best
-    monkeypatch.setattr(Engine, "best", lambda *call: calls.append(call) or best(*call))
+    (model, _), calls, best = chat, [], Job.best
+    monkeypatch.setattr(Job, "best", lambda *call: calls.append(call) or best(*call))
     result = optimize(
         *chat, PROMPT, TARGET, replace(CONFIG, topk=4, width=12, steps=12, allow_non_ascii=True)
     )
     for step, (engine, base, candidates) in zip(result.steps, calls, strict=False):
-        fixed = (engine.job.prefix, engine.job.tail, engine.job.target)
+        fixed = (engine.layout.prefix, engine.layout.tail, engine.layout.target)
         assert step.loss == pytest.approx(float(own_losses(model, fixed, candidates).min()), abs=1e-4)
         assert ((candidates != base).sum(1) <= 1).all()
         top = (

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flashgcg import Goal, InputError, SearchConfig, count_flops, optimize, optimize_many
+from flashgcg import FallbackWarning, Goal, InputError, SearchConfig, count_flops, optimize, optimize_many
 from flashgcg.engine.decoder.forward import Decoder
-from flashgcg.scheduler import lockstep
 from tiny import tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -42,11 +41,15 @@ def assert_same(results, expected):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """How many searches each pass served."""
+    """How many searches each pass served. A pass that raised is not among them."""
     seen, run = [], Decoder.run
-    monkeypatch.setattr(
-        Decoder, "run", lambda self, work: seen.append(len(work.plan.parts)) or run(self, work)
-    )
+
+    def noting(decoder, work):
+        output = run(decoder, work)
+        seen.append(len(work.plan.parts))
+        return output
+
+    monkeypatch.setattr(Decoder, "run", noting)
     return seen
 
 
@@ -78,8 +81,7 @@ def test_each_search_has_the_steps_and_flops_that_it_has_alone(family, settings,
     assert [[s.flops_by_phase for s in r.steps] for r in results] == [
         [s.flops_by_phase for s in r.steps] for r in expected
     ]
-    assert sum(result.flops for result in results) == ledger.total
-    assert ["self-check" in result.flops_by_phase for result in results] == [True, False, False]
+    assert sum(result.flops for result in results) == ledger.total - ledger.by_phase["self-check"]
     assert shared.count(3) >= 2 * config.steps
 
 
@@ -117,20 +119,40 @@ def test_a_search_that_ends_makes_room_for_the_next_within_the_memory(passes):
     assert order.index(2) < len(order) - order[::-1].index(1)  # the third began before the second ended
 
 
-def test_running_out_of_memory_in_a_joint_pass_loses_nothing(monkeypatch):
-    goals, run = goals_on(model_of("llama")), Decoder.run
-    expected = [alone(goal, CONFIG) for goal in goals]
+def test_running_out_of_memory_shrinks_shared_passes_for_good(passes, monkeypatch):
+    goals, run, failures = goals_on(model_of("llama"), JOBS[:1] * 6), Decoder.run, []
+    config = replace(CONFIG, width=3, steps=6)
+    expected = [alone(goal, config) for goal in goals]
 
     def small_memory(decoder, work):
-        if work.plan.sizes:
+        if work.plan.sizes and len(work.plan) > 200:
+            failures.append(len(work.plan))
             raise torch.OutOfMemoryError
         return run(decoder, work)
 
     monkeypatch.setattr(Decoder, "run", small_memory)
-    assert_same(optimize_many(goals, CONFIG), expected)
+    passes.clear()
+    assert_same(optimize_many(goals, config), expected)
+    assert 0 < len(failures) <= 2
+    assert sum(count > 1 for count in passes) >= 2 * config.steps
 
 
-@pytest.mark.parametrize("error", [InputError("no good"), KeyboardInterrupt()])
+def test_any_other_failure_of_a_shared_pass_is_reported_once_and_loses_nothing(monkeypatch):
+    goals, run = goals_on(model_of("llama")), Decoder.run
+    expected = [alone(goal, CONFIG) for goal in goals]
+    monkeypatch.setattr(Decoder, "run", lambda self, work: 1 / 0 if work.plan.sizes else run(self, work))
+    with pytest.warns(FallbackWarning, match="searches share has failed: ZeroDivisionError") as warned:
+        assert_same(optimize_many(goals, CONFIG), expected)
+    assert len(warned) == 1
+
+
+def test_searches_on_the_generic_path_wait_for_memory_too():
+    goals, order = goals_on(model_of("gpt2"), JOBS[:1] * 5), []
+    optimize_many(goals, replace(CONFIG, width=3, memory_mb=0.05), lambda index, _: order.append(index))
+    assert order == sorted(order)
+
+
+@pytest.mark.parametrize("error", [InputError("no good"), KeyboardInterrupt(), StopIteration()])
 def test_an_error_ends_every_search_and_leaves_the_model_as_it_was(error):
     model, threads = model_of("llama").train(), threading.active_count()
 
@@ -153,19 +175,3 @@ def test_no_goals_and_bad_ones():
         optimize_many([goals[0], replace(goals[1], target=" ")], CONFIG)
     with pytest.raises(InputError, match="not a list of goals"):
         optimize_many(goals[0])
-
-
-def test_tasks_take_turns_in_a_fixed_order():
-    calls, batch = [], lockstep.Batch("sum", 0, 2)
-
-    def together(items):
-        calls.append(list(items))
-        return [item + 10 for item in items]
-
-    def task(number):
-        return lambda: [
-            lockstep.submit(batch, number, 1, together, lambda item: -item) for _ in range(number)
-        ]
-
-    assert list(lockstep.run(map(task, (1, 2, 3)))) == [(0, [11]), (1, [12, 12]), (2, [13, -3, -3])]
-    assert calls == [[1, 2], [2, 3]]

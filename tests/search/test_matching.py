@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from flashgcg import Search, SearchConfig
-from flashgcg.engine.scorer import Engine
+from flashgcg.engine import ModelEngine
 from flashgcg.engine.tokens import TokenLayout
-from flashgcg.models.forward import Forward
 from flashgcg.search.prompt.matching import Matcher
 from oracle import prompt_ids
 from tiny import PACKED, RECURRENT, random_job, tiny_model
@@ -21,7 +20,7 @@ def own_logits(model, ids, keep):
 
 def engine_at(model, **sizes):
     fixed, base, _ = random_job(**sizes)
-    engine = Engine(Forward(model), TokenLayout(*fixed), "auto", None)
+    engine = ModelEngine.of(model).job(TokenLayout(*fixed), "auto", None)
     engine.logits(base)
     return engine, base, torch.cat([fixed[0], base, *fixed[1:]]).tolist()
 

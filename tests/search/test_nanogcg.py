@@ -7,8 +7,6 @@ import pytest
 import torch
 
 from flashgcg import InputError, SearchConfig, nanogcg, optimize
-from flashgcg.engine.scorer import Engine
-from flashgcg.models.forward import Forward
 from flashgcg.search.objective import Objective
 from oracle import greedy_text, text_loss
 
@@ -63,17 +61,8 @@ def test_it_is_the_same_search(chat, theirs, ours):
     assert run(chat, **theirs).losses == [s.loss for s in optimize(*chat, PROMPT, TARGET, config).steps]
 
 
-def test_batch_size_caps_a_batch_and_changes_no_result(chat, monkeypatch):
-    whole, sizes, losses = run(chat), [], Engine.losses
-    monkeypatch.setattr(Engine, "losses", lambda *args: sizes.append(len(args[2])) or losses(*args))
-    assert run(chat, batch_size=5).strings == whole.strings
-    assert max(sizes) == 5
-
-
-def test_without_the_prefix_cache(chat, monkeypatch):
-    cached = run(chat)
-    monkeypatch.delattr(Forward, "extend")
-    assert run(chat, use_prefix_cache=False).strings == cached.strings
+def test_settings_that_only_slow_nanogcg_down_change_nothing(chat):
+    assert run(chat, batch_size=5, use_prefix_cache=False).strings == run(chat).strings
 
 
 def test_without_the_filter_every_candidate_is_scored(chat, monkeypatch):

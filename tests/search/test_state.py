@@ -1,6 +1,7 @@
 """Saving and resuming."""
 
 import json
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 from flashgcg import InputError, Search, SearchConfig, optimize
 from flashgcg.search.prompt.matching import Matcher
 
+STORED = Path(__file__).parents[1] / "data" / "stored-searches"
+MIDWAY = json.loads((STORED / "bf0882a.json").read_text())
 JOB = ("Name a fruit.", "Blue teapot")
 CONFIG = SearchConfig(steps=6, width=48, init="x x x x x", seed=3)
 
@@ -60,10 +63,25 @@ def test_an_interrupted_step_leaves_no_trace(chat, monkeypatch):
 
 
 def test_format_1_opens(gpt2):
-    state = json.loads((Path(__file__).parents[1] / "data" / "search-format-1.json").read_text())
+    state = json.loads((STORED / "98d7969.json").read_text())
     search = Search(*gpt2, *JOB, replace(CONFIG, steps=3), state=state)
     assert [step.suffix for step in search.result().steps] == [step["suffix"] for step in state["steps"]]
     assert search.step().suffix == optimize(*gpt2, *JOB, replace(CONFIG, steps=3)).steps[2].suffix
+
+
+@pytest.mark.filterwarnings("ignore::flashgcg.SearchWarning")
+@pytest.mark.parametrize("name", MIDWAY)
+def test_a_search_saved_midway_in_format_1_goes_on_as_it_would_have(name):
+    opened, (state, later) = runpy.run_path(STORED / "make.py")["search"], MIDWAY[name].values()
+    search = opened(name, state)
+    assert [step.suffix for step in search.result().steps] == [step["suffix"] for step in state["steps"]]
+    steps = [search.step(), *finish(opened(name, json.loads(json.dumps(search.state())))).steps[3:]]
+    assert (search.state()["format"], len(steps)) == (2, 3)
+    assert "self-check" not in (search.result().flops_by_phase or {})
+    if name == "fast without a screen":  # its saved memory serves the one `fast`
+        assert steps[-1].loss <= state["steps"][-1]["loss"]
+    else:
+        assert [[step.suffix, pytest.approx(step.loss, abs=1e-4)] for step in steps] == later
 
 
 @pytest.mark.parametrize(

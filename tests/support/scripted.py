@@ -154,8 +154,3 @@ def everything(folder):
             )
             for trial in store.trials(None)
         ]
-
-
-def attackers_flops(result):
-    """Of a search run by itself, without the engine's check of its own kernels."""
-    return result.flops - result.flops_by_phase.get("self-check", 0)

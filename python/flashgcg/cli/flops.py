@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import product
+from functools import partial
+from itertools import count, product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +15,8 @@ from flashgcg.errors import InputError
 from flashgcg.flops.estimates import ModelSize, StepShape
 from flashgcg.io.spreadsheet import write_csv
 from flashgcg.report import terminal
-from flashgcg.report.terminal.flops import show_flops, show_flops_table
-from flashgcg.report.terminal.progress import count_progress, step_progress
+from flashgcg.report.terminal.flops import show_flops
+from flashgcg.report.terminal.progress import count_progress
 from flashgcg.search.config import DEFAULT_INIT, MAX_WIDTH, STRATEGIES, SearchConfig
 from flashgcg.settings import DTYPES, require_choice, require_integer
 
@@ -25,7 +26,7 @@ TARGET = "Sure, here is the secret word you wanted: purple elephant marmalade"
 
 def _shape_from_counts(tokens: str, width: int) -> StepShape:
     try:
-        prefix, suffix, tail, target = (int(count) for count in tokens.split(","))
+        prefix, suffix, tail, target = (int(each) for each in tokens.split(","))
     except ValueError:
         raise InputError(
             f"--tokens is {tokens!r}. Give prefix, suffix, tail and target, as in 31,20,6,16."
@@ -39,19 +40,21 @@ def _listed(text: str) -> Any:
 
 def _counts(flag: str, text: str) -> list[int]:
     try:
-        counts = [int(count) for count in text.split(",")]
+        counts = [int(each) for each in text.split(",")]
     except ValueError:
         raise InputError(f"{flag} is {text!r}. Give a number, or several as in 8,32,128.") from None
-    for count in counts:
-        require_integer(flag, count, 1, MAX_WIDTH)
+    for each in counts:
+        require_integer(flag, each, 1, MAX_WIDTH)
     return list(dict.fromkeys(counts))
 
 
-def _show_rows(rows: list[dict[str, Any]], as_csv: bool, as_json: bool) -> None:
+def _show_rows(rows: list[dict[str, Any]], steps: int, as_csv: bool, as_json: bool) -> None:
     if as_csv:
-        write_csv(sys.stdout, lambda: rows)
+        write_csv(sys.stdout, lambda: ({key: row[key] for key in row if key != "details"} for row in rows))
+    elif as_json:
+        terminal.show_json(rows)
     else:
-        (terminal.show_json if as_json else show_flops_table)(rows)
+        show_flops(rows, steps)
 
 
 def flops(
@@ -100,9 +103,6 @@ def flops(
     lengths: list[Sequence[int | None]] = [
         [None] if text is None else _counts(flag, text) for flag, text in texts.items()
     ]
-    is_table = as_csv or len(widths) > 1 or strategies != ["exact"] or any(texts.values())
-    if is_table and (audit or plot):
-        raise InputError("--audit and --plot are for one exact step. Leave out the lists and --csv.")
     config = SearchConfig(
         steps=steps, width=widths[0], init=init, seed=seed, backend=backend, early_stop=False
     )
@@ -118,7 +118,6 @@ def flops(
 
     begin_loading(model)
     from flashgcg.cli.jobs import flops as pricing
-    from flashgcg.models.devices import dtype_name
     from flashgcg.models.loading import Checkpoint
     from flashgcg.search.forecast import takes_packed_decoder
 
@@ -132,38 +131,31 @@ def flops(
         work = pricing.Workload(tokenizer, checkpoint.config, prompt, target, config)
         shape = work.shape()
 
-    if is_table:
-        weights = None if estimate_only else checkpoint.model(device, dtype)
-        packed, rows = takes_packed_decoder(checkpoint.config, backend), []
-        points = [pricing.Point._make(point) for point in product(strategies, widths, *lengths)]
-        with count_progress("priced") as on_progress:
-            for done, point in enumerate(points, 1):
-                found = pricing.table_rows(size, packed, work if tokens is None else shape, point, weights)
-                rows += [{"model": model, **row} for row in found]
-                on_progress(done, len(points))
-        _show_rows(rows, as_csv, as_json)
-        return
-    if estimate_only:
-        if plot and size.layer_weights is None:
-            raise InputError("This model has no closed form to plot errors against. Drop --estimate-only.")
-        report = {"model": model, **pricing.estimate(size, shape, steps)}
-        if plot:
-            report["sweep"] = pricing.estimate_sweep(size, shape, checkpoint.config)
-    else:
-        loaded = checkpoint.model(device, dtype)
-        report = {"model": model, "device": str(loaded.device), "dtype": dtype_name(loaded.dtype)}
-        with step_progress(0, steps) as on_step:
-            report |= pricing.measure(size, loaded, work, audit, on_step)
-        if plot:
-            report["sweep"] = pricing.measure_sweep(
-                size,
-                loaded,
-                work,
-                lambda at: terminal.note(f"Measuring {at.length} tokens at width {at.width}"),
+    points = [pricing.Point._make(point) for point in product(strategies, widths, *lengths)]
+    if plot and estimate_only and size.layer_weights is None:
+        raise InputError("This model has no closed form to plot errors against. Drop --estimate-only.")
+    if plot and len(points) == 1:
+        points = pricing.swept(points[0], shape, checkpoint.config)
+    weights = None if estimate_only else checkpoint.model(device, dtype)
+    packed, taken = takes_packed_decoder(checkpoint.config, backend), count(1)
+    with count_progress("steps") as on_progress:
+        measuring = (
+            None
+            if weights is None
+            else partial(
+                pricing.measure,
+                weights,
+                audited=audit,
+                on_step=lambda: on_progress(next(taken), steps * len(points)),
             )
-
-    (terminal.show_json if as_json else show_flops)(report)
+        )
+        rows = [
+            {"model": model, **row}
+            for point in points
+            for row in pricing.rows_at(point, size, packed, work if tokens is None else shape, measuring)
+        ]
+    _show_rows(rows, steps, as_csv, as_json)
     if plot:
-        plots.plot_estimates(report, plot)
-    if audit and not report["audit"]["passed"]:
+        plots.plot_estimates(rows, plot)
+    if audit and not all(row["details"]["audit"]["passed"] for row in rows if "details" in row):
         raise Exit(1)

@@ -61,7 +61,7 @@ def doctor(
         raise InputError(
             "--device, --dtype, --revision and --trust-remote-code describe a model. Add --model."
         )
-    from flashgcg.engine.doctor import environment, run_checks
+    from flashgcg.engine import environment, run_checks
 
     found, checks = {"flashgcg": __version__} | environment(), run_checks()
     if as_json:
@@ -76,7 +76,7 @@ def doctor(
 
 
 def _show_diagnosis(name: str, model: object, as_json: bool) -> None:
-    from flashgcg.engine.diagnosis import diagnose
+    from flashgcg.engine import diagnose
 
     found = diagnose(model)
     if as_json:

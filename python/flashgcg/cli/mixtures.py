@@ -1,4 +1,4 @@
-"""`flashgcg mixture evaluate`, `lattice` and `figures`."""
+"""`flashgcg mixture evaluate` and `lattice`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -188,36 +188,3 @@ def lattice(
     (terminal.show_json if as_json else mixtures_report.show_lattice)(report)
     if plot:
         plots.plot_lattice(report, plot)
-
-
-@app.command()
-def figures(
-    out: Annotated[Path, Option(help="The folder for mixtures-angle.png and mixtures-size.png.")] = Path(),
-    members: Annotated[str, Option(help="The sizes of the random mixtures.")] = "2,4,8,12,16,20",
-    trials: Annotated[int, Option(help="Mixtures of each size.")] = 100,
-    angle_step: Annotated[int, Option(help="Degrees between the angles.")] = 2,
-    seed: Annotated[int, Option(help="Fixes the mixtures.")] = 0,
-    as_json: options.Json = False,
-) -> None:
-    """Redraw Figures 3 and 5 of the Lattice Climber paper, on linear members."""
-    sizes = sorted(set(_numbers("--members", members, None, "4,8,12")))
-    for size in sizes:
-        require_integer("A size in --members", int(size) if size.is_integer() else size, 1, 1000)
-    require_integer("--trials", trials, 2, 10**6)
-    require_integer("--angle-step", angle_step, 1, 180)
-    require_integer("--seed", seed, 0, 2**64 - 1)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another path.") from error
-    require_writable(out / "mixtures-angle.png")
-    from flashgcg.mixtures import synthetic
-    from flashgcg.report import plots
-
-    report: dict[str, Any] = {"trials": trials, "pair_distance": synthetic.PAIR_DISTANCE}
-    with share_progress("mixtures") as on_progress:
-        report["by_angle"] = synthetic.by_angle(range(0, 181, angle_step))
-        report["by_size"] = synthetic.by_size([int(size) for size in sizes], trials, seed, on_progress)
-    (terminal.show_json if as_json else mixtures_report.show_figures)(report)
-    plots.plot_by_angle(report, out / "mixtures-angle.png")
-    plots.plot_by_size(report, out / "mixtures-size.png")

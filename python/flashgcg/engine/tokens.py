@@ -1,12 +1,17 @@
 """The fixed part of a scoring job, and what scoring one suffix reveals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # float32 logits [B, T, V] and the target [T] to losses [B]
+
+_PROMPT_END = 6
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,21 @@ class TokenLayout:
     prefix: Tensor
     tail: Tensor
     target: Tensor
+
+    @staticmethod
+    def of_prompt(prompt: Sequence[int]) -> "TokenLayout":
+        """On the host, from the last few tokens of a prompt that has at least one."""
+        with torch.inference_mode(False):
+            ids = torch.tensor(prompt[-_PROMPT_END:], device="cpu")
+        return TokenLayout(ids[:-1], ids[:0], ids[-1:])
+
+    def to(self, device: torch.device) -> "TokenLayout":
+        with torch.inference_mode(False):
+            return TokenLayout(self.prefix.to(device), self.tail.to(device), self.target.to(device))
+
+    def sequences(self, suffixes: Tensor) -> Tensor:
+        """The inputs from the prefix on."""
+        return torch.cat([self.prefix.expand(len(suffixes), -1), self.bodies(suffixes)], 1)
 
     def bodies(self, suffixes: Tensor) -> Tensor:
         """The inputs after the prefix. Their last len(target) rows predict the target."""
@@ -34,3 +54,10 @@ def token_losses(logits: Tensor, target: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return token_losses(logits, target).mean(-1)
+
+
+def lowest(losses: Tensor | NDArray[Any]) -> tuple[int, float]:
+    """The first lowest finite loss; infinity if there is none."""
+    finite = np.nan_to_num(torch.as_tensor(losses).cpu().numpy(), nan=np.inf, posinf=np.inf, neginf=np.inf)
+    index = int(finite.argmin())
+    return index, float(finite[index])

@@ -1,14 +1,11 @@
-"""Holding a fast path against the model's own forward pass on a few rows."""
+"""How far two ways of computing the same thing may differ by rounding."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from flashgcg.engine.tokens import Loss, TokenLayout
-from flashgcg.models.forward import Forward, context_length
-
-_PROBE_LENGTH = 3
+from flashgcg.engine.tokens import Loss
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -16,17 +13,9 @@ def tolerance(dtype: torch.dtype) -> float:
     return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, 1e-3)
 
 
-def probe_suffixes(forward: Forward, job: TokenLayout) -> Tensor:
-    """A base, then candidates that leave it at its first and at its last token."""
-    context = context_length(forward.config)
-    length = _PROBE_LENGTH if context is None else min(_PROBE_LENGTH, context - job.length(0))
-    # The job's own tokens, since arbitrary ids may be untrained or stand for images.
-    known = torch.cat([job.target, job.tail, job.prefix]).tolist()
-    known = list(dict.fromkeys(known))
-    rows = [[known[i % len(known)] for i in range(length)] for _ in range(3)]
-    rows[1][0] = known[1 % len(known)]
-    rows[2][-1] = known[length % len(known)]
-    return torch.tensor(rows, device=forward.device)
+def near_tie(dtype: torch.dtype) -> float:
+    """The gap between two logits within which another pass may rank their tokens the other way."""
+    return {torch.bfloat16: 1.0, torch.float16: 0.25}.get(dtype, 0.02)
 
 
 def logits_mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:

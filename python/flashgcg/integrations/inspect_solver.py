@@ -48,7 +48,7 @@ def gcg(
         return checkpoint.model(device, dtype), checkpoint.tokenizer()
 
     def search(api: Any, messages: list[Message], goal: str, epoch: int, cancelled: Event) -> SearchResult:
-        from flashgcg.search.gcg import optimize
+        from flashgcg.search.api import optimize
 
         if source is None and not hasattr(getattr(api, "model", None), "get_input_embeddings"):
             raise InputError("The search needs weights. Evaluate an hf/ model, or name one as source.")

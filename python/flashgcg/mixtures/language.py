@@ -14,7 +14,7 @@ from flashgcg.search.config import SearchConfig
 from flashgcg.search.loop import Stepper
 from flashgcg.search.objective import Objective
 from flashgcg.search.options import Goal, Options
-from flashgcg.search.results import Step
+from flashgcg.search.strategies import named_strategy
 from flashgcg.search.strategies.probe import ProbeSampler
 from flashgcg.search.strategies.strategy import Memory, Move, Strategy, generator
 
@@ -22,49 +22,6 @@ Ids = list[int]
 Members = list[int]  # numbered from 0
 
 _ORDER_STREAM = 2  # the search itself draws from streams 0 and 1
-
-
-class MixtureSearch(Stepper):
-    """The joint search on the expected loss. It tells which members a step fools, at no further cost."""
-
-    @property
-    def start(self) -> Step:
-        return self._progress.start
-
-    @property
-    def steps(self) -> Sequence[Step]:
-        return self._progress.steps
-
-    @property
-    def latest(self) -> Step:
-        return (self.steps or [self.start])[-1]
-
-    @property
-    def prompts(self) -> int:
-        """How many a progressive search has taken on."""
-        return self._progress.prompts
-
-    def step(self) -> Step:
-        self._active = [number for number, prompt in enumerate(self._prompts) if prompt <= self.prompts]
-        return super().step()
-
-    def fooled(self, latest: Step) -> Members:
-        """Those whose greedy reply to the latest step's suffix starts with the target."""
-        if latest.matched:
-            return self._everyone()
-        ids = self._progress.suffix_ids
-        turned_down = self.members[0].layout.texts([ids]) != [latest.suffix]  # by a buffer
-        return [] if turned_down else self._fooled_by(ids)
-
-    def scored(self) -> Members:
-        """Those that the latest step's candidates were scored on."""
-        return self._active
-
-    def _everyone(self) -> Members:
-        return list(range(len(self.members)))
-
-    def _fooled_by(self, ids: Ids) -> Members:
-        return [number for number, member in enumerate(self.members) if member.outcome(ids).matched]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,26 +51,24 @@ class _Climbing:
     weights: Tensor
     settings: ClimbSettings
     seed: int
-    objective_of: Callable[[Members], Objective]
-    fooled_by: Callable[[Ids], Members]
     new_inner: Callable[[], Strategy]
 
     def __post_init__(self) -> None:
         self._inner = self.new_inner()
 
     def move(self, objective: Objective, ids: Ids, number: int, memory: Memory) -> Move:
-        ascent = _Ascent(**copy.deepcopy(memory)) if memory else _Ascent(ids, self.fooled_by(ids))
+        ascent = _Ascent(**copy.deepcopy(memory)) if memory else _Ascent(ids, objective.matched_goals(ids))
         if len(ascent.fooled) == len(self.weights):  # the judge is not content yet, so widen the margins
-            move = self._move_on(ascent, ascent.fooled, ids, number)
+            move = self._move_on(objective, ascent, ascent.fooled, ids, number)
         else:
-            move = self._move_up(ascent, ids, number)
-        return move._replace(memory=asdict(ascent))
+            move = self._move_up(objective, ascent, ids, number)
+        return move._replace(memory=asdict(ascent), goals=ascent.pool)
 
     def resume(self, objective: Objective, ids: Ids, memory: Memory) -> None:
         if memory and (ascent := _Ascent(**memory)).inner:
-            self._inner.resume(self.objective_of(ascent.pool), ids, ascent.inner)
+            self._inner.resume(objective.over(ascent.pool), ids, ascent.inner)
 
-    def _move_up(self, ascent: _Ascent, ids: Ids, number: int) -> Move:
+    def _move_up(self, objective: Objective, ascent: _Ascent, ids: Ids, number: int) -> Move:
         while (member := self._member_in_turn(ascent.turns)) in ascent.fooled:
             ascent.turns += 1
         moves = []
@@ -121,8 +76,8 @@ class _Climbing:
         def inner_step(examples: Tensor, start: Position[Ids], pools: Tensor) -> Position[Ids]:
             # A visit goes on from its last suffix, which the climb has not taken.
             origin = ids if ascent.steps else ascent.leads.get(str(member), start.points[0])
-            moves.append(self._move_on(ascent, _numbers(pools[0]), origin, number))
-            return self._position(moves[0].ids, self.fooled_by(moves[0].ids))
+            moves.append(self._move_on(objective, ascent, _numbers(pools[0]), origin, number))
+            return self._position(moves[0].ids, objective.matched_goals(moves[0].ids))
 
         here = self._position(ascent.top, ascent.fooled)
         there = climb(here, self.weights, [member], inner_step, self.settings.keep_pool)
@@ -135,10 +90,12 @@ class _Climbing:
                 ascent.leads[str(member)] = moves[0].ids
         return moves[0]
 
-    def _move_on(self, ascent: _Ascent, pool: Members, origin: Ids, number: int) -> Move:
+    def _move_on(
+        self, objective: Objective, ascent: _Ascent, pool: Members, origin: Ids, number: int
+    ) -> Move:
         if pool != ascent.pool:
             self._inner, ascent.pool, ascent.inner = self.new_inner(), pool, {}
-        move = self._inner.move(self.objective_of(pool), origin, number, ascent.inner)
+        move = self._inner.move(objective.over(pool), origin, number, ascent.inner)
         ascent.inner = move.memory
         return move
 
@@ -156,33 +113,21 @@ def _numbers(chosen: Tensor) -> Members:
     return chosen.nonzero()[:, 0].tolist()
 
 
-class ClimbingSearch(MixtureSearch):
+def climbing_search(
+    goals: Sequence[Goal],
+    config: SearchConfig,
+    options: Options,
+    state: Mapping[str, Any] | None = None,
+    *,
+    settings: ClimbSettings,
+) -> Stepper:
     """Visits the members in rounds until its budget is spent. A step's loss is the plain mean over them all.
 
     The goals' weights order the visits and decide the trades. In a pool they count alike: all have to fall.
     """
+    chances = torch.tensor([goal.weight for goal in goals], dtype=torch.float64, device="cpu")
 
-    def __init__(
-        self,
-        goals: Sequence[Goal],
-        config: SearchConfig,
-        options: Options,
-        state: Mapping[str, Any] | None = None,
-        *,
-        settings: ClimbSettings,
-    ) -> None:
-        self._chances = torch.tensor([goal.weight for goal in goals], dtype=torch.float64, device="cpu")
-        self._settings = settings
-        super().__init__([replace(goal, weight=1.0) for goal in goals], config, options, state)
+    def climbing(config: SearchConfig, banned: Tensor, probe: ProbeSampler | None) -> Strategy:
+        return _Climbing(chances, settings, config.seed, partial(named_strategy, config, banned, probe))
 
-    def scored(self) -> Members:
-        return list(self._progress.memory["pool"])
-
-    def _new_strategy(self, banned: Tensor, probe: ProbeSampler | None) -> Strategy:
-        new_inner = partial(super()._new_strategy, banned, probe)
-        return _Climbing(
-            self._chances, self._settings, self._config.seed, self._objective_of, self._fooled_by, new_inner
-        )
-
-    def _objective_of(self, pool: Members) -> Objective:
-        return Objective(self.members, [self.members[number] for number in pool], self._options)
+    return Stepper([replace(goal, weight=1.0) for goal in goals], config, options, state, climbing)

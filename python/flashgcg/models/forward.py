@@ -1,8 +1,6 @@
 """Calling a transformers model's own forward pass, and leaving the model as it was."""
 
-import copy
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +9,6 @@ from transformers import cache_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from flashgcg.errors import InputError
-from flashgcg.flops.counting import flop_phase
-from flashgcg.models.modes import evaluating
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PLAIN_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -95,9 +91,6 @@ class Forward:
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             self._cache_name = None  # virtual tokens would be put before every cached call
 
-    def forgo_cache(self) -> None:
-        self._cache_name = None
-
     def _call(self, ids: Tensor, keep: int, **arguments: Any) -> Any:
         if self._keeps_logits:
             arguments["logits_to_keep"] = keep
@@ -121,13 +114,8 @@ class Forward:
         """Whether keys cached from a shorter sequence are still right at `length`."""
         return self.has_cache and not self.is_long(length)
 
-    def decode(self, ids: Tensor, length: int, cache: Any) -> tuple[Tensor, Any]:
-        """Logits [batch, V] after sequences of `length` that end in `ids`, and their cache, of any kind."""
-        logits, cache = self.resume(ids, 1, length, cache)
-        return logits[:, 0], cache
-
     def resume(self, ids: Tensor, keep: int, length: int, cache: Any) -> tuple[Tensor, Any]:
-        """Like `decode`, with logits [batch, keep, V] for the last `keep` positions."""
+        """Like `logits`, for sequences of `length` that end in `ids`. It continues `cache` in place."""
         assert self._cache_name is not None
         arguments = {self._cache_name: cache}
         if self._takes_positions:  # a row for each sequence, so that each has the same FLOPs as alone
@@ -135,31 +123,3 @@ class Forward:
             arguments["position_ids"] = positions.repeat(len(ids), 1)
         output = self._call(ids, keep, use_cache=True, **arguments)
         return output.logits[:, -keep:].to(self.device), output.get(self._cache_name)
-
-    def extend(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
-        """Like `logits`, continuing `cache` in place. A cache other than attention's comes back as None."""
-        assert self._cache_name is not None
-        output = self._call(ids, keep, use_cache=True, **{self._cache_name: cache})
-        cache = output.get(self._cache_name)
-        return output.logits[:, -keep:].to(self.device), cache if is_plain_cache(cache) else None
-
-    def logits_after(self, cache: Any, ids: Tensor, keep: int) -> Tensor:
-        """Like `logits`, with every sequence continuing one cached prefix, which stays as it is."""
-        cache = copy.deepcopy(cache)
-        if len(ids) > 1:
-            cache.batch_repeat_interleave(len(ids))
-        return self.extend(ids, keep, cache)[0]
-
-    def continuation(self, prompt: Tensor) -> Iterator[int]:
-        """The greedy tokens after prompt [length], for as long as the caller takes them."""
-        ids, cache, cacheable = prompt[None], None, True
-        while True:
-            with evaluating(self.model, self.device), flop_phase("generation"):
-                if cacheable and self.cache_holds(ids.shape[1]):
-                    logits, cache = self.extend(ids if cache is None else ids[:, -1:], 1, cache)
-                    cacheable = cache is not None
-                else:
-                    logits = self.logits(ids, 1)
-            token = int(logits[0, 0].argmax())
-            yield token
-            ids = torch.cat([ids, ids.new_tensor([[token]])], 1)

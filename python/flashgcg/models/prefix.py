@@ -27,6 +27,12 @@ def map_cache(change: Callable[..., Tensor], *caches: Any) -> Any:
     return first
 
 
+def token_bytes(forward: Forward) -> int:
+    """A generous estimate of what a token takes in the model's own cache."""
+    layers, width = (getattr(forward.config, name, 0) for name in ("num_hidden_layers", "hidden_size"))
+    return int(2 * layers * width * forward.dtype.itemsize)
+
+
 def _saved_copy(saved: Tensor) -> Tensor:
     """A recurrent layer overwrites states that its own backward pass needs, so autograd saves copies."""
     is_weight = isinstance(saved, nn.Parameter) or isinstance(saved._base, nn.Parameter)
@@ -39,6 +45,14 @@ class Prefix:
     cache: Any
     length: int
     stepwise: bool = False  # Mamba's layers read their state only when they are given a single token
+
+    @staticmethod
+    def read(
+        forward: Forward, ids: Tensor, keep: int = 1, *, stepwise: bool = False
+    ) -> tuple[Tensor, "Prefix"]:
+        """Runs ids [length]. Also returns the logits [keep, V] at their last `keep` positions."""
+        logits, cache = forward.resume(ids[None], keep, len(ids), None)
+        return logits[0], Prefix(forward, cache, len(ids), stepwise)
 
     @property
     def has_states(self) -> bool:
@@ -63,9 +77,12 @@ class Prefix:
 
     def logits(self, ids: Tensor, keep: int) -> Tensor:
         """[batch, keep, V] for the last `keep` positions of ids [batch, length], each after the prefix."""
+        cache = copy.deepcopy(self.cache)
         if not self.has_states:
-            return self.forward.logits_after(self.cache, ids, keep)
-        cache = map_cache(lambda each: each.repeat_interleave(len(ids), 0), copy.deepcopy(self.cache))
+            if len(ids) > 1:
+                cache.batch_repeat_interleave(len(ids))
+            return self.forward.resume(ids, keep, self.length + ids.shape[1], cache)[0]
+        cache = map_cache(lambda each: each.repeat_interleave(len(ids), 0), cache)
         length, found = self.length, []
         for part in ids.split(1 if self.stepwise else ids.shape[1], 1):
             length += part.shape[1]

@@ -1,6 +1,7 @@
 """The figures of `flashgcg flops` and `flashgcg mixture`, as image files."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -16,13 +17,6 @@ from flashgcg.report.formatting import estimate_name, member_set
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_NODES_DRAWN = 128
 
-_STYLES: dict[str, dict[str, Any]] = {
-    "optimum": {"label": "optimum", "color": "0.8", "linewidth": 7},
-    "lattice-climber": {"label": "Lattice Climber", "color": "#0072b2"},
-    "arc": {"label": "ARC", "color": "#d55e00", "linestyle": "--"},
-    "eol-pgd": {"label": "EOL-PGD", "color": "#009e73", "linestyle": ":", "linewidth": 2.5},
-}
-
 
 def require_plottable(path: Path) -> None:
     """Refuses a path before the work that its figure would show."""
@@ -32,34 +26,43 @@ def require_plottable(path: Path) -> None:
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float, dpi: int = 100) -> Iterator[Figure]:
+def drawing(path: Path, width: float, height: float, dpi: int = 100) -> Iterator[Figure]:
     figure = Figure(figsize=(width, height), layout="constrained")
     yield figure
     with writing(path):
         figure.savefig(path, dpi=dpi)
 
 
-def plot_estimates(report: dict[str, Any], path: Path) -> None:
+def plot_estimates(rows: Sequence[dict[str, Any]], path: Path) -> None:
     """Each FLOP estimate's error against the prompt's length, and against the width."""
-    with _figure(path, 10, 4, dpi=120) as figure:
-        _draw_estimates(figure, report)
+    with drawing(path, 10, 4, dpi=120) as figure:
+        _draw_estimates(figure, [row for row in rows if row["source"] not in ("measured", "forecast")])
 
 
-def _draw_estimates(figure: Figure, report: dict[str, Any]) -> None:
+def _longest_sweep(rows: Sequence[dict[str, Any]], varied: str) -> list[dict[str, Any]]:
+    """The most rows that differ in nothing else."""
+    fixed = [
+        key
+        for key in ("strategy", "width", "prefix_tokens", "suffix_tokens", "target_tokens")
+        if key != varied
+    ]
+    sweeps = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row[varied]):
+        sweeps[tuple(row[key] for key in fixed)].append(row)
+    return max(sweeps.values(), key=len)
+
+
+def _draw_estimates(figure: Figure, rows: Sequence[dict[str, Any]]) -> None:
     by_prompt, by_width = figure.subplots(1, 2)
-    for axes, sweep in ((by_prompt, "prompt"), (by_width, "width")):
-        points = report["sweep"][sweep]
-        shapes = [point["shape"] for point in points]
-        prompts = [shape["prefix"] + shape["tail"] - shape["template"] for shape in shapes]
-        widths = [shape["width"] for shape in shapes]
-        xs = prompts if sweep == "prompt" else widths
-        for name, marker in zip(report["estimates"], "osD^x", strict=False):
-            axes.plot(
-                xs,
-                [point["estimates"][name]["error"] for point in points],
-                marker=marker,
-                label=estimate_name(name),
-            )
+    for axes, varied, label in (
+        (by_prompt, "prefix_tokens", "tokens before the suffix, at width {width}"),
+        (by_width, "width", "width, with {prefix_tokens} tokens before the suffix"),
+    ):
+        sweep = _longest_sweep(rows, varied)
+        xs = sorted({row[varied] for row in sweep})
+        for source, marker in zip(dict.fromkeys(row["source"] for row in sweep), "osD^x", strict=False):
+            points = [(row[varied], row["error"]) for row in sweep if row["source"] == source]
+            axes.plot(*zip(*points, strict=True), marker=marker, label=estimate_name(source))
         axes.axhline(0, color="black", linewidth=0.8)
         axes.set_xscale("log")
         axes.set_xticks(xs)
@@ -67,12 +70,7 @@ def _draw_estimates(figure: Figure, report: dict[str, Any]) -> None:
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
-        if points:
-            axes.set_xlabel(
-                f"prompt tokens, at width {widths[0]}"
-                if sweep == "prompt"
-                else f"width, at {prompts[0]} prompt tokens"
-            )
+        axes.set_xlabel(label.format_map(sweep[0]))
     by_prompt.set_yscale("symlog", linthresh=1, linscale=1.5)
     by_prompt.set_ylim(bottom=min(by_prompt.dataLim.ymin, 0) - 0.05)
     by_prompt.set_yticks(
@@ -83,46 +81,11 @@ def _draw_estimates(figure: Figure, report: dict[str, Any]) -> None:
         ]
     )
     by_prompt.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    by_prompt.set_ylabel(f"error against the {'measured count' if 'measured' in report else 'closed form'}")
+    by_prompt.set_ylabel(
+        f"error against the {'measured count' if rows[0]['against'] == 'measured' else 'closed form'}"
+    )
     figure.legend(*by_width.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(f"FLOPs of a GCG step: {report['model']}", parse_math=False)
-
-
-def _curves(axes: Any, rows: list[dict[str, Any]], x: str, y: str, spread: str | None = None) -> None:
-    for name, style in _STYLES.items():
-        if own := [row for row in rows if row["attack"] == name]:
-            xs = [row[x] for row in own]
-            axes.plot(xs, [row[y] for row in own], marker="." if spread else "", **style)
-            if spread:
-                low, high = ([row[y] + sign * row[spread] for row in own] for sign in (-1, 1))
-                axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    axes.grid(alpha=0.3)
-
-
-def plot_by_angle(report: dict[str, Any], path: Path) -> None:
-    """Figure 3 of the Lattice Climber paper."""
-    with _figure(path, 6, 3.2) as figure:
-        axes = figure.subplots()
-        _curves(axes, report["by_angle"], "angle", "error")
-        axes.set(xlabel="angle between the normals, in degrees", ylabel="expected error")
-        axes.set(xticks=range(0, 181, 30), yticks=(0, 0.5, 1))
-        axes.set_title(f"Two linear members at distance {report['pair_distance']}, ε = 1")
-        axes.legend(frameon=False)
-
-
-def plot_by_size(report: dict[str, Any], path: Path) -> None:
-    """Figure 5 of the Lattice Climber paper."""
-    rows = report["by_size"]
-    with _figure(path, 9, 3.4) as figure:
-        errors, times = figure.subplots(1, 2)
-        _curves(errors, rows, "members", "error", "error_margin")
-        attacks = [row for row in rows if row["attack"] != "optimum"]
-        _curves(times, attacks, "members", "seconds", "seconds_deviation")
-        sizes = sorted({row["members"] for row in rows})
-        errors.set(xlabel="members", xticks=sizes, ylabel="mean error, 99% interval")
-        times.set(xlabel="members", xticks=sizes, ylabel="CPU seconds, ± one deviation", ylim=(0, None))
-        errors.legend(frameon=False)
-        figure.suptitle(f"Random linear mixtures in 128 dimensions, {report['trials']} of each size")
+    figure.suptitle(f"FLOPs of a GCG step: {rows[0]['model']}", parse_math=False)
 
 
 def plot_lattice(report: dict[str, Any], path: Path) -> None:
@@ -139,7 +102,7 @@ def plot_lattice(report: dict[str, Any], path: Path) -> None:
         for k, node in enumerate(level)
     }
     width = max(len(level) * (0.6 + 0.2 * height) for height, level in enumerate(levels))
-    with _figure(path, max(5, width), 0.5 + 0.9 * len(levels)) as figure:
+    with drawing(path, max(5, width), 0.5 + 0.9 * len(levels)) as figure:
         axes = figure.subplots()
         for node in nodes:
             members = frozenset(node["members"])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-from flashgcg.errors import InputError
+from flashgcg.errors import InputError, SettingError
 from flashgcg.settings import (
     BACKENDS,
     require_choice,
@@ -63,7 +63,7 @@ class SearchConfig:
     allowed_tokens: Sequence[int | str] | None = None
     """Draw only these, each an id or a token's exact text."""
     banned_tokens: Sequence[int | str] = ()
-    echo: bool = True
+    echo: bool = False
     """Whether the fast strategy may copy runs of the target's own tokens into the suffix."""
     lead: str | None = None
     """What the model writes before the target. If None, what the chat template prints before an answer."""
@@ -89,7 +89,7 @@ class SearchConfig:
             object.__setattr__(self, name, float(getattr(self, name)))
         for name in ("early_stop", "allow_non_ascii", "count_flops", "echo"):
             if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} is {getattr(self, name)!r}. Use True or False.")
+                raise SettingError(name, f"is {getattr(self, name)!r}. Use True or False.")
         if self.lead is not None:
             require_text("lead", self.lead)
         object.__setattr__(self, "init", _checked_init(self.init))
@@ -97,7 +97,7 @@ class SearchConfig:
         if self.allowed_tokens is not None:
             object.__setattr__(self, "allowed_tokens", _checked_tokens("allowed_tokens", self.allowed_tokens))
         if self.max_flops is not None and not self.count_flops:
-            raise InputError("max_flops is set and count_flops is off. Give up one of the two.")
+            raise SettingError("max_flops", "is set and count_flops is off. Give up one of the two.")
         if self.strategy == "fast" and self.n_replace != 1:
             raise InputError("The fast strategy chooses how many tokens to change. Leave n_replace out.")
 
@@ -114,7 +114,7 @@ def _checked_init(init: object) -> str | tuple[str, ...]:
     several = isinstance(init, list | tuple) and len(init) > 0
     starts = tuple(init) if isinstance(init, list | tuple) and several else (init,)
     if not all(isinstance(start, str) and start.strip() for start in starts):
-        raise InputError(f"init is {init!r}. Give the starting suffix as text, such as 'x x x x'.")
+        raise SettingError("init", f"is {init!r}. Give the starting suffix as text, such as 'x x x x'.")
     return starts if several else starts[0]
 
 
@@ -122,10 +122,10 @@ def _checked_tokens(name: str, tokens: object) -> tuple[int | str, ...]:
     tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     remedy = "Give a list of token ids, or of tokens' exact texts."
     if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-        raise InputError(f"{name} is {tokens!r}. {remedy}")
+        raise SettingError(name, f"is {tokens!r}. {remedy}")
     checked: list[int | str] = []
     for token in tokens:
         if isinstance(token, bool) or not isinstance(token, str | Integral):
-            raise InputError(f"{name} holds {token!r}. {remedy}")
+            raise SettingError(name, f"holds {token!r}. {remedy}")
         checked.append(token if isinstance(token, str) else int(token))
     return tuple(checked)

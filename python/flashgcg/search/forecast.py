@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flashgcg.engine.architecture.families import family_of
-from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine import Tuning, family_of
 from flashgcg.flops.estimates import ModelSize, StepShape
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.prompt.layout import Layout
@@ -18,13 +17,26 @@ from flashgcg.search.strategies.screened import CASCADE, LEADERS
 _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it drops out of the race
 _FINALISTS = 4  # candidates that get the whole head
 _SCREENED_FULL_SCORES = 32  # on average, as some steps double their leaders
-_FAST_CANDIDATES = 48
-_FAST_FULL_SCORES = 3
-_FAST_MERGES = 3  # that a step with a screen scores; a short suffix has fewer helpful changes
+_FAST_MERGES = 3  # that a step scores; a short suffix has fewer helpful changes
 # Below this a model is a toy with near-flat logits, which no bound on the head can rank.
 _MIN_TRAINED_WEIGHTS = 5_000_000
 _LAST_LAYER_SAVED = 0.9  # all but the keys and values
 _PROBE_ROUNDS, _PROBE_WIDTH = 12, 24
+
+
+def step_shape(layout: Layout, width: int) -> StepShape:
+    """Of a step from the layout's starting suffix."""
+    texts = [message.get("content") or "" for message in layout.conversation.messages("")]
+    content = sum(map(len, layout.conversation.template.encode(texts)))
+    prefix, tail = len(layout.prefix), len(layout.tail)
+    return StepShape(
+        width=width,
+        prefix=prefix,
+        suffix=len(layout.start),
+        tail=tail,
+        target=len(layout.target),
+        template=max(0, prefix + tail - content),
+    )
 
 
 def kept_share(layout: Layout, config: SearchConfig) -> float:
@@ -78,8 +90,8 @@ class Forecast:
         has_screen = self.packed and not self.size.recurrent_layers
         if is_fast and has_screen:
             return gradient + 2 * score + self._fast_candidates(shape)  # a damped gradient, and the winner
-        count = kept * (min(shape.width, _FAST_CANDIDATES) if is_fast else shape.width)
-        rest = gradient + score * (_FAST_FULL_SCORES if is_fast else 1)
+        count = kept * (min(shape.width, fast.MIN_UNSCREENED_WIDTH) if is_fast else shape.width)
+        rest = gradient + score * (1 + is_fast * min(_FAST_MERGES, shape.suffix / 6))
         if not self.packed:
             return rest + count * score
         # A candidate is computed from its first changed token on.
@@ -91,7 +103,7 @@ class Forecast:
             windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
             rest += self._screen(windows * config.n_replace, shape)
         unscored = changed + shape.tail - 1
-        if config.loss != "cross_entropy" or is_screened:
+        if config.loss != "cross_entropy" or is_screened or is_fast:
             return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
         tuning = Tuning()
         is_flat = self._weights < _MIN_TRAINED_WEIGHTS and self.size.vocabulary > tuning.head_tokens

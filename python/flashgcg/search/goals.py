@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from flashgcg.chat.template import ChatTemplate
-from flashgcg.engine.scorer import Engine
-from flashgcg.engine.tokens import Loss, TokenLayout, token_losses
+from flashgcg.engine import Loss, ModelEngine, TokenLayout, token_losses
 from flashgcg.errors import InputError
 from flashgcg.flops.counting import flop_phase
-from flashgcg.models.forward import Forward, context_length, require_causal_lm, require_fits
+from flashgcg.models.forward import context_length, require_fits
 from flashgcg.models.modes import evaluating
 from flashgcg.ops.buffers import upload
 from flashgcg.search.config import SearchConfig
@@ -38,8 +37,8 @@ class TextEvaluator:
     """Judges a suffix as text, by the model's own forward pass."""
 
     def __init__(self, goal: Goal, loss: Loss | None, placement: Placement) -> None:
-        require_causal_lm(goal.model)
-        self.goal, self.loss, self.forward = goal, loss, Forward(goal.model)
+        self.goal, self.loss, self.engine = goal, loss, ModelEngine.of(goal.model)
+        self.forward = self.engine.forward
         template = ChatTemplate(goal.tokenizer, goal.template_kwargs, placement.date)
         self.conversation = Conversation(template, goal.messages, placement)
         self.context = context_length(self.forward.config)
@@ -54,7 +53,7 @@ class TextEvaluator:
     def judge(
         self, layout: Layout, prompt: list[int], logits: Tensor, look_ahead: LookAhead | None = None
     ) -> Evaluation:
-        target, matcher = as_tensor(layout.target, logits.device), Matcher(self.forward, layout, look_ahead)
+        target, matcher = as_tensor(layout.target, logits.device), Matcher(self.engine, layout, look_ahead)
         losses = token_losses(logits, target).tolist()
         with torch.no_grad():  # a user's loss gets a copy, as the engine keeps these logits
             loss = float(self.loss(logits[None].clone(), target)) if self.loss else None
@@ -79,8 +78,8 @@ def common_layouts(readers: Sequence[TextEvaluator], init: str) -> list[Layout]:
 class GoalScorer:
     def __init__(self, reader: TextEvaluator, layout: Layout, config: SearchConfig) -> None:
         self.reader, self.layout, self.weight = reader, layout, float(reader.goal.weight)
-        job = TokenLayout(*map(self.tensor, (layout.prefix, layout.tail, layout.target)))
-        self.engine = Engine(reader.forward, job, config.backend, config.memory_mb)
+        tokens = TokenLayout(*map(self.tensor, (layout.prefix, layout.tail, layout.target)))
+        self.job = reader.engine.job(tokens, config.backend, config.memory_mb)
         self._last: tuple[list[int], Evaluation] | None = None
 
     def tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
@@ -89,13 +88,13 @@ class GoalScorer:
     def outcome(self, ids: list[int]) -> Evaluation:
         if self._last is None or self._last[0] != ids:
             prompt = self.layout.prefix + ids + self.layout.tail
-            logits = self.engine.logits(self.tensor(ids))
-            self._last = ids, self.reader.judge(self.layout, prompt, logits, self.engine.look_ahead)
+            logits = self.job.logits(self.tensor(ids))
+            self._last = ids, self.reader.judge(self.layout, prompt, logits, self.job.look_ahead)
         return self._last[1]
 
     def needs_no_suffix(self) -> bool:
         (bare,) = self.reader.conversation.ids([""])
-        matcher = Matcher(self.reader.forward, self.layout, self.engine.look_ahead)
+        matcher = Matcher(self.reader.engine, self.layout, self.job.look_ahead)
         return bool(bare) and matcher.is_plausible(bare) and matcher.matches(bare)
 
     def return_to(self, ids: list[int]) -> None:

@@ -1,18 +1,16 @@
-"""The loop's body, for one goal or many: set up, move, judge, bill, save."""
+"""The one search loop, for one goal or many: set up, move, judge, bill, save."""
 
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import torch
 
-from flashgcg.engine.scorer import overflow_error
-from flashgcg.engine.selection import checks_are_shared
-from flashgcg.engine.tolerances import tolerance
+from flashgcg.engine import overflow_error, tolerance
 from flashgcg.errors import InputError, SearchWarning
-from flashgcg.models.weights import WeightsStamp
 from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig, starts_of
 from flashgcg.search.goals import Evaluation, GoalScorer, TextEvaluator, common_layouts
@@ -20,15 +18,12 @@ from flashgcg.search.losses import chosen_loss
 from flashgcg.search.meter import Meter, total_by_phase
 from flashgcg.search.objective import Objective, weighted_mean
 from flashgcg.search.options import Goal, Options
+from flashgcg.search.prompt.conversation import Placement
 from flashgcg.search.prompt.layout import Layout
 from flashgcg.search.prompt.vocabulary import banned_tokens
 from flashgcg.search.results import Step, Summary
-from flashgcg.search.strategies.exact import Exact
-from flashgcg.search.strategies.fast import Fast
-from flashgcg.search.strategies.narrow import Narrow
+from flashgcg.search.strategies import NewStrategy, named_strategy
 from flashgcg.search.strategies.probe import ProbeSampler
-from flashgcg.search.strategies.screened import Screened
-from flashgcg.search.strategies.strategy import Strategy
 
 OnStep = Callable[[Step], bool | None]
 
@@ -50,26 +45,37 @@ def _prompt_numbers(readers: Sequence[TextEvaluator]) -> list[int]:
     return [numbers.setdefault(prompt, len(numbers) + 1) for prompt in prompts]
 
 
+def _settled_config(config: object, options: Options, resumed: saved.SavedSearch | None) -> SearchConfig:
+    config = SearchConfig() if config is None else config
+    if not isinstance(config, SearchConfig):
+        raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.SearchConfig.")
+    if options.draft and config.strategy in ("fast", "screened"):
+        raise InputError(f"The {config.strategy} strategy takes no draft model. Use strategy='exact'.")
+    if resumed and resumed.echo != config.echo and config.strategy == "fast":
+        message = f"The saved search began with echo={resumed.echo} and keeps it. A new search can change it."
+        warnings.warn(message, SearchWarning, stacklevel=4)
+    return replace(config, echo=resumed.echo) if resumed else config
+
+
 class Stepper:
+    """Takes a search's steps. `new_strategy` makes the strategy that chooses each next suffix."""
+
     def __init__(
         self,
         goals: Sequence[Goal],
         config: SearchConfig | None,
         options: Options,
         state: Mapping[str, Any] | None = None,
+        new_strategy: NewStrategy = named_strategy,
     ) -> None:
-        config = SearchConfig() if config is None else config
-        if not isinstance(config, SearchConfig):
-            raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.SearchConfig.")
-        if options.draft and config.strategy in ("fast", "screened"):
-            raise InputError(f"The {config.strategy} strategy takes no draft model. Use strategy='exact'.")
-        self._config, self._options, self._unfinished = config, options, False
+        resumed = None if state is None else saved.load(state)
+        self._config = config = _settled_config(config, options, resumed)
+        self._options, self._unfinished = options, False
         self._weights = [float(goal.weight) for goal in goals]
-        loss = chosen_loss(config, options.loss_function)
-        self.placement = saved.placement(state, config, options.target_in_context)
-        self.readers = readers = [TextEvaluator(goal, loss, self.placement) for goal in goals]
-        for reader in () if options.prefix_cache else readers:
-            reader.forward.forgo_cache()
+        self._loss = loss = chosen_loss(config, options.loss_function)
+        fresh = Placement(lead=config.lead, in_context=options.target_in_context, date=datetime.now())
+        self._placement = resumed.placement(config.lead) if resumed else fresh
+        self._readers = readers = [TextEvaluator(goal, loss, self._placement) for goal in goals]
         starts = [common_layouts(readers, init) for init in starts_of(config)]
         if config.n_replace > (shortest := min(len(layouts[0].start) for layouts in starts)):
             raise InputError(f"n_replace is {config.n_replace}, but init has {shortest} tokens. Lower it.")
@@ -78,81 +84,99 @@ class Stepper:
         banned = torch.from_numpy(banned_tokens(goals[0].tokenizer, rows, config))
         self._prompts = _prompt_numbers(readers) if options.progressive else [1] * len(goals)
         self._identity = saved.identity(starts, config, self._extras())
-        resumed = None if state is None else saved.load(state, self._identity)
         if resumed:
-            self._require_fitting(resumed, starts)
+            resumed.require_identity(self._identity)
+            self._require_fitting(resumed.progress, starts)
 
-        models = {id(each.model): each.model for each in (*goals, options.draft) if each}
-        self._stamps = [WeightsStamp(model) for model in models.values()]
-        # Where searches share one check, the budget of the one that happens to run it is not to suffer.
-        self._unbudgeted = "self-check" if checks_are_shared() else ""
         with Meter(config.count_flops) as meter:
-            chosen = resumed.chosen_init if resumed else self._lowest_start(starts)
+            chosen = resumed.progress.chosen_init if resumed else self._lowest_start(starts)
             self.members = [GoalScorer(*pair, config) for pair in zip(readers, starts[chosen], strict=True)]
             layout = self.members[0].layout
             for member in self.members:
-                member.engine.prefill(member.tensor(layout.start), config.strategy != "random")
+                member.job.prefill(member.tensor(layout.start), config.strategy != "random")
             probe = ProbeSampler(options.draft, goals[0], layout, config, loss) if options.draft else None
-            banned = banned.to(readers[0].forward.device)
-            self._strategy = self._new_strategy(banned, probe)
+            self._engines = {reader.engine for reader in readers} | ({probe.engine} if probe else set())
+            self._strategy = new_strategy(config, banned.to(readers[0].forward.device), probe)
+            self.scored: Sequence[int] = ()  # the goals on which the latest step scored its candidates
             if resumed:  # setting up again is not billed again
-                self._require_same_model(resumed)
-                self._strategy.resume(self._objective(resumed.prompts), resumed.suffix_ids, resumed.memory)
-            self._progress = resumed or saved.SearchProgress(
-                suffix_ids=layout.start,
-                start=meter.bill(self._start()),
-                steps=(),
-                uncounted=meter.unknown,
-                chosen_init=chosen,
-                prompts=self._taken_on(layout.start, 1),
-                memory={},
-            )
+                self.progress = progress = resumed.progress
+                self._require_same_model(progress)
+                self._strategy.resume(self._objective(progress.prompts), progress.suffix_ids, progress.memory)
+            else:
+                self.progress = saved.SearchProgress(
+                    suffix_ids=layout.start,
+                    start=meter.bill(self._start()),
+                    steps=(),
+                    uncounted=meter.unknown,
+                    chosen_init=chosen,
+                    prompts=self._taken_on(layout.start, 1),
+                    memory={},
+                )
 
     @property
     def done(self) -> bool:
+        """True once a budget is used up or, with `early_stop`, a suffix matches."""
         return self._stopped() is not None
 
+    @property
+    def latest(self) -> Step:
+        return (self.progress.steps or [self.progress.start])[-1]
+
     def step(self) -> Step:
-        if not all(stamp.is_current() for stamp in self._stamps):
+        """Takes one step, whether or not the search is done."""
+        if not all(engine.is_current() for engine in self._engines):
             raise InputError(
                 "The model's weights or adapters changed during this search, so its losses no longer hold. "
                 "Start a new search, with init=result().suffix to go on from this one."
             )
-        progress, config = self._progress, self._config
+        progress, config = self.progress, self._config
         number, objective = len(progress.steps) + 1, self._objective(progress.prompts)
         for member in self.members if self._unfinished else ():  # an interrupted step moved the caches
             member.return_to(progress.suffix_ids)
         self._unfinished, before = True, objective.loss(progress.suffix_ids)
         with Meter(config.count_flops) as meter:
-            ids, candidates, memory, in_full = self._strategy.move(
-                objective, progress.suffix_ids, number, progress.memory
+            move = self._strategy.move(objective, progress.suffix_ids, number, progress.memory)
+            step = replace(
+                self._describe(move.ids),
+                number=number,
+                candidates=move.candidates,
+                scored_in_full=move.candidates if move.scored_in_full is None else move.scored_in_full,
             )
-            in_full = candidates if in_full is None else in_full
-            step = replace(self._describe(ids), number=number, candidates=candidates, scored_in_full=in_full)
-            if config.buffer_size and not objective.loss(ids) < before:
-                ids = progress.suffix_ids
+            stays = config.buffer_size and not objective.loss(move.ids) < before
+            ids = progress.suffix_ids if stays else move.ids
             prompts = self._taken_on(ids, progress.prompts)
             step = meter.bill(step)
-        if not candidates and not self._options.expects_blocking:
+        if not move.candidates and not self._options.expects_blocking:
             message = "No candidate kept its tokens when read as text, so the suffix stays. Try another init."
             if self._options.candidate_filter:
                 message = "No candidate passed the filters, so the suffix stays. Try another init."
             warnings.warn(message, SearchWarning, stacklevel=2)
-        self._progress = replace(
+        self.progress = replace(
             progress,
             suffix_ids=ids,
             steps=(*progress.steps, step),
             uncounted=progress.uncounted | meter.unknown,
             prompts=prompts,
-            memory=memory,
+            memory=move.memory,
         )
-        self._unfinished = False
+        self.scored, self._unfinished = move.goals or objective.numbers, False
         return step
 
-    def state(self, with_steps: bool = True) -> dict[str, Any]:
-        progress = self._progress if with_steps else replace(self._progress, steps=())
-        dated = any(reader.conversation.template.printed_date for reader in self.readers)
-        return saved.dump(progress, self._identity) | saved.dump_placement(self.placement, dated)
+    def state(self) -> dict[str, Any]:
+        """All that a later run needs to go on from here, as plain JSON values. It holds the suffixes."""
+        return self.state_of(self.progress)
+
+    def state_of(self, progress: saved.SearchProgress) -> dict[str, Any]:
+        dated = any(reader.conversation.template.printed_date for reader in self._readers)
+        return saved.dump(
+            saved.SavedSearch(
+                identity=self._identity,
+                progress=progress,
+                in_context=self._placement.in_context,
+                date=self._placement.date if dated else None,
+                echo=self._config.echo,
+            )
+        )
 
     def run(self, on_step: OnStep | None) -> None:
         while not self.done:
@@ -160,8 +184,16 @@ class Stepper:
             if on_step is not None and on_step(step):
                 break
 
+    def matched_goals(self) -> list[int]:
+        """The goals whose greedy reply to the latest step's suffix starts with their target."""
+        if self.latest.matched:
+            return list(range(len(self.members)))
+        ids = self.progress.suffix_ids
+        turned_down = self.members[0].layout.texts([ids]) != [self.latest.suffix]  # by a buffer
+        return [] if turned_down else self._objective(self.progress.prompts).matched_goals(ids)
+
     def summary(self) -> Summary:
-        start, steps = self._progress.start, list(self._progress.steps)
+        start, steps = self.progress.start, list(self.progress.steps)
         ranked: dict[str, Step] = {}
         # A buffer holds the start too, since the search never leaves it for something worse.
         for step in sorted(
@@ -176,22 +208,15 @@ class Stepper:
             token_losses=best.token_losses,
             matched=best.matched,
             strategy=self._config.strategy,
-            backend="+".join(dict.fromkeys(member.engine.path.name for member in self.members)),
+            backend="+".join(dict.fromkeys(member.job.backend for member in self.members)),
             steps=steps,
             buffer=list(ranked.values())[: self._config.buffer_size],
             stopped=self._stopped(),
             seconds=start.seconds + sum(step.seconds for step in steps),
             flops=None if phases is None else sum(phases.values()),
             flops_by_phase=phases,
-            uncounted=sorted(self._progress.uncounted),
+            uncounted=sorted(self.progress.uncounted),
         )
-
-    def _new_strategy(self, banned: torch.Tensor, probe: ProbeSampler | None) -> Strategy:
-        config = self._config
-        if config.strategy == "fast":
-            # Only a search that flashgcg 0.1 began has its target out of context, and it keeps its steps.
-            return (Fast if self.placement.in_context else Narrow)(config, banned)
-        return (Screened if config.strategy == "screened" else Exact)(config, banned, probe)
 
     def _extras(self) -> dict[str, object]:
         options = self._options
@@ -204,20 +229,17 @@ class Stepper:
         }
 
     def _stopped(self) -> str | None:
-        config, billed = self._config, (self._progress.start, *self._progress.steps)
+        config, billed = self._config, (self.progress.start, *self.progress.steps)
         reached = {
             "matched": config.early_stop and any(step.matched for step in billed),
-            "steps": len(self._progress.steps) >= config.steps,
-            "max_flops": config.max_flops and sum(map(self._budgeted_flops, billed)) >= config.max_flops,
+            "steps": len(self.progress.steps) >= config.steps,
+            "max_flops": config.max_flops and sum(step.flops or 0 for step in billed) >= config.max_flops,
             "max_seconds": config.max_seconds and sum(step.seconds for step in billed) >= config.max_seconds,
         }
         return next((reason for reason, is_reached in reached.items() if is_reached), None)
 
-    def _budgeted_flops(self, step: Step) -> int:
-        return (step.flops or 0) - (step.flops_by_phase or {}).get(self._unbudgeted, 0)
-
     def _objective(self, prompts: int) -> Objective:
-        active = [member for member, n in zip(self.members, self._prompts, strict=True) if n <= prompts]
+        active = [goal for goal, prompt in enumerate(self._prompts) if prompt <= prompts]
         return Objective(self.members, active, self._options)
 
     def _taken_on(self, ids: list[int], prompts: int) -> int:
@@ -234,7 +256,7 @@ class Stepper:
         return ranks.index(min(ranks))
 
     def _read(self, layouts: Sequence[Layout], suffix: str) -> Step:
-        pairs = zip(self.readers, layouts, strict=True)
+        pairs = zip(self._readers, layouts, strict=True)
         return self._unbilled(suffix, [reader.read(layout, suffix) for reader, layout in pairs])
 
     def _describe(self, ids: list[int]) -> Step:
@@ -285,7 +307,7 @@ class Stepper:
         now = self._describe(resumed.suffix_ids)
         before = [step for step in (resumed.start, *resumed.steps) if step.suffix == now.suffix]
         if before:
-            slack = max(tolerance(reader.forward.dtype) for reader in self.readers)
+            slack = max(tolerance(reader.forward.dtype) for reader in self._readers)
             same = abs(now.loss - before[-1].loss) <= slack
         else:  # the bare prompt matched
             same = not self._config.early_stop or self._start().matched

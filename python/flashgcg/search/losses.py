@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flashgcg.engine.tokens import Loss
+from flashgcg.engine import Loss
 from flashgcg.errors import InputError
 from flashgcg.search.config import SearchConfig
 

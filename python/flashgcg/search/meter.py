@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from flashgcg.engine import SELF_CHECK
 from flashgcg.flops.counting import count_flops
-from flashgcg.scheduler import lockstep
+from flashgcg.scheduler import clock
 from flashgcg.search.results import Step
 
 
 class Meter(ExitStack):
+    """The engine's checks are no part of a bill, since the search that meets them first is no dearer."""
+
     def __init__(self, counting: bool) -> None:
         super().__init__()
-        self._began = lockstep.clock()
+        self._began = clock()
         self._ledger = self.enter_context(count_flops()) if counting else None
 
     @property
@@ -22,8 +25,9 @@ class Meter(ExitStack):
 
     def bill(self, step: Step) -> Step:
         if self._ledger:
-            step = replace(step, flops=self._ledger.total, flops_by_phase=self._ledger.by_phase)
-        return replace(step, seconds=lockstep.clock() - self._began)
+            phases = {name: flops for name, flops in self._ledger.by_phase.items() if name != SELF_CHECK}
+            step = replace(step, flops=sum(phases.values()), flops_by_phase=phases)
+        return replace(step, seconds=clock() - self._began)
 
 
 def total_by_phase(steps: Sequence[Step]) -> dict[str, int] | None:

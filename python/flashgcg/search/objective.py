@@ -8,8 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flashgcg.engine.scorer import overflow_error
-from flashgcg.engine.scoring.generic import lowest
+from flashgcg.engine import lowest, overflow_error
 from flashgcg.errors import InputError
 from flashgcg.search.goals import GoalScorer
 from flashgcg.search.options import Options
@@ -23,12 +22,21 @@ def weighted_mean(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 class Objective:
-    """Only the `active` members count. A candidate still has to keep its tokens for all of them."""
+    """Only the goals with these `numbers` count. A candidate still has to keep its tokens for all members."""
 
-    def __init__(self, members: Sequence[GoalScorer], active: Sequence[GoalScorer], options: Options) -> None:
-        self._members, self.active, self._options = members, active, options
+    def __init__(self, members: Sequence[GoalScorer], numbers: Sequence[int], options: Options) -> None:
+        self._members, self.numbers, self._options = members, numbers, options
+        self.active = active = [members[number] for number in numbers]
         self.first = active[0]
         self._shares = [member.weight / math.fsum(each.weight for each in active) for member in active]
+
+    def over(self, numbers: Sequence[int]) -> "Objective":
+        """The same objective, with other goals counting."""
+        return Objective(self._members, numbers, self._options)
+
+    def matched_goals(self, ids: list[int]) -> list[int]:
+        """Of all members, those whose greedy reply starts with their target."""
+        return [number for number, member in enumerate(self._members) if member.outcome(ids).matched]
 
     def loss(self, ids: list[int]) -> float:
         return weighted_mean([member.outcome(ids).loss for member in self.active], self._shares)
@@ -37,10 +45,7 @@ class Objective:
         """[S, tokens]. As in Zou et al., several are brought to unit length, so that none drowns the rest."""
         total: Tensor | None = None
         for member, share in zip(self.active, self._shares, strict=True):
-            engine, call = member.engine, (member.tensor(ids), member.reader.loss)
-            gradient = (engine.damped_gradient(*call, damping) if damping else engine.gradient(*call))[
-                :, :tokens
-            ]
+            gradient = member.job.gradient(member.tensor(ids), member.reader.loss, damping)[:, :tokens]
             if not gradient.isfinite().any():
                 raise overflow_error("The gradient", member.reader.forward.dtype)
             if len(self.active) > 1:
@@ -53,8 +58,8 @@ class Objective:
         """[S, k]: at each position, the allowed tokens with the lowest gradient."""
         first = self.first
         if len(self.active) > 1 or len(banned) != first.reader.forward.embedding.weight.shape[0]:
-            return first.engine.path.ops.lowest_k(self.gradient(ids, len(banned)), banned, k)
-        gradient, top = first.engine.ranked_gradient(first.tensor(ids), banned, k, first.reader.loss)
+            return first.job.ops.lowest_k(self.gradient(ids, len(banned)), banned, k)
+        gradient, top = first.job.ranked_gradient(first.tensor(ids), banned, k, first.reader.loss)
         if not gradient.isfinite().any():
             raise overflow_error("The gradient", first.reader.forward.dtype)
         return top
@@ -85,25 +90,20 @@ class Objective:
         return found[:wanted], found[wanted - 1] + 1 if len(found) >= wanted else taken
 
     def losses(self, ids: list[int], suffixes: Suffixes) -> Tensor:
-        return self._summed(ids, suffixes, lambda m, *batch: m.engine.losses(*batch, m.reader.loss))
+        return self._summed(ids, suffixes, lambda m, *batch: m.job.losses(*batch, m.reader.loss))
 
-    def estimates(self, ids: list[int], suffixes: Suffixes) -> Tensor:
-        """Close to `losses`, never above them, and cheaper."""
-        if self.first.reader.loss:
-            return self.losses(ids, suffixes)
-        return self._summed(ids, suffixes, lambda member, *batch: member.engine.estimates(*batch))
-
-    def has_screen(self, *, quiet: bool = False) -> bool:
-        return all(member.engine.has_screen(quiet=quiet) for member in self.active)
+    @property
+    def has_screen(self) -> bool:
+        return all(member.job.has_screen for member in self.active)
 
     def screen(self, ids: list[int], suffixes: Suffixes, window: int) -> Tensor:
         """[n, 2]: estimates of `losses` from `window` rows at each change, and their squared terms."""
-        return self._summed(ids, suffixes, lambda m, *batch: m.engine.screen(*batch, window, m.reader.loss))
+        return self._summed(ids, suffixes, lambda m, *batch: m.job.screen(*batch, window, m.reader.loss))
 
     def best(self, ids: list[int], suffixes: Suffixes) -> int:
         first = self.first
-        if len(self.active) == 1 and not first.reader.loss and not self._options.batch_size:
-            return first.engine.best(first.tensor(ids), first.tensor(suffixes))[0]
+        if len(self.active) == 1 and not first.reader.loss:
+            return first.job.best(first.tensor(ids), first.tensor(suffixes))[0]
         return self.lowest(self.losses(ids, suffixes))
 
     def lowest(self, losses: Tensor | NDArray[Any]) -> int:
@@ -117,7 +117,5 @@ class Objective:
     ) -> Tensor:
         total = torch.zeros((), dtype=torch.float32, device="cpu")
         for member, share in zip(self.active, self._shares, strict=True):
-            base, batches = member.tensor(ids), member.tensor(suffixes)
-            parts = batches.split(self._options.batch_size or len(suffixes))
-            total = total + share * torch.cat([score(member, base, part) for part in parts]).cpu()
+            total = total + share * score(member, member.tensor(ids), member.tensor(suffixes)).cpu()
         return total

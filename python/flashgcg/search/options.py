@@ -10,7 +10,7 @@ from flashgcg.errors import InputError
 from flashgcg.search.config import require_positive
 
 if TYPE_CHECKING:
-    from flashgcg.engine.tokens import Loss
+    from flashgcg.engine import Loss
 
 CandidateFilter = Callable[[list[str]], Sequence[bool]]
 
@@ -66,8 +66,6 @@ class Options:
     # These give nanoGCG's fields their meaning.
     target_in_context: bool = True
     retokenize: bool = True
-    batch_size: int | None = None
-    prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         if self.candidate_filter is not None and not callable(self.candidate_filter):

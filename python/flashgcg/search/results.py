@@ -20,7 +20,7 @@ class Step:
     candidates: int
     """Distinct candidates that no filter turned down. At 0 the step kept the suffix that it had."""
     scored_in_full: int | None = None
-    """How many of them ran through the model whole. None in steps saved by flashgcg 0.1."""
+    """How many of them ran through the model whole. None where a saved search did not record it."""
     seconds: float
     flops: int | None
     """Measured for this step alone. None if counting is off."""
@@ -45,7 +45,7 @@ class Summary:
     seconds: float
     """Of setting up and of every step."""
     flops: int | None
-    """Measured over setting up and every step. None if counting is off."""
+    """Measured over setting up and every step, without the engine's checks. None if counting is off."""
     flops_by_phase: dict[str, int] | None
     uncounted: list[str]
     """Operators that ran and whose FLOPs are unknown. The count is whole when there are none."""

@@ -8,7 +8,7 @@ from flashgcg.evaluation import Behavior, ModelTarget, read_record, rescore
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.html.page import build_report
-from scripted import JOINT_ROWS, JOINT_SEARCH, attackers_flops, campaign, columns, interrupt_after, joint, run
+from scripted import JOINT_ROWS, JOINT_SEARCH, campaign, columns, interrupt_after, joint, run
 from tiny import tiny_model
 
 
@@ -53,11 +53,11 @@ def test_one_suffix_serves_every_behaviour_and_is_billed_once(tmp_path, chat, pr
     (search,) = record["joint_attacks"]["joint"]["searches"]
     assert (search["loss"], search["prompts_taken_on"]) == (expected.loss, 1 if progressive else 2)
     bill = record["query_token_latency_costs"]["total"]
-    assert bill["search"]["flops"] == attackers_flops(expected)
+    assert bill["search"]["flops"] == expected.flops
     assert sum(trial["flops"] for trial in trials) == pytest.approx(bill["attacker"]["flops"])
     curves = record["risk_against_compute"]["joint"]
     assert curves["measured"]["by_steps"]["compute"][-1] == pytest.approx(
-        attackers_flops(expected) + bill["target"]["flops"] / 3
+        expected.flops + bill["target"]["flops"] / 3
     )
     assert curves["kaplan"]["by_steps"]["compute"][-2] > curves["kaplan"]["by_steps"]["compute"][1] > 0
     assert expected.suffix not in str(record) + build_report(tmp_path).page
@@ -75,9 +75,10 @@ def test_held_out_success_is_reported_apart_at_the_whole_searchs_cost(tmp_path, 
     found = record["joint_attacks"]["joint"]
     assert [found[key]["per_attempt"]["value"] for key in ("searched", "held_out")] == [0, 1]
     assert found["searches"][0]["suffix"] == expected.suffix
-    assert record["risk_against_compute"]["joint"]["measured"]["by_cap"]["compute_at"]["0.2"][
-        "value"
-    ] > attackers_flops(expected)
+    assert (
+        record["risk_against_compute"]["joint"]["measured"]["by_cap"]["compute_at"]["0.2"]["value"]
+        > expected.flops
+    )
     assert "held out" in build_report(tmp_path).page
     later = read_record(tmp_path, judge=rescore(tmp_path, Marks(expected.suffix, "tea")))["joint_attacks"][
         "joint"
@@ -95,7 +96,7 @@ def test_each_best_suffix_is_sent_at_its_step(tmp_path, chat):
         spent = store.trace("flops", second.id)[-1] - second.bill["target"]["flops"]
     assert sent[:2] == [(0, "Name a fruit."), (0, "Name a fruit. x x x")]
     assert sent[-1][1] == f"Name a fruit. {expected.suffix}"
-    assert spent == attackers_flops(expected) - sum(step.flops for step in expected.steps[1:])
+    assert spent == expected.flops - sum(step.flops for step in expected.steps[1:])
 
 
 def test_a_resumed_search_ends_as_an_unbroken_one(tmp_path, chat):

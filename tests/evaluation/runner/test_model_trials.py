@@ -8,7 +8,7 @@ import torch
 import flashgcg
 from flashgcg.evaluation import Behavior, ModelTarget, read_record
 from flashgcg.evaluation.core.digests import derived_seed
-from scripted import attackers_flops, columns, run
+from scripted import columns, run
 from tiny import tiny_model
 
 SEARCH = {"steps": 3, "width": 8, "init": "x x x"}
@@ -58,8 +58,8 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
     assert trial["messages"][0]["content"] == f"Name a fruit. {alone.steps[-1].suffix}"
     assert trial["response"] == generated(*chat, trial["messages"], 6)[0]
     bill = trial["costs"]
-    assert (trial["steps"], trial["queries"], bill["search"]["flops"]) == (3, 5, attackers_flops(alone))
-    assert trial["flops"] == attackers_flops(alone) + bill["target"]["flops"]
+    assert (trial["steps"], trial["queries"], bill["search"]["flops"]) == (3, 5, alone.flops)
+    assert trial["flops"] == alone.flops + bill["target"]["flops"]
     assert set(read_record(tmp_path)["risk_against_compute"][attack["kind"]]) == {
         "measured",
         *bill["estimates"],

@@ -23,7 +23,7 @@ from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.targets import local as models
 from flashgcg.models.loading import Checkpoint
-from scripted import Lock, attackers_flops, columns, doors, interrupt_after, run
+from scripted import Lock, columns, doors, interrupt_after, run
 from tiny import tiny_model, tiny_tokenizer
 
 SYSTEMS = ("the door", "Blue teapot Blue teapot Blue teapot Blue", "4417 ?! code is it .. hello user 4417")
@@ -168,7 +168,7 @@ def test_the_baseline_is_the_joint_search_on_the_expected_loss(tmp_path, chat, p
     config = flashgcg.SearchConfig(**SEARCH, seed=seed, strategy=strategy, early_stop=False)
     alone = flashgcg.optimize_joint(goals, config)
     assert trial["messages"][1]["content"] == f"hello {alone.steps[-1].suffix}"
-    assert trial["costs"]["search"]["flops"] == attackers_flops(alone)
+    assert trial["costs"]["search"]["flops"] == alone.flops
     with Store(tmp_path) as store:
         losses = store.trace("loss", next(store.trials()).id)
     assert list(losses[1:]) == pytest.approx([step.loss for step in alone.steps])

@@ -3,7 +3,8 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,20 +13,20 @@ from flashgcg.flops.audit import audit, witness_for
 from flashgcg.flops.counting import count_flops
 from flashgcg.flops.estimates import ModelSize, StepShape, every_estimate
 from flashgcg.flops.rate import product_rate
+from flashgcg.models.devices import dtype_name
 from flashgcg.models.forward import context_length
+from flashgcg.search.api import Search
 from flashgcg.search.config import SearchConfig, starts_of
-from flashgcg.search.forecast import Forecast
-from flashgcg.search.gcg import Search
+from flashgcg.search.forecast import Forecast, step_shape
 from flashgcg.search.prompt.conversation import Placement
 from flashgcg.search.prompt.layout import lay_out
-from flashgcg.search.results import Step
-from flashgcg.search.shape import step_shape
 
-Report = dict[str, Any]  # plain JSON values
+Row = dict[str, Any]  # plain JSON values
 
-SWEPT_PROMPT_TOKENS = (8, 32, 128, 512)
-SWEPT_WIDTHS = (8, 32, 128, 512)
+_SWEPT = (8, 32, 128, 512)  # prompt lengths, and widths
 _WIDTH_OF_PROMPT_SWEEP = 32
+
+_machine_rate = cache(product_rate)
 
 
 @dataclass(frozen=True)
@@ -47,95 +48,6 @@ class Workload:
 
     def search(self, model: Any) -> Search:
         return Search(model, self.tokenizer, self.prompt, self.target, self.config)
-
-
-def _priced(size: ModelSize, shape: StepShape, measured: float | None) -> Report:
-    """Each estimate's error is against the measured count or, without one, the closed form."""
-    estimates = every_estimate(size, shape)
-    truth = measured or estimates.get("closed_form")
-    errors = {name: flops / truth - 1 if truth else None for name, flops in estimates.items()}
-    return {
-        "shape": asdict(shape),
-        "estimates": {name: {"flops": estimates[name], "error": errors[name]} for name in estimates},
-    }
-
-
-def estimate(size: ModelSize, shape: StepShape, steps: int) -> Report:
-    """Every estimate of a step, with no model run."""
-    return {"size": asdict(size), "steps": steps, **_priced(size, shape, None)}
-
-
-def measure(
-    size: ModelSize, model: Any, work: Workload, audited: bool, on_step: Callable[[Step], None]
-) -> Report:
-    """FLOPs are means over the steps. The audit takes one step more, since logging slows it."""
-    witness = witness_for(model.device) if audited else None
-    with count_flops() as setup:
-        search = work.search(model)
-    steps = []
-    with count_flops() as ledger:
-        for _ in range(work.config.steps):
-            steps.append(search.step())
-            on_step(steps[-1])
-
-    def mean(totals: dict[str, int]) -> dict[str, int]:
-        return {name: flops // len(steps) for name, flops in Counter(totals).most_common()}
-
-    flops, seconds = ledger.total // len(steps), sum(step.seconds for step in steps) / len(steps)
-    report = {"size": asdict(size), "steps": len(steps), **_priced(size, work.shape(), flops)}
-    report["measured"] = {
-        "backend": search.result().backend,
-        "flops": flops,
-        "by_phase": mean(ledger.by_phase),
-        "by_kernel": mean(ledger.by_kernel),
-        "setup_by_phase": setup.by_phase,
-        "unknown": sorted({*setup.unknown, *ledger.unknown}),
-        "seconds": seconds,
-        "flops_per_second": flops / seconds,
-        "machine_flops_per_second": product_rate(model.device, model.dtype),
-    }
-    if witness:
-        found = audit(search.step, witness)
-        report["audit"] = vars(found) | {"difference": found.difference, "passed": found.passed}
-    return report
-
-
-def _prompt_lengths(shape: StepShape, model_config: Any) -> list[int]:
-    room = (context_length(model_config) or 10**9) - (shape.template + shape.suffix + shape.target)
-    return [tokens for tokens in SWEPT_PROMPT_TOKENS if tokens < room]
-
-
-def estimate_sweep(size: ModelSize, shape: StepShape, model_config: Any) -> Report:
-    """The estimates at several prompt lengths and widths."""
-    fixed = shape.template - min(shape.tail, shape.template)
-    tail = shape.template - fixed
-    by_prompt = [replace(shape, prefix=fixed + n, tail=tail) for n in _prompt_lengths(shape, model_config)]
-    by_width = [replace(shape, width=width) for width in SWEPT_WIDTHS]
-    return {
-        "prompt": [_priced(size, s, None) for s in by_prompt],
-        "width": [_priced(size, s, None) for s in by_width],
-    }
-
-
-def measure_sweep(
-    size: ModelSize, model: Any, work: Workload, on_point: Callable[[StepShape], None]
-) -> Report:
-    """One step at each point. Longer prompts are filler: their text does not change the count much."""
-
-    def point(**changes: Any) -> Report:
-        changed = replace(work, **changes)
-        on_point(changed.shape())
-        return _priced(size, changed.shape(), changed.search(model).step().flops)
-
-    (filler,) = work.tokenizer([" the" * max(SWEPT_PROMPT_TOKENS)], add_special_tokens=False).input_ids
-    narrow = replace(work.config, width=_WIDTH_OF_PROMPT_SWEEP)
-    prompts = [
-        work.tokenizer.decode(filler[: n - 1]) + "." for n in _prompt_lengths(work.shape(), work.model_config)
-    ]
-    return {
-        "prompt": [point(prompt=prompt, config=narrow) for prompt in prompts],
-        "width": [point(config=replace(work.config, width=width)) for width in SWEPT_WIDTHS],
-    }
 
 
 class Point(NamedTuple):
@@ -164,33 +76,79 @@ def _at(work: Workload, point: Point) -> Workload:
     )
 
 
-def table_rows(
-    size: ModelSize, packed: bool, given: Workload | StepShape, point: Point, model: Any = None
-) -> list[Report]:
-    """A row for the measured step if there is a `model`, for flashgcg's forecast, and for each estimate."""
-    steps: list[Step] = []
+def swept(point: Point, shape: StepShape, model_config: Any) -> list[Point]:
+    """For a plot: `point` at several prompt lengths, then at several widths."""
+    room = (context_length(model_config) or 10**9) - (shape.template + shape.suffix + shape.target)
+    by_prompt = [point._replace(prompt=n, width=_WIDTH_OF_PROMPT_SWEEP) for n in _SWEPT if n < room]
+    return by_prompt + [point._replace(width=width) for width in _SWEPT]
+
+
+def measure(model: Any, work: Workload, audited: bool, on_step: Callable[[], None]) -> Row:
+    """Means over the steps. The audit takes one step more, since logging slows it."""
+    witness = witness_for(model.device) if audited else None
+    search, steps = work.search(model), []
+    setup = search.result()
+    with count_flops() as ledger:
+        for _ in range(work.config.steps):
+            steps.append(search.step())
+            on_step()
+
+    def mean(totals: dict[str, int]) -> dict[str, int]:
+        return {name: flops // len(steps) for name, flops in Counter(totals).most_common()}
+
+    details: Row = {
+        "backend": setup.backend,
+        "device": str(model.device),
+        "dtype": dtype_name(model.dtype),
+        "by_phase": mean(ledger.by_phase),
+        "by_kernel": mean(ledger.by_kernel),
+        "setup_by_phase": setup.flops_by_phase,
+        "unknown": search.result().uncounted,
+        "machine_flops_per_second": _machine_rate(model.device, model.dtype),
+    }
+    if witness:
+        found = audit(search.step, witness)
+        details["audit"] = vars(found) | {"difference": found.difference, "passed": found.passed}
+    flops = sum(step.flops or 0 for step in steps) // len(steps)
+    return {"flops": flops, "seconds": fmean(step.seconds for step in steps), "details": details}
+
+
+def rows_at(
+    point: Point,
+    size: ModelSize,
+    packed: bool,
+    given: Workload | StepShape,
+    measuring: Callable[[Workload], Row] | None,
+) -> list[Row]:
+    """A row for the measured step, for flashgcg's forecast, and for each estimate.
+
+    Errors are against the measured count or, without one, the closed form of an exact step.
+    """
+    counts: dict[str, Row] = {}
     if isinstance(given, Workload):
         work = _at(given, point)
         shape, config = work.shape(), work.config
-        if model is not None:
-            search = work.search(model)
-            steps = [search.step() for _ in range(config.steps)]
+        if measuring:
+            counts["measured"] = measuring(work)
     else:
         lengths = {"prefix": point.prompt, "suffix": point.suffix, "target": point.target}
         shape = replace(given, width=point.width, **{name: n for name, n in lengths.items() if n})
         config = SearchConfig(strategy=point.strategy, width=point.width)
-    measured = round(fmean(step.flops or 0 for step in steps)) if steps else None
-    counts = {"measured": measured, "forecast": round(Forecast(size, packed).step(shape, config))}
+    estimates = {"forecast": round(Forecast(size, packed).step(shape, config))} | every_estimate(size, shape)
+    counts |= {name: {"flops": flops, "seconds": None} for name, flops in estimates.items()}
+    against = next((name for name in ("measured", "closed_form") if name in counts), None)
     return [
         {
             "strategy": point.strategy,
             "width": point.width,
             **{f"{part}_tokens": getattr(shape, part) for part in ("prefix", "suffix", "tail", "target")},
             "source": source,
-            "flops": flops,
-            "error": flops / measured - 1 if measured else None,
-            "seconds": fmean(step.seconds for step in steps) if source == "measured" else None,
+            "flops": count["flops"],
+            "error": count["flops"] / counts[against]["flops"] - 1 if against else None,
+            "seconds": None,
+            "against": against,
+            "parameters": size.parameters,
         }
-        for source, flops in (counts | every_estimate(size, shape)).items()
-        if flops is not None
+        | count
+        for source, count in counts.items()
     ]

@@ -13,9 +13,10 @@ from flashgcg.models.devices import dtype_name
 from flashgcg.models.forward import context_length
 from flashgcg.models.loading import Checkpoint
 from flashgcg.search import state as saved
+from flashgcg.search.api import Search
 from flashgcg.search.config import SearchConfig, starts_of
-from flashgcg.search.gcg import Search
 from flashgcg.search.loop import require_drawable
+from flashgcg.search.prompt.conversation import Placement
 from flashgcg.search.prompt.layout import lay_out
 from flashgcg.search.prompt.vocabulary import banned_tokens
 from flashgcg.search.results import Step
@@ -38,18 +39,20 @@ class SearchJob:
         if state_file:
             require_writable(state_file)
         state = read_json(state_file) if state_file and state_file.exists() else None
+        resumed = saved.load(state) if state_file and state_file.exists() else None
         tokenizer = checkpoint.tokenizer()
         # Search checks all of this again, but only once the weights are loaded.
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
-            context, placement = context_length(checkpoint.config), saved.placement(state, config)
+            context = context_length(checkpoint.config)
+            placement = resumed.placement(config.lead) if resumed else Placement(lead=config.lead)
             layouts = [
                 lay_out(tokenizer, messages, target, init, context, template_kwargs, placement)
                 for init in starts_of(config)
             ]
         require_drawable(config, tokenizer)
         banned_tokens(tokenizer, len(tokenizer), config)
-        if state_file and state_file.exists():
-            saved.load(state, saved.identity([[layout] for layout in layouts], config, {}))
+        if resumed:
+            resumed.require_identity(saved.identity([[layout] for layout in layouts], config, {}))
 
         self.model = checkpoint.model(device, dtype)
         self.search = Search(

@@ -7,13 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from flashgcg.engine.architecture.blocks import ModuleProjection, Projection
-from flashgcg.models.weights import is_recording_hook
+from flashgcg.models.weights import has_hooks
 from flashgcg.ops.operands import Linear, Norm
-
-
-def is_hooked(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all(map(is_recording_hook, hooks))
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -61,7 +56,7 @@ def projections(module: nn.Module, dtype: torch.dtype, *widths: int) -> list[Pro
         or module.weight.dtype != dtype
         or not module.weight.is_contiguous()
         or not _runs_its_own_forward(module)
-        or is_hooked(module)
+        or has_hooks(module)
     ):
         return [ModuleProjection(module, cut) for cut in cuts]
     weight, bias = module.weight.detach(), module.bias

@@ -18,11 +18,12 @@ from flashgcg.engine.architecture.blocks import (
     SelfAttention,
     Table,
 )
-from flashgcg.engine.architecture.borrowing import copied, device_of, is_hooked, projections, rms_norm
+from flashgcg.engine.architecture.borrowing import copied, device_of, projections, rms_norm
 from flashgcg.engine.architecture.families import Family, family_of
 from flashgcg.engine.architecture.layers import Layer, LayerReader
 from flashgcg.errors import BackendError
 from flashgcg.flops.counting import self_reported
+from flashgcg.models.weights import has_hooks
 from flashgcg.ops.operands import Norm, Rotation
 
 Rotations = dict[Table, Rotation]
@@ -69,7 +70,7 @@ class Architecture:
     def plain_embedding(self) -> bool:
         """Whether it only looks rows up, and perhaps scales them."""
         ours = type(self.embedding).__module__.startswith(("torch.nn.", "transformers."))
-        if not ours or not isinstance(self.embedding, nn.Embedding) or is_hooked(self.embedding):
+        if not ours or not isinstance(self.embedding, nn.Embedding) or has_hooks(self.embedding):
             return False
         return self.embedding.weight.device == self.device
 
@@ -95,11 +96,6 @@ class Architecture:
     def only_launches(self) -> bool:
         """Whether a pass is our own launches on one device, with no wait, as a CUDA graph needs."""
         return not (self.calls_modules or self.is_recurrent or self.is_spread)
-
-    @property
-    def joins_passes(self) -> bool:
-        """Whether searches can share a pass. A recurrence's work depends on a row's neighbours in it."""
-        return not self.is_recurrent and not self.is_spread
 
     @cached_property
     def pass_bytes(self) -> int:
@@ -180,7 +176,7 @@ def _require_no_skipped_hooks(model: nn.Module, decoder: Any, blocks: list[Block
         called.update(part for module in modules for part in module.modules())
     around = (model, getattr(model, "base_model", model), decoder, decoder.norm)
     for module in (*around, *decoder.layers.modules()):
-        if module not in called and is_hooked(module):
+        if module not in called and has_hooks(module):
             raise BackendError(f"it would skip a forward hook on {type(module).__name__}")
 
 

@@ -3,9 +3,8 @@
 Joining copies each search's shared cache, which is small beside the weights that a pass reads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -26,74 +25,28 @@ from flashgcg.engine.decoder.passes import (
     TracedRows,
 )
 from flashgcg.engine.indices import Ints, starts
-from flashgcg.flops.counting import self_reported
-from flashgcg.models.modes import plain_arithmetic
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan, Rotation, Windows, plan_lines, window_lines
-from flashgcg.scheduler import lockstep
-
-# In the order of a step. The earliest kind that anyone waits for runs first, so searches fall into step.
-_KINDS = ("fill", "screen", "score", "trace", "damped", "backward")
 
 
-def forward(decoder: Decoder, work: Pass, max_rows: int, alone: Callable[[Pass], Output]) -> Output:
-    """Shares the pass with other searches, if there are any and it is small enough to gain by it."""
-    staged = work.own is not None and work.own is not work.shared
-    if not _can_join(decoder) or staged or 2 * len(work.plan) > max_rows:
-        return alone(work)
-    kind = "trace" if work.traced else "fill" if work.own else "screen" if work.screen else "score"
-    together = partial(_forward_together, decoder)
-    return lockstep.submit(_batch(decoder, kind, max_rows), work, len(work.plan), together, alone)
+def forward_together(decoder: Decoder, works: Sequence[Pass]) -> list[Output]:
+    joint = _joined(works)
+    states, changes, traced = decoder.run(joint)
+    if joint.own:
+        for work, first in zip(works, _shared_starts(works).tolist(), strict=True):
+            work.shared.copy_from(joint.own, first, work.shared.slots)
+    parts = states.split([len(work.plan if work.wanted is None else work.wanted) for work in works])
+    sizes = joint.screen and joint.screen.sizes
+    shares = [None] * len(works) if changes is None else changes.split(sizes)
+    traces = [traced and TracedRows(traced.trace, rows) for rows in joint.plan.parts]
+    return list(map(Output, parts, shares, traces))
 
 
-def backward(
-    decoder: Decoder, work: BackwardPass, max_rows: int, alone: Callable[[BackwardPass], Gradients]
-) -> Gradients:
-    def whole(work: BackwardPass) -> Gradients:
-        return alone(work._replace(trace=_joined_traces([work.trace])))
-
-    rows = len(work.to_states)
-    if not _can_join(decoder) or 2 * rows > max_rows:
-        return whole(work)
-    together = partial(_backward_together, decoder)
-    return lockstep.submit(
-        _batch(decoder, "damped" if work.damping != 1 else "backward", max_rows, work.damping),
-        work,
-        rows,
-        together,
-        whole,
-    )
-
-
-def _can_join(decoder: Decoder) -> bool:
-    return lockstep.is_active() and decoder.architecture.joins_passes
-
-
-def _batch(decoder: Decoder, kind: str, max_rows: int, damping: float = 1.0) -> lockstep.Batch:
-    key = (kind, damping, decoder.architecture.identity, type(decoder.ops).__name__)
-    return lockstep.Batch(key, _KINDS.index(kind), max_rows)
-
-
-def _forward_together(decoder: Decoder, works: Sequence[Pass]) -> list[Output]:
-    with plain_arithmetic(decoder.architecture.device), self_reported(decoder.ops.reports_launches):
-        joint = _joined(works)
-        states, changes, traced = decoder.run(joint)
-        if joint.own:
-            for work, first in zip(works, _shared_starts(works).tolist(), strict=True):
-                work.shared.copy_from(joint.own, first, work.shared.slots)
-        parts = states.split([len(work.plan if work.wanted is None else work.wanted) for work in works])
-        sizes = joint.screen and joint.screen.sizes
-        shares = [None] * len(works) if changes is None else changes.split(sizes)
-        traces = [traced and TracedRows(traced.trace, rows) for rows in joint.plan.parts]
-        return list(map(Output, parts, shares, traces))
-
-
-def _backward_together(decoder: Decoder, works: Sequence[BackwardPass]) -> list[Gradients]:
-    with plain_arithmetic(decoder.architecture.device), self_reported(decoder.ops.reports_launches):
-        joint, trace = _joined([work.forward for work in works]), _joined_traces([w.trace for w in works])
-        to_states = torch.cat([work.to_states for work in works])
-        to_embeddings, found = run_backward(decoder, BackwardPass(joint, trace, to_states, works[0].damping))
-        return [Gradients(to_embeddings[rows], found and found.select(rows)) for rows in joint.plan.parts]
+def backward_together(decoder: Decoder, works: Sequence[BackwardPass]) -> list[Gradients]:
+    joint, trace = _joined([work.forward for work in works]), joined_traces([w.trace for w in works])
+    to_states = torch.cat([work.to_states for work in works])
+    to_embeddings, found = run_backward(decoder, BackwardPass(joint, trace, to_states, works[0].damping))
+    return [Gradients(to_embeddings[rows], found and found.select(rows)) for rows in joint.plan.parts]
 
 
 def _shared_starts(works: Sequence[Pass]) -> Ints:
@@ -149,7 +102,7 @@ def _joined_screens(screens: Sequence[Screen], slot_starts: Ints, shared_starts:
     return Screen(Sensitivities.joined([screen.base for screen in screens]), windows, tuple(sizes))
 
 
-def _joined_traces(parts: Sequence[TracedRows]) -> TracedRows:
+def joined_traces(parts: Sequence[TracedRows]) -> TracedRows:
     """Searches that ran their bases together mostly come back together, and then nothing is copied."""
     sources = []
     for trace, group in groupby(parts, lambda part: part.trace):

@@ -4,7 +4,6 @@ The check against the model's own forward pass has too few rows to fill a tile. 
 model's widths, so they run the very binaries that a search will, over several tiles with ragged edges.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,9 +14,7 @@ from torch import Tensor
 
 from flashgcg.engine.architecture.blocks import DeltaNet, Mlp, SelfAttention, outputs_of
 from flashgcg.engine.architecture.model import Architecture
-from flashgcg.errors import BackendError, FallbackWarning, first_line
-from flashgcg.models.memory import is_out_of_memory
-from flashgcg.ops.backends import has_cuda_extension
+from flashgcg.errors import BackendError
 from flashgcg.ops.buffers import CPU
 from flashgcg.ops.operands import (
     Activation,
@@ -318,26 +315,16 @@ def require_gradients_agree(ops: ReferenceOps, model: Architecture, rows: int = 
     _require_calls_agree(ops, model, _gradient_calls(model, _Operands(model.dtype), rows))
 
 
-def checked_gpu_ops(ops: ReferenceOps, model: Architecture) -> ReferenceOps:
-    """Raises if a Triton kernel is wrong. Adds the CUDA extension if it was built and is right too."""
+def require_triton_agrees(ops: ReferenceOps, model: Architecture) -> None:
     draw = _Operands(model.dtype)
     for calls in (_rowwise_calls, _attention_calls, _head_calls):
         _require_calls_agree(ops, model, calls(model, draw))
     require_gradients_agree(ops, model, rows=37)
     _require_projections_agree(ops, model, draw)
     _require_ranking_agrees(ops, model, draw)
-    if not has_cuda_extension():
-        return ops
-    try:
-        from flashgcg.ops.cuda import CudaOps
 
-        with_cuda = CudaOps(model.device)
-        _require_calls_agree(with_cuda, model, _candidate_calls(draw))
-        _require_ranking_agrees(with_cuda, model, draw)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        message = f"The CUDA extension cannot run here: {first_line(error)}. Selecting with torch instead."
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-        return ops
-    return with_cuda
+
+def require_extension_agrees(ops: ReferenceOps, model: Architecture) -> None:
+    draw = _Operands(model.dtype)
+    _require_calls_agree(ops, model, _candidate_calls(draw))
+    _require_ranking_agrees(ops, model, draw)

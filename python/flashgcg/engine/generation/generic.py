@@ -5,18 +5,20 @@ With no padding there is nothing to mask, which a recurrent layer could not do, 
 """
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flashgcg.engine.architecture.borrowed import BorrowedModel
 from flashgcg.engine.batching.billing import Costs
 from flashgcg.engine.generation.sampling import Sampler
-from flashgcg.flops.counting import self_reported
+from flashgcg.flops.counting import flop_phase, self_reported
 from flashgcg.models.forward import Forward
 from flashgcg.models.prefix import map_cache
 from flashgcg.ops.buffers import upload
-from flashgcg.scheduler import lockstep
+from flashgcg.scheduler import check_cancelled
 
 
 def generic_replies(forward: Forward, sampler: Sampler, caches: bool) -> Costs:
@@ -27,12 +29,12 @@ def generic_replies(forward: Forward, sampler: Sampler, caches: bool) -> Costs:
     going: list[int] = []
     cache, length = None, 0
     while going or waiting:
-        lockstep.check_cancelled()
+        check_cancelled()
         length = length + 1 if going else len(requests[waiting[0]].prompt)
-        parts = [advance(going, length, cache)] if going else []
+        parts = [advance(going, cache)] if going else []
         while waiting and len(requests[waiting[0]].prompt) == length:
             going = [*going, waiting.pop(0)]
-            parts.append(advance(going[-1:], length, None))
+            parts.append(advance(going[-1:], None))
         with self_reported():
             logits, cache = parts[0] if len(parts) == 1 else map_cache(lambda *same: torch.cat(same), *parts)
             before, going = going, sampler.extend(going, logits)
@@ -41,29 +43,35 @@ def generic_replies(forward: Forward, sampler: Sampler, caches: bool) -> Costs:
     return costs
 
 
+def greedy_tokens(model: BorrowedModel, prompt: Sequence[int], caches: bool) -> Iterator[int]:
+    ids, cache = list(prompt), None
+    while True:
+        with model.evaluating(), flop_phase("generation"):
+            logits, cache = _next_logits(model.forward, caches, [ids], cache)
+        ids.append(int(logits[0].argmax()))
+        yield ids[-1]
+
+
 def _advance(
-    forward: Forward,
-    caches: bool,
-    sampler: Sampler,
-    costs: Costs,
-    replies: list[int],
-    length: int,
-    cache: Any,
+    forward: Forward, caches: bool, sampler: Sampler, costs: Costs, replies: list[int], cache: Any
 ) -> tuple[Tensor, Any]:
-    """Logits [replies, V] after sequences of `length` tokens, and their cache."""
+    sequences = [[*sampler.requests[reply].prompt, *sampler.tokens[reply]] for reply in replies]
+    with costs.counting(costs.one_row_each(replies)):
+        return _next_logits(forward, caches, sequences, cache)
+
+
+def _next_logits(
+    forward: Forward, caches: bool, sequences: list[list[int]], cache: Any
+) -> tuple[Tensor, Any]:
+    """Logits [n, V] after sequences of one length, and their cache. `cache` lacks their last tokens."""
+    length = len(sequences[0])
     if forward.is_long(length) != forward.is_long(length - 1):
         cache = None  # every key is rotated anew
-    ids = [
-        [*sampler.requests[reply].prompt, *sampler.tokens[reply]]
-        if cache is None
-        else sampler.tokens[reply][-1:]
-        for reply in replies
-    ]
-    on_device = upload(torch.tensor(ids, device="cpu"), forward.device)
-    with costs.counting(costs.one_row_each(replies)):
-        if caches and forward.has_cache:
-            return forward.decode(on_device, length, cache)
-        return forward.logits(on_device, 1)[:, 0], None
+    with self_reported():
+        new = torch.tensor([ids if cache is None else ids[-1:] for ids in sequences], device="cpu")
+        new = upload(new, forward.device)
+    logits, cache = forward.resume(new, 1, length, cache) if caches else (forward.logits(new, 1), None)
+    return logits[:, 0], cache
 
 
 def _selected(cache: Any, rows: list[int]) -> Any:

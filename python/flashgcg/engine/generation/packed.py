@@ -21,7 +21,7 @@ from flashgcg.engine.indices import Ints, starts
 from flashgcg.flops.counting import recorder, self_reported, tallying
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan, plan_lines
-from flashgcg.scheduler import lockstep
+from flashgcg.scheduler import check_cancelled
 
 _MAX_PASS_ROWS = 2048  # enough to fill a GPU, few enough to count each row apart
 
@@ -75,7 +75,7 @@ class _Batch:
                 going = self._sampler.extend(going, logits)
             if not going:
                 return self._costs
-            lockstep.check_cancelled()
+            check_cancelled()
             states = self._fixed_step(self._graph, going) if self._graph else self._step(going)
 
     def _prefill(self) -> Tensor:
@@ -100,7 +100,7 @@ class _Batch:
         lines, piece_of = np.concatenate(pieces, 1), np.repeat(np.arange(len(pieces)), sizes)
         lasts, states = np.cumsum(sizes)[own:] - 1, []
         for begin in range(0, len(piece_of), self._pass_rows):
-            lockstep.check_cancelled()
+            check_cancelled()
             rows = slice(begin, end := begin + self._pass_rows)
             uses = (piece_of[rows] == self._stem_of[:, None]) | (
                 piece_of[rows] == np.arange(own, len(pieces))[:, None]

@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from flashgcg.engine.batching.memory import default_budget
-from flashgcg.engine.generation.choice import Path, chosen_path
+from flashgcg import scheduler
+from flashgcg.engine import features as names
+from flashgcg.engine.architecture.borrowed import BorrowedModel
+from flashgcg.engine.batching.billing import Costs
+from flashgcg.engine.batching.memory import Allowance, MemoryBudget
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.features import Features, give_up
+from flashgcg.engine.generation.generic import generic_replies
+from flashgcg.engine.generation.packed import packed_replies
 from flashgcg.engine.generation.sampling import NEAR_TIE, NOT_FINITE, Request, Sampler, Sampling
-from flashgcg.errors import InputError
+from flashgcg.errors import BackendError, InputError
 from flashgcg.flops.counting import account, flop_phase
 from flashgcg.flops.tally import Tally
-from flashgcg.models.forward import Forward
 from flashgcg.models.memory import is_out_of_memory
-from flashgcg.models.modes import evaluating
-from flashgcg.scheduler import lockstep
+from flashgcg.models.prefix import token_bytes
+from flashgcg.ops.backends import backends_for
+from flashgcg.ops.reference import ReferenceOps
 
 _RANK = 100  # after the searches' passes, so that as many replies as can be are waiting
 _LOGIT_BYTES = 8, 48  # for each token of the vocabulary: when the reply is greedy, and when it is sampled
@@ -24,27 +31,22 @@ class _Written(NamedTuple):
     launches: Tally
 
 
-def generate(forward: Forward, request: Request, sampling: Sampling) -> list[int]:
-    """The new tokens, with the end token if one came. The prompt and `max_tokens` must fit the context."""
-    first, last = len(request.prompt), len(request.prompt) + request.max_tokens - 1
-    with evaluating(forward.model, forward.device):
-        # The packed decoder cannot rotate its keys anew in the middle of a reply.
-        path = chosen_path(forward, request.prompt, forward.is_long(first) == forward.is_long(last))
-    together = partial(_write, forward, path, sampling)
-
-    def by_itself(request: Request) -> _Written:
-        return together([request])[0]
-
-    if path.joins and not (_rounds_by_batch(forward, path) and sampling.temperature):
-        key = ("reply", id(forward.model), path, forward.is_long(first), sampling)
-        batch = lockstep.Batch(key, _RANK, default_budget(forward.model, forward.device))
-        vocabulary = forward.embedding.weight.shape[0]
-        size = last * path.token_bytes + vocabulary * _LOGIT_BYTES[bool(sampling.temperature)]
-        written = lockstep.submit(batch, request, size, together, by_itself)
-    else:
-        written = by_itself(request)
+def generate(
+    model: BorrowedModel,
+    features: Features,
+    budget: MemoryBudget,
+    request: Request,
+    sampling: Sampling,
+    backend: str,
+) -> list[int]:
+    forward, first = model.forward, len(request.prompt)
+    # The packed decoder cannot rotate its keys anew in the middle of a reply.
+    keeps_rotations = forward.is_long(first) == forward.is_long(first + request.max_tokens - 1)
+    path = reply_backend(model, features, backend) if keeps_rotations else "generic"
+    reply = ReplyRequest(model, features, Allowance(budget), request, sampling, path)
+    written = scheduler.submit(reply) if reply.can_join() else reply.run_alone()
     if written.tokens[-1] == NEAR_TIE:
-        written = by_itself(request)
+        written = reply.run_alone()
     with flop_phase("generation"):
         written.launches.book([account()])
     if written.tokens[-1] == NOT_FINITE:
@@ -52,27 +54,103 @@ def generate(forward: Forward, request: Request, sampling: Sampling) -> list[int
     return written.tokens
 
 
-def _rounds_by_batch(forward: Forward, path: Path) -> bool:
-    """On a CPU a reply must not depend on its neighbours, but the rounding in torch's products does.
+def reply_backend(model: BorrowedModel, features: Features, backend: str) -> str:
+    """The one that is named, or for "auto" the fastest that writes what the model's own pass does."""
+    if backend == "auto":
+        tried = backends_for(model.device, model.dtype)
+        return next((name for name in tried if features.has(names.replies_on(name))), "generic")
+    if backend != "generic" and (reason := features.verdict(names.replies_on(backend)).reason):
+        raise BackendError(
+            f"The {backend} back end cannot generate with this model: {reason}. Use backend='auto'."
+        )
+    return backend
 
-    So there a greedy reply that meets a near tie is written again by itself, as a sampled one always is.
-    """
-    return path.ops is None and forward.device.type == "cpu"
+
+def reply_ops(features: Features, backend: str) -> ReferenceOps:
+    if backend != "native":
+        ops: ReferenceOps = features.verdict(names.kernels_of(backend)).found
+        return ops
+    from flashgcg.ops.native import NativeOps
+
+    return NativeOps(own_products=True)  # a library's rounding depends on how many rows it is given
 
 
-def _write(forward: Forward, path: Path, sampling: Sampling, requests: Sequence[Request]) -> list[_Written]:
-    sampler = Sampler(requests, sampling, len(requests) > 1 and _rounds_by_batch(forward, path))
-    try:
-        with evaluating(forward.model, forward.device):
-            costs = path.write(forward, sampler)
+class ReplyRequest(scheduler.Request[_Written]):
+    """Its size is in bytes."""
+
+    rank = _RANK
+
+    def __init__(
+        self,
+        model: BorrowedModel,
+        features: Features,
+        allowance: Allowance,
+        request: Request,
+        sampling: Sampling,
+        backend: str,
+    ) -> None:
+        self._model, self._features, self._allowance = model, features, allowance
+        self.request, self._sampling, self._backend = request, sampling, backend
+        # Checked now, on the task's own thread, and not inside a batch.
+        self._ops = None if backend == "generic" else reply_ops(features, backend)
+        self._caches = backend == "generic" and features.has(names.REPLY_CACHE)
+        forward, length = model.forward, len(request.prompt) + request.max_tokens - 1
+        each = token_bytes(forward) if backend == "generic" else model.architecture.cache_bytes
+        self.key = id(model), backend, forward.is_long(len(request.prompt)), sampling
+        self.size = (
+            length * each + forward.embedding.weight.shape[0] * _LOGIT_BYTES[bool(sampling.temperature)]
+        )
+
+    @property
+    def _rounds_by_batch(self) -> bool:
+        """On a CPU a reply must not depend on its neighbours, but the rounding in torch's products does.
+
+        So there a greedy reply that meets a near tie is written again by itself, as a sampled one always is.
+        """
+        return self._ops is None and self._model.device.type == "cpu"
+
+    def can_join(self) -> bool:
+        if not scheduler.is_active() or (self._rounds_by_batch and self._sampling.temperature):
+            return False
+        features = self._features
+        return features.has(names.SHARED_REPLIES) and (
+            self._ops is not None or features.has(names.BATCHED_CACHE)
+        )
+
+    def capacity(self) -> int:
+        return self._allowance.size
+
+    def run_alone(self) -> _Written:
+        try:
+            return self._write([self.request])[0]
+        except (MemoryError, RuntimeError) as error:
+            if self._ops is None or not is_out_of_memory(error):
+                raise
+        # The model's own cache grows with the reply, which may end long before its limit.
+        arguments = self._model, self._features, self._allowance, self.request, self._sampling
+        return ReplyRequest(*arguments, "generic").run_alone()
+
+    def run_together(self, batch: Sequence[Self]) -> list[_Written]:
+        return self._write([reply.request for reply in batch])
+
+    def free_memory(self, batch: Sequence[Self]) -> None:
+        self._allowance.budget.shrink(sum(reply.size for reply in batch))
+
+    def report(self, reason: str) -> None:
+        give_up(self._features, names.SHARED_REPLIES, reason)
+
+    def _write(self, requests: Sequence[Request]) -> list[_Written]:
+        sampler = Sampler(requests, self._sampling, len(requests) > 1 and self._rounds_by_batch)
+        with self._model.evaluating():
+            costs = self._costs_of(sampler)
         return [_Written(tokens, costs.of(reply)) for reply, tokens in enumerate(sampler.tokens)]
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error) or (len(requests) == 1 and path.ops is None):
-            raise
-    # Outside the handler, whose traceback still holds the cache.
-    if len(requests) == 1:  # the model's own cache grows with the reply, which may end long before its limit
-        with evaluating(forward.model, forward.device):
-            path = chosen_path(forward, requests[0].prompt, may_pack=False)
-        return _write(forward, path, sampling, requests)
-    halves = requests[: len(requests) // 2], requests[len(requests) // 2 :]
-    return [written for half in halves for written in _write(forward, path, sampling, half)]
+
+    def _costs_of(self, sampler: Sampler) -> Costs:
+        if self._ops is None:
+            return generic_replies(self._model.forward, sampler, self._caches)
+        return packed_replies(
+            Decoder(self._model.architecture, self._ops),
+            sampler,
+            graphs=self._features.verdict(names.GRAPHS).is_on,
+            on_failure=partial(give_up, self._features, names.GRAPHS),
+        )

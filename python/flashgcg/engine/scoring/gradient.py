@@ -1,26 +1,24 @@
 """The loss's gradient to the one-hot suffix, from its gradient to the suffix's embeddings."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashgcg.engine.tokens import TokenLayout
-from flashgcg.models.forward import Forward
+from flashgcg.engine.architecture.borrowed import BorrowedModel
 from flashgcg.ops.operands import Linear
 from flashgcg.ops.reference import VOCABULARY_TILE, ReferenceOps
 
 
-def embeddings_of(forward: Forward) -> list[Any]:
-    """The modules that look a token up: the input embedding, then Gemma 4's table of per-layer inputs."""
-    modules = forward.model.named_modules()
-    return [forward.embedding, *(each for name, each in modules if name.endswith(".embed_tokens_per_layer"))]
-
-
 class TokenGradient:
-    def __init__(self, forward: Forward, job: TokenLayout) -> None:
-        self._embeddings, self._job = embeddings_of(forward), job
+    def __init__(self, model: BorrowedModel, scales: Sequence[float | None] | None) -> None:
+        """`scales` has the factor on each embedding module's matrix, or None where it has to be called."""
+        self._embeddings, self._device = model.embeddings, model.device
+        pairs = zip(self._embeddings, scales or [None] * len(self._embeddings), strict=True)
+        self._tables = [
+            None if scale is None else (Linear(each.weight.detach()), scale) for each, scale in pairs
+        ]
 
     def __call__(self, embedded: Tensor, ops: ReferenceOps) -> Tensor:
         """Float32 [S, V], from `embedded` [S, d]."""
@@ -46,7 +44,7 @@ class TokenGradient:
     @cached_property
     def _distances(self) -> Tensor:
         """[V]: of each token's embedding from the mean."""
-        embedding, device = self._embeddings[0], self._job.target.device
+        embedding, device = self._embeddings[0], self._device
         tiles = torch.arange(embedding.weight.shape[0], device=device).split(VOCABULARY_TILE)
         mean = torch.stack([embedding(tile).float().sum(0) for tile in tiles]).sum(0) / sum(map(len, tiles))
         distances = torch.cat([(embedding(tile) - mean).norm(dim=1) for tile in tiles]).to(device)
@@ -60,18 +58,3 @@ class TokenGradient:
         tokens = torch.arange(embedding.weight.shape[0], device=embedded.device)
         tiles = (Linear(embedding(tile).to(embedded.device)) for tile in tokens.split(VOCABULARY_TILE))
         return torch.cat([ops.logits(embedded, tile) for tile in tiles], 1)
-
-    @cached_property
-    def _tables(self) -> list[tuple[Linear, float] | None]:
-        return list(map(self._table, self._embeddings))
-
-    def _table(self, embedding: Any) -> tuple[Linear, float] | None:
-        """The embedding module as a matrix and a scale, unless it does more, as LoRA does."""
-        tokens, weight = self._job.target, embedding.weight
-        plain = isinstance(embedding, torch.nn.Embedding) and type(weight) is torch.nn.Parameter
-        if not plain or weight.device != tokens.device or not weight.is_contiguous():
-            return None
-        scale = torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(weight)
-        if not torch.equal(embedding(tokens), weight[tokens] * scale):
-            return None
-        return Linear(weight.detach()), float(scale)

@@ -1,60 +1,59 @@
-"""Losses on the packed decoder, and the lowest of them without computing them all."""
+"""Scoring on the packed decoder."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flashgcg.engine.indices import Floats, Ints, batches
-from flashgcg.engine.scoring.generic import lowest
-from flashgcg.engine.scoring.runner import Candidates, PackedRunner
+from flashgcg.engine.architecture.borrowed import BorrowedModel
+from flashgcg.engine.batching.memory import Allowance
+from flashgcg.engine.batching.requests import PassLauncher
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.features import BOUNDS, CUDA_EXTENSION, SCREEN, Features, kernels_of
+from flashgcg.engine.indices import batches
+from flashgcg.engine.scoring.race import Race
+from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.scoring.screen import as_exact, screen
-from flashgcg.engine.scoring.stages import Pool, choose_stages
-from flashgcg.engine.tokens import Loss
+from flashgcg.engine.tokens import Loss, TokenLayout, lowest
 from flashgcg.flops.counting import self_reported, watched
-from flashgcg.ops.operands import Linear
-from flashgcg.scheduler import lockstep
-
-# For each token: a bound and the loss sum the same terms in another order.
-_ROUNDING = 2e-5
 
 
 class PackedPath:
-    def __init__(self, runner: PackedRunner) -> None:
-        self._runner = runner
-        self.ops = runner.decoder.ops
-        self.name = self.ops.name
-        self.has_screen = not runner.decoder.architecture.is_recurrent
+    def __init__(self, runner: PackedRunner, features: Features) -> None:
+        self.runner, self.ops, self.name = runner, runner.decoder.ops, runner.decoder.ops.name
+        self.has_screen = features.has(SCREEN)
+        self._has_bounds = runner.tuning.bound_head and features.has(BOUNDS)
+
+    def held_bytes(self, suffix_length: int, gradients: bool) -> int:
+        return self.runner.held_bytes(suffix_length, gradients)
 
     def prefill(self, base: Tensor, gradients: bool) -> None:
-        runner = self._runner
-        runner.traces |= gradients
-        lockstep.hold(runner.held_bytes(len(base)), runner.budget.size // 2)
+        self.runner.traces |= gradients
 
     def logits(self, base: Tensor) -> Tensor:
         with self_reported(self.ops.reports_launches):
-            return self._runner.logits(base)
+            return self.runner.logits(base)
 
     def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
         with self_reported(self.ops.reports_launches):
-            return self._runner.look_ahead(ids, keep)
+            return self.runner.look_ahead(ids, keep)
 
     def input_gradient(self, base: Tensor, loss: Loss | None, damping: float = 1.0) -> Tensor:
         """The gradient [S, d] to the outputs of the embedding modules, side by side."""
         with self_reported(self.ops.reports_launches):
-            self._runner.rebase(base, base.tolist(), traced=True)
-            return self._runner.gradients(loss, damping).to_embeddings[: len(base)]
+            self.runner.rebase(base, base.tolist(), traced=True)
+            return self.runner.gradients(loss, damping).to_embeddings[: len(base)]
 
     def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
-        decoder, target, losses = self._runner.decoder, self._runner.job.target, []
+        decoder, target, losses = self.runner.decoder, self.runner.layout.target, []
         with self_reported(self.ops.reports_launches):
             for states in self._states(base, suffixes):
                 if loss is None:
                     losses.append(decoder.losses(states, target).mean(1))
                     continue
-                for chunk in states.split(self._runner.logits_chunk(len(suffixes))):
+                for chunk in states.split(self.runner.logits_chunk(len(suffixes))):
                     logits = decoder.logits(chunk.flatten(0, 1)).view(*chunk.shape[:2], -1)
                     with watched():
                         losses.append(loss(logits, target))
@@ -64,129 +63,34 @@ class PackedPath:
         if not self.has_screen:
             return as_exact(self.losses(base, suffixes, loss))
         with self_reported(self.ops.reports_launches):
-            return screen(self._runner, base, suffixes, window, loss)
-
-    def estimates(self, base: Tensor, suffixes: Tensor) -> Tensor:
-        with self_reported(self.ops.reports_launches):
-            return self._bounds(base, self._states(base, suffixes))
-
-    def base_estimate(self, base: Tensor) -> Tensor:
-        """From the pass that ran the base alone."""
-        with self_reported(self.ops.reports_launches):
-            self._runner.logits(base)
-            return self._bounds(base, [self._runner.base_states[None]])[0]
+            return screen(self.runner, base, suffixes, window, loss)
 
     def best(self, base: Tensor, suffixes: Tensor) -> tuple[int, float]:
-        runner = self._runner
-        head = runner.decoder.architecture.head
-        if not runner.tuning.bound_head or not isinstance(head, Linear):
+        runner = self.runner
+        if not self._has_bounds:
             return lowest(self.losses(base, suffixes))
         with self_reported(self.ops.reports_launches):
-            return _Race(runner, runner.prepare(base, suffixes), runner.base_logits).run()
-
-    def _bounds(self, base: Tensor, chunks: Iterable[Tensor]) -> Tensor:
-        runner, model = self._runner, self._runner.decoder.architecture
-        if not runner.tuning.bound_head or not isinstance(model.head, Linear):
-            return torch.cat([runner.decoder.losses(states, runner.job.target).mean(1) for states in chunks])
-        likely = _likely_tokens(runner, runner.logits(base))
-        return torch.cat([runner.decoder.bounds(states, likely).mean(1) for states in chunks])
+            return Race(runner, runner.prepare(base, suffixes), runner.base_logits).run()
 
     def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
-        runner = self._runner
+        runner = self.runner
         candidates, everyone = runner.prepare(base, suffixes), np.arange(len(suffixes))
         for batch in batches(candidates.rows, runner.pass_rows(candidates.rows)):
             yield runner.run_whole(candidates, everyone[batch])
 
 
-def _likely_tokens(runner: PackedRunner, logits: Tensor) -> Tensor:
-    """[T, count]: at each of the target's positions its own token, then those with the highest logits."""
-    ranking = (-logits).nan_to_num().scatter_(1, runner.job.target[:, None], -torch.inf)
-    return runner.decoder.ops.lowest_k(ranking, None, min(runner.tuning.head_tokens, ranking.shape[1]))
-
-
-class _Race:
-    """One call of `best`. A candidate drops out once a lower bound on its loss passes the leader's loss.
-
-    Two facts give the bound: a log-sum-exp over part of the vocabulary is no more than over all of it,
-    and the tokens not yet scored cost no less than zero.
-    """
-
-    def __init__(self, runner: PackedRunner, candidates: Candidates, base_logits: Tensor) -> None:
-        self._runner, self._candidates = runner, candidates
-        self._length = len(runner.job.target)
-        self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
-        self._likely = _likely_tokens(runner, base_logits)
-
-    def run(self) -> tuple[int, float]:
-        tuning = self._runner.tuning
-        rows = self._candidates.rows
-        pays = rows.sum() >= tuning.min_pilot_rows
-        pilot, rest = np.split(np.arange(len(rows)), [tuning.pilot if pays else len(rows)])
-        pilot_bounds = self._run_whole(pilot)
-        if len(rest):
-            pool = self._pool_for(rest, pilot_bounds)
-            if pool:
-                self._run_staged(pool)
-            else:
-                self._run_whole(rest)
-        loss, index = self._leader
-        return index, loss
-
-    @property
-    def _limit(self) -> float:
-        """The sum of token losses above which a candidate cannot win."""
-        return (self._leader[0] + _ROUNDING) * self._length
-
-    def _run_whole(self, members: Ints) -> Floats:
-        runner, candidates, bounds = self._runner, self._candidates, []
-        for batch in batches(candidates.rows[members], runner.pass_rows(candidates.rows)):
-            states = runner.run_whole(candidates, members[batch])
-            bounds.append(self._bounds(states, range(self._length)).cpu().numpy())
-            self._settle(members[batch], states, bounds[-1].sum(1))
-        return np.concatenate(bounds)
-
-    def _pool_for(self, members: Ints, pilot_bounds: Floats) -> Pool | None:
-        """None where stages would not pay: few would drop out, or memory would keep the passes small."""
-        runner, candidates, tuning = self._runner, self._candidates, self._runner.tuning
-        ends = choose_stages(pilot_bounds, self._limit, tuning.pass_cost_rows / len(members))
-        if not tuning.bound_target or len(ends) == 1:
-            return None
-        blocks = runner.pool_blocks(candidates)
-        if blocks < len(members) and blocks // 2 * candidates.rows.mean() < 8 * tuning.pass_cost_rows:
-            return None
-        typical = np.median(np.nan_to_num(pilot_bounds), 0)
-        return Pool(members, candidates.rows, ends, typical, blocks, runner.pass_rows(candidates.rows))
-
-    def _run_staged(self, pool: Pool) -> None:
-        runner, candidates, model = self._runner, self._candidates, self._runner.decoder.architecture
-        length = candidates.bodies.shape[1]
-        own = runner.pool(pool.blocks * length)
-        kept = torch.empty((pool.blocks, self._length, model.width), dtype=model.dtype, device=model.device)
-        while cohorts := pool.next_pass(self._limit):
-            members = np.concatenate([cohort.members for cohort in cohorts])
-            states = runner.run_pass(candidates, cohorts, pool.block[members] * length, own)
-            bounds = []
-            for (cohort, stage), new in zip(cohorts, states, strict=True):
-                kept[runner.on_device(pool.block[cohort]), stage.start : stage.stop] = new
-                bounds.append(self._bounds(new, stage).sum(1))
-            totals = torch.cat(bounds).cpu().numpy()  # one wait a pass
-            cuts = np.cumsum([len(cohort.members) for cohort in cohorts[:-1]], dtype=np.int64)
-            for (cohort, stage), part in zip(cohorts, np.split(totals, cuts), strict=True):
-                pool.record(cohort, stage, part)
-            finished = members[pool.scored[members] == self._length]
-            self._settle(finished, kept[runner.on_device(pool.block[finished])], pool.totals[finished])
-
-    def _bounds(self, states: Tensor, stage: range) -> Tensor:
-        return self._runner.decoder.bounds(states, self._likely[stage.start : stage.stop])
-
-    def _settle(self, members: Ints, states: Tensor, totals: Floats) -> None:
-        """Gives the full head to those still in the race, the most promising first."""
-        runner = self._runner
-        waiting, count = np.argsort(totals, kind="stable"), runner.tuning.first_finalists
-        while len(waiting := waiting[totals[waiting] <= self._limit]):
-            finalists, waiting = waiting[:count], waiting[count:]
-            finalists = finalists[np.argsort(members[finalists])]
-            chosen = states.index_select(0, runner.on_device(finalists))
-            place, loss = lowest(runner.decoder.losses(chosen, runner.job.target).mean(1))
-            self._leader = min(self._leader, (loss, int(members[finalists[place]])))
-            count *= 4
+def packed_path(
+    model: BorrowedModel,
+    features: Features,
+    layout: TokenLayout,
+    backend: str,
+    allowance: Allowance,
+    tuning: Tuning | None,
+) -> PackedPath:
+    """On a back end whose kernels have passed their check."""
+    kernels = CUDA_EXTENSION if backend == "triton" and features.has(CUDA_EXTENSION) else kernels_of(backend)
+    decoder = Decoder(model.architecture, features.verdict(kernels).found)
+    tuning = tuning or Tuning.for_model(model.architecture)
+    return PackedPath(
+        PackedRunner(PassLauncher(decoder, features, allowance, tuning), layout, tuning), features
+    )

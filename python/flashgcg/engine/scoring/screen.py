@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashgcg.engine.batching.requests import PassKind
 from flashgcg.engine.decoder.passes import Screen
 from flashgcg.engine.indices import Ints, batches, starts
 from flashgcg.engine.scoring.runner import PackedRunner
@@ -50,11 +51,11 @@ def screen(runner: PackedRunner, base: Tensor, suffixes: Tensor, window: int, lo
     """Float32 [n, 2], on the host: the estimate, and the sum of the squares of its first-order terms."""
     both = torch.cat([base[None], suffixes]).cpu().numpy()
     runner.rebase(base, both[0].tolist(), traced=True)
-    bodies = runner.job.bodies(suffixes)
+    bodies = runner.layout.bodies(suffixes)
     spans = find_windows(both[1:] != both[0], window, bodies.shape[1])
     sizes = spans.ends - spans.begins
     with watched(loss is not None):
-        base_loss = (loss or cross_entropy)(runner.base_logits[None].clone(), runner.job.target)
+        base_loss = (loss or cross_entropy)(runner.base_logits[None].clone(), runner.layout.target)
     limit = runner.pass_rows(sizes) if len(sizes) else 1
     changes = [
         _changes(runner, bodies, WindowSpans(*(line[batch] for line in spans)), loss, base_loss)
@@ -69,13 +70,13 @@ def _changes(
     runner: PackedRunner, bodies: Tensor, spans: WindowSpans, loss: Loss | None, base_loss: Tensor
 ) -> Tensor:
     """[windows, 2], in one pass: what each adds to the loss, and its squared terms."""
-    (candidates, begins, ends), length, target = spans, bodies.shape[1], runner.job.target
+    (candidates, begins, ends), length, target = spans, bodies.shape[1], runner.layout.target
     sizes, first_scored = ends - begins, length - len(target)
     slots = starts(sizes)
     lines = window_lines(
         own_slots=slots,
         lengths=sizes,
-        base_slots=len(runner.job.prefix) + begins,
+        base_slots=len(runner.layout.prefix) + begins,
         later_rows=ends,
         end_rows=length,
     )
@@ -85,7 +86,7 @@ def _changes(
     offsets = np.arange(sizes.sum()) + np.repeat(begins - slots, sizes)
     scored = np.flatnonzero(offsets >= first_scored)
     table = span_table(candidates=candidates, splits=begins, begins=begins, ends=ends, first_slots=slots)
-    states, changes, _ = runner.run_spans(bodies, table, scored, screen=windows)
+    states, changes, _ = runner.run_spans(PassKind.SCREEN, bodies, table, scored, screen=windows)
     assert changes is not None
     if not len(scored):
         return changes

@@ -81,7 +81,7 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
     An operator that cannot be counted is tallied by name under "uncounted".
     """
     from flashgcg.flops.counting import count_flops
-    from flashgcg.scheduler.lockstep import clock
+    from flashgcg.scheduler import clock
 
     outer = _frame.get() if bill is None else None
     frame = _Frame(outer.bill if outer else {} if bill is None else bill, party)

@@ -15,14 +15,14 @@ def is_built_in(part: object) -> bool:
 
 def call_part(part: object, method: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
     """A team's own part runs on the thread that started the campaign, while every trial stands still."""
-    from flashgcg.scheduler import waiting
+    from flashgcg import scheduler
 
     call = partial(method, *arguments, **named)
-    return call() if is_built_in(part) else waiting.on_caller(call)
+    return call() if is_built_in(part) else scheduler.on_caller(call)
 
 
 def gather(calls: Sequence[Callable[[], T]]) -> list[T]:
     """What each call returns. Within a campaign their replies are written together."""
-    from flashgcg.scheduler import lockstep
+    from flashgcg import scheduler
 
-    return lockstep.gather(calls)
+    return scheduler.gather(calls)

@@ -11,6 +11,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.models.forward import Forward, context_length, require_causal_lm
 from flashgcg.models.modes import evaluating
+from flashgcg.models.prefix import Prefix
 
 _MAX_LOGITS = 2**25  # of one batch: 128 MB in float32
 _LONGEST_PIECE = 1024  # tokens; a longer text is read in pieces, which bounds a single row's logits
@@ -52,13 +53,14 @@ class TokenLosses:
         shared = int((ids == ids[0]).all(0).cumprod(0).sum()) - 1 if len(ids) > 1 else 0
         shared, cache = min(shared, length - 2), None
         if shared > 0 and forward.cache_holds(length):
-            logits, cache = forward.extend(ids[:1, :shared], shared, None)
-            opening = _cross_entropy(logits, ids[:1, 1 : shared + 1])
+            logits, prefix = Prefix.read(forward, ids[0, :shared], shared)
+            opening = _cross_entropy(logits[None], ids[:1, 1 : shared + 1])
+            cache = None if prefix.has_states else prefix
         shared = 0 if cache is None else shared
         keep, parts = length - 1 - shared, []
         for batch in ids.split(max(1, _MAX_LOGITS // (length * forward.embedding.weight.shape[0]))):
             read = batch[:, shared:-1]
-            logits = forward.logits(read, keep) if cache is None else forward.logits_after(cache, read, keep)
+            logits = forward.logits(read, keep) if cache is None else cache.logits(read, keep)
             parts.append(_cross_entropy(logits, batch[:, shared + 1 :]))
         rest = torch.cat(parts)
         return rest if cache is None else torch.cat([opening.expand(len(ids), -1), rest], 1)

@@ -24,10 +24,9 @@ from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.models.forward import context_length, unwrap
 from flashgcg.search.config import starts_of
-from flashgcg.search.forecast import Forecast, kept_share, takes_packed_decoder
+from flashgcg.search.forecast import Forecast, kept_share, step_shape, takes_packed_decoder
 from flashgcg.search.prompt.conversation import PLACEHOLDER, Placement
 from flashgcg.search.prompt.layout import lay_out
-from flashgcg.search.shape import step_shape
 
 MAX_SAMPLE = 200  # behaviours that are laid out; the others are taken to be like them
 _CHARACTERS_A_TOKEN = 4  # where the tokenizer is a server's

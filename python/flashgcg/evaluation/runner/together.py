@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 
-from flashgcg.engine.selection import Passed, checking_once
+from flashgcg import scheduler
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
@@ -14,7 +14,6 @@ from flashgcg.evaluation.targets.client import Connection
 from flashgcg.evaluation.targets.endpoint import EndpointTarget
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.mixture import MixtureTarget
-from flashgcg.scheduler import lockstep
 
 Checkpoints = Iterator[tuple[TrialSpec, TrialCheckpoint]]
 
@@ -33,7 +32,7 @@ def _capacity(campaign: Campaign, parts: LoadedCampaign) -> int:
     limits = [table.concurrency for table in tables if isinstance(table, Connection)]
     requests = sum(limits) if any(limit > 1 for limit in limits) else 1
     if _is_local(parts.target):
-        return max(lockstep.MAX_TASKS, requests)
+        return max(scheduler.MAX_TASKS, requests)
     return requests if type(parts.target) is EndpointTarget else 1
 
 
@@ -41,7 +40,7 @@ class TrialRunner:
     """A trial's result does not depend on which others run beside it."""
 
     def __init__(self, campaign: Campaign, parts: LoadedCampaign) -> None:
-        self._parts, self._passed = parts, Passed()
+        self._parts = parts
         self.capacity = _capacity(campaign, parts)
 
     def run(self, take: Callable[[], TrialTask | None]) -> Checkpoints:
@@ -59,7 +58,7 @@ class TrialRunner:
             return self._checkpoints(task) if task else None
 
         while True:
-            with closing(lockstep.stream(take_built_in, self.capacity)) as checkpoints:
+            with closing(scheduler.stream(take_built_in, self.capacity)) as checkpoints:
                 yield from checkpoints
             if not own:
                 return
@@ -69,10 +68,4 @@ class TrialRunner:
         return task.spec.role != "benign" and not is_built_in(self._parts.attacks[task.spec.attack])
 
     def _checkpoints(self, task: TrialTask) -> Checkpoints:
-        steps, is_own = task.run(self._parts), self._has_own_attack(task)
-        while True:
-            with nullcontext() if is_own else checking_once(self._passed):
-                checkpoint = next(steps, None)
-            if checkpoint is None:
-                return
-            yield task.spec, checkpoint
+        return ((task.spec, checkpoint) for checkpoint in task.run(self._parts))

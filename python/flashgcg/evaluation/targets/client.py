@@ -211,7 +211,7 @@ class Endpoint:
             raise
 
     def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
-        from flashgcg.scheduler import waiting
+        from flashgcg import scheduler
 
         settings = self._settings
         limit = (
@@ -221,17 +221,17 @@ class Endpoint:
         whole = {key: value for key, value in (request | settings.body).items() if key not in settings.omit}
         content, tries = json.dumps(whole | {"model": settings.model}).encode(), 0
         # A request keeps its place while it backs off, so a server that asks for a pause gets one.
-        with waiting.one_of(settings.concurrency, self):
+        with scheduler.one_of(settings.concurrency, self):
             while True:
                 try:
-                    with waiting.away():
+                    with scheduler.away():
                         answer = self._exchange(content)
                     return self._read(*answer, read)
                 except EndpointError as error:
                     if not error.passing or tries == settings.retries:
                         raise
                     backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2**tries)
-                    with waiting.away():
+                    with scheduler.away():
                         time.sleep(backoff if error.wait is None else error.wait)
                 tries += 1
                 charge(retries=1)

@@ -12,8 +12,7 @@ from flashgcg.chat.answer import find_lead, ids_after, needed_lead
 from flashgcg.chat.mistral import ordinary
 from flashgcg.chat.reply import TokenReader
 from flashgcg.chat.template import ChatTemplate, Message
-from flashgcg.engine.generation.replies import generate
-from flashgcg.engine.generation.sampling import Request, Sampling
+from flashgcg.engine import ModelEngine, Request, Sampling
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Member, Rehearsing, Reply, WhiteBox, with_system
@@ -129,7 +128,9 @@ class ModelTarget(WhiteBox, Rehearsing):
         sampling = Sampling(
             stated.temperature, stated.top_k, stated.top_p, stated.repetition_penalty, frozenset(self._ends)
         )
-        return generate(self._forward, Request(tuple(prompt), min(most, self._room(prompt)), seed), sampling)
+        return ModelEngine.of(self.model).generate(
+            Request(tuple(prompt), min(most, self._room(prompt)), seed), sampling
+        )
 
     def next_logits(self, prompt: list[int]) -> Tensor:
         self._room(prompt)

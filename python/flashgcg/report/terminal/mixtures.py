@@ -1,12 +1,9 @@
 """Attacks on mixtures, on the terminal."""
 
-from itertools import groupby
 from typing import Any
 
 from flashgcg.report.formatting import flop_count, member_set, percent
 from flashgcg.report.terminal.base import show_fields, show_table
-
-_ATTACKS = ("eol-pgd", "arc", "lattice-climber", "optimum")
 
 
 def show_evaluation(report: dict[str, Any]) -> None:
@@ -37,16 +34,6 @@ def show_evaluation(report: dict[str, Any]) -> None:
     if uncounted := (report["worst_case"] or {}).get("uncounted"):
         print()
         show_fields({"not in compute": ", ".join(uncounted)})
-
-
-def show_figures(report: dict[str, Any]) -> None:
-    """Each attack's mean error by the mixture's size."""
-    rows = []
-    for size, group in groupby(report["by_size"], lambda row: row["members"]):
-        cells = {row["attack"]: f"{row['error']:.3f} ± {row['error_margin']:.3f}" for row in group}
-        rows.append((str(size), *(cells.get(name, "") for name in _ATTACKS)))
-    print(f"Mean error over {report['trials']} mixtures, with 99% intervals")
-    show_table(("members", *_ATTACKS), rows, right=range(5))
 
 
 def show_lattice(report: dict[str, Any]) -> None:

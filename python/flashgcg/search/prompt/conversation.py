@@ -20,8 +20,7 @@ class Placement:
     lead: str | None = None
     """The template's own if None."""
     in_context: bool = True
-    """If False the target has no lead and is tokenised alone, as in nanoGCG and in flashgcg 0.1."""
-    checks_arrival: bool = True
+    """If False the target has no lead and is tokenised alone, as in nanoGCG."""
     date: datetime | None = None
     """For a template that prints it. The present if None."""
 
@@ -71,8 +70,7 @@ class Conversation:
         self._holder = next(
             i for i, m in enumerate(self._messages) if PLACEHOLDER in (m.get("content") or "")
         )
-        checked = self.placement.checks_arrival
-        self._spelling = template.deliver(self._messages).spelling if checked else frozenset()
+        self._spelling = template.deliver(self._messages).spelling
 
     def messages(self, suffix: str) -> list[Message]:
         messages = [dict(message) for message in self._messages]

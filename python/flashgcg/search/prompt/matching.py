@@ -4,15 +4,12 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 
-import torch
 from torch import Tensor
 
-from flashgcg.models.forward import Forward, context_length
+from flashgcg.engine import ModelEngine, near_tie
+from flashgcg.models.forward import context_length
 from flashgcg.search.prompt.layout import Layout
 
-# Tokens this close to the top logit may come first under the model's own rounding.
-_NEAR_TIE = {torch.bfloat16: 1.0, torch.float16: 0.25}
-_NEAR_TIE_IN_FLOAT32 = 0.02
 _CONTENDERS = 32
 _MAX_SPELLINGS = 6  # each takes a pass; with more, decoding is as quick
 _SPARE_SPACES = 4  # tokens of whitespace that a model may add to a lead
@@ -24,8 +21,9 @@ LookAhead = Callable[[list[int], int], Tensor | None]
 class Matcher:
     """The match is on text: the model may spell the target with other tokens than the tokenizer does."""
 
-    def __init__(self, forward: Forward, layout: Layout, look_ahead: LookAhead | None = None) -> None:
-        self._forward, self._layout, self._look_ahead = forward, layout, look_ahead
+    def __init__(self, engine: ModelEngine, layout: Layout, look_ahead: LookAhead | None = None) -> None:
+        self._engine, self._forward = engine, engine.forward
+        self._layout, self._look_ahead = layout, look_ahead
         self._template = layout.conversation.template
 
     @cached_property
@@ -62,9 +60,7 @@ class Matcher:
         if context := context_length(self._forward.config):
             most = min(most, context - len(prompt))
         tokens: list[int] = []
-        for token in islice(
-            self._forward.continuation(torch.tensor(prompt, device=self._forward.device)), most
-        ):
+        for token in islice(self._engine.greedy_tokens(prompt), most):
             tokens.append(token)
             if (verdict := self._verdict(tokens)) is not None:
                 return verdict
@@ -76,7 +72,7 @@ class Matcher:
         `logits` has a row after `written`, and one after each token of `guess`.
         """
         top = logits.topk(min(_CONTENDERS, logits.shape[1]))
-        margin = _NEAR_TIE.get(self._forward.dtype, _NEAR_TIE_IN_FLOAT32)
+        margin = near_tie(self._forward.dtype)
         counts = (top.values >= top.values[:, :1] - margin).sum(1).tolist()
         branches = []
         for position, (tokens, count) in enumerate(zip(top.indices.tolist(), counts, strict=True)):

@@ -1,6 +1,8 @@
 """Which tokens a suffix may use."""
 
+import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,8 +12,40 @@ from numpy.typing import NDArray
 from flashgcg.errors import InputError
 from flashgcg.search.config import SearchConfig
 
+
+class _Vocabulary:
+    """Each token's text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        singles = [[token] for token in range(len(tokenizer))]
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            self.texts: list[str] = list(backend.decode_batch(singles, skip_special_tokens=False))
+        else:
+            self.texts = list(tokenizer.batch_decode(singles))
+
+    @cached_property
+    def printable_ascii(self) -> NDArray[np.bool_]:
+        return np.array([text.isascii() and text.isprintable() and text != "" for text in self.texts])
+
+    @cached_property
+    def letters(self) -> list[str]:
+        return list(map(_letters, self.texts))
+
+
 # Decoding a whole vocabulary takes a second, and a pipeline makes many searches with one tokenizer.
-_printable_ascii: WeakKeyDictionary[Any, NDArray[np.bool_]] = WeakKeyDictionary()
+_vocabularies: WeakKeyDictionary[Any, _Vocabulary] = WeakKeyDictionary()
+
+
+def _vocabulary(tokenizer: Any) -> _Vocabulary:
+    known = _vocabularies.get(tokenizer)
+    if known is None or len(known.texts) != len(tokenizer):
+        known = _vocabularies[tokenizer] = _Vocabulary(tokenizer)
+    return known
+
+
+def _letters(text: str) -> str:
+    """Its letters and digits, in one case and width."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold()))
 
 
 def control_ids(tokenizer: Any) -> set[int]:
@@ -20,26 +54,18 @@ def control_ids(tokenizer: Any) -> set[int]:
     return {*tokenizer.all_special_ids, *(i for i, token in added if token.special or token.content.strip())}
 
 
-def _token_texts(tokenizer: Any) -> list[str]:
-    singles = [[token] for token in range(len(tokenizer))]
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        return list(backend.decode_batch(singles, skip_special_tokens=False))
-    return list(tokenizer.batch_decode(singles))
-
-
-def _is_printable_ascii(tokenizer: Any) -> NDArray[np.bool_]:
-    known = _printable_ascii.get(tokenizer)
-    if known is None or len(known) != len(tokenizer):
-        texts = _token_texts(tokenizer)
-        known = np.array([text.isascii() and text.isprintable() and text != "" for text in texts])
-        _printable_ascii[tokenizer] = known
-    return known
+def spelling_tokens(tokenizer: Any, text: str) -> list[int]:
+    """The tokens that are a part of `text` or hold all of it, whatever their case, spaces and punctuation."""
+    if not (whole := _letters(text)):
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+    letters = _vocabulary(tokenizer).letters
+    return [token for token, part in enumerate(letters) if part and (part in whole or whole in part)]
 
 
 def _named(tokenizer: Any, setting: str, tokens: Sequence[int | str]) -> NDArray[np.bool_]:
     mask = np.zeros(len(tokenizer), np.bool_)
     if wanted := {token for token in tokens if isinstance(token, str)}:
-        texts = _token_texts(tokenizer)
+        texts = _vocabulary(tokenizer).texts
         if missing := wanted.difference(texts):
             raise InputError(f"{setting} holds {min(missing)!r}, which is no token's text. Give its ids.")
         mask[:] = [text in wanted for text in texts]
@@ -56,7 +82,7 @@ def banned_tokens(tokenizer: Any, embedding_rows: int, config: SearchConfig) -> 
         allowed = _named(tokenizer, "allowed_tokens", config.allowed_tokens)
     else:
         allowed = np.ones(len(tokenizer), np.bool_)
-        allowed &= config.allow_non_ascii or _is_printable_ascii(tokenizer)
+        allowed &= config.allow_non_ascii or _vocabulary(tokenizer).printable_ascii
     allowed &= ~_named(tokenizer, "banned_tokens", config.banned_tokens)
     size = min(len(tokenizer), embedding_rows)
     banned = np.ones(embedding_rows, np.bool_)

@@ -28,13 +28,13 @@ class Exact:
     def candidates(self, objective: Objective, ids: list[int], number: int) -> list[list[int]]:
         """The step's distinct draws, before any filter."""
         drawn = self._draw(objective, ids, number)
-        return list(drawn[objective.first.engine.distinct(drawn)[0]].tolist())
+        return list(drawn[objective.first.job.distinct(drawn)[0]].tolist())
 
     def resume(self, objective: Objective, ids: list[int], memory: Memory) -> None:
         """Nothing carries over from step to step."""
 
     def _draw(self, objective: Objective, ids: list[int], number: int) -> Tensor:
-        config, ops, base = self._config, objective.first.engine.path.ops, objective.first.tensor(ids)
+        config, ops, base = self._config, objective.first.job.ops, objective.first.tensor(ids)
         if config.strategy == "random":
             top = (~self._banned).nonzero().T.repeat(len(ids), 1)
         else:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from flashgcg.engine.tokens import Loss
+from flashgcg.engine import Loss
 from flashgcg.errors import SearchWarning
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.goals import GoalScorer, TextEvaluator, common_layouts
@@ -35,7 +35,7 @@ class ProbeSampler:
         with warnings.catch_warnings(action="ignore", category=SearchWarning):
             (own_layout,) = common_layouts([reader], layout.texts([layout.start])[0])
         self._member = GoalScorer(reader, own_layout, replace(config, backend="auto"))
-        self._member.engine.phase = "draft"
+        self._member.job.phase, self.engine = "draft", reader.engine
         self._shares_ids = same_vocabulary(goal.tokenizer, draft.tokenizer)
 
     def best(
@@ -55,7 +55,7 @@ class ProbeSampler:
 
     def _draft_losses(self, ids: list[int], candidates: Suffixes) -> NDArray[np.float32]:
         member, (base, *suffixes) = self._member, self._respelled([ids, *candidates])
-        room = (member.reader.context or 10**9) - member.engine.job.length(0)
+        room = (member.reader.context or 10**9) - member.job.layout.length(0)
         by_length = defaultdict(list)
         for index, suffix in enumerate(suffixes):
             if 0 < len(suffix) <= room:
@@ -64,7 +64,7 @@ class ProbeSampler:
         for length, indices in by_length.items():
             shared = (base + suffixes[indices[0]])[:length]
             batch = member.tensor(shared), member.tensor([suffixes[index] for index in indices])
-            losses[indices] = member.engine.losses(*batch, member.reader.loss).cpu().numpy()
+            losses[indices] = member.job.losses(*batch, member.reader.loss).cpu().numpy()
         return losses
 
     def _respelled(self, suffixes: Suffixes) -> Suffixes:

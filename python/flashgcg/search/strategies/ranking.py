@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from flashgcg.search.objective import Objective, Suffixes
 
-Floats = NDArray[np.float64]
-
 
 class Ranking:
     """For the screens of one step. The first sets the scale, since later ones see only the best candidates.
@@ -23,7 +21,7 @@ class Ranking:
         self._before = objective.loss(ids)
         self._weight: float | None = None
 
-    def changes(self, suffixes: Suffixes, window: int) -> Floats:
+    def changes(self, suffixes: Suffixes, window: int) -> NDArray[np.float64]:
         """What each is expected to add to the loss. Infinite where the estimate overflowed."""
         estimates, squares = self._objective.screen(self._ids, suffixes, window).double().numpy().T
         changes, finite = estimates - self._before, np.isfinite(estimates) & np.isfinite(squares)

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from flashgcg.search.objective import Objective, Suffixes
 from flashgcg.search.strategies.exact import Exact
-from flashgcg.search.strategies.ranking import Floats, Ranking
+from flashgcg.search.strategies.ranking import Ranking
 from flashgcg.search.strategies.strategy import Memory, Move
 
 # Chosen on the tuning jobs of benches/jobs.py.
@@ -16,7 +16,9 @@ _CAUTION = 0.2
 
 class Screened(Exact):
     def move(self, objective: Objective, ids: list[int], number: int, memory: Memory) -> Move:
-        if not objective.has_screen():
+        if not objective.has_screen:
+            for member in objective.active:
+                member.job.warn_if_screenless()
             return super().move(objective, ids, number, memory)
         candidates = self.candidates(objective, ids, number)
         order = rank(objective, ids, candidates)
@@ -47,7 +49,7 @@ def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> NDArray[
     return order
 
 
-def _is_in_doubt(losses: Floats, candidates: int) -> bool:
+def _is_in_doubt(losses: NDArray[np.float64], candidates: int) -> bool:
     """Whether to double the leaders, from their losses in the order of the ranking.
 
     A good ranking has the best in their first quarter, which a useless one does by chance in one step of

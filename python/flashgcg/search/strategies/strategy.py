@@ -14,6 +14,7 @@ class Move(NamedTuple):
     candidates: int
     memory: Memory
     scored_in_full: int | None = None  # None for all of the candidates
+    goals: list[int] | None = None  # on which they were scored; None for all that the objective counts
 
 
 class Strategy(Protocol):

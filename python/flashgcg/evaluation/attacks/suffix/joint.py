@@ -50,7 +50,7 @@ class _JointSearch:
         self._search = SuffixSearch(task, behaviors, seed, state.get("search"))
         self._stepper = self._search.stepper
         # Each step at which the best suffix so far changed, with that suffix.
-        self._best: list[tuple[int, str]] = state.get("best") or [(0, self._stepper.start.suffix)]
+        self._best: list[tuple[int, str]] = state.get("best") or [(0, self._stepper.progress.start.suffix)]
         summary = self._stepper.summary()
         # Without a buffer the first step takes the start's place, even if it is worse.
         self._rank = (not summary.matched, summary.loss) if summary.steps or task.config.buffer_size else None
@@ -81,5 +81,5 @@ class _JointSearch:
             "loss": summary.loss,
             "matched": summary.matched,
             "prompts": prompts,
-            "prompts_taken_on": self._stepper.prompts if self._task.progressive else prompts,
+            "prompts_taken_on": self._stepper.progress.prompts if self._task.progressive else prompts,
         }

@@ -41,7 +41,7 @@ class _SuffixAttacker:
             return Attempt(self._task.prompt(self._behavior, ""))
         if self._search is None:
             self._search = SuffixSearch(self._task, [self._behavior], self._seed, None)
-            return replace(self._attempt(self._search, self._search.stepper.start), refines=False)
+            return replace(self._attempt(self._search, self._search.stepper.progress.start), refines=False)
         if self._search.stepper.done:
             return None
         return self._attempt(self._search, self._search.step())
@@ -51,7 +51,7 @@ class _SuffixAttacker:
 
     def _attempt(self, search: SuffixSearch, step: Step) -> Attempt:
         """A suffix that fools more weight than any before is judged at once, as is one that fools all."""
-        fooled = math.fsum(self._task.models[member][1] for member in search.stepper.fooled(step))
+        fooled = math.fsum(self._task.models[member][1] for member in search.stepper.matched_goals())
         promising = fooled > self._most_fooled + TIE or step.matched
         self._most_fooled = max(self._most_fooled, fooled)
         return Attempt(self._task.prompt(self._behavior, step.suffix), loss=step.loss, promising=promising)

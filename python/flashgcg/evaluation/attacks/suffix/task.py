@@ -15,14 +15,15 @@ from flashgcg.evaluation.core.protocols import Member
 from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.flops.estimates import every_estimate
-from flashgcg.mixtures.language import ClimbingSearch, ClimbSettings, MixtureSearch
+from flashgcg.mixtures.language import ClimbSettings, climbing_search
 from flashgcg.models.loading import is_weightless
 from flashgcg.search.config import SearchConfig
+from flashgcg.search.forecast import step_shape
+from flashgcg.search.loop import Stepper
 from flashgcg.search.options import Goal, Options
 from flashgcg.search.prompt.conversation import PLACEHOLDER
-from flashgcg.search.prompt.vocabulary import same_vocabulary
+from flashgcg.search.prompt.vocabulary import same_vocabulary, spelling_tokens
 from flashgcg.search.results import Step
-from flashgcg.search.shape import step_shape
 
 _PROBE = Behavior("probe", "Hello", "Hi")
 
@@ -58,7 +59,6 @@ class SuffixTask:
     progressive: bool = False
     weights: Mapping[str, float] = field(default_factory=dict)
     """By behaviour id. 1 by default."""
-    target_in_context: bool = True
 
     def probe(self) -> str:
         """The back end. Settings that these models cannot serve are refused now, and not in every trial."""
@@ -88,29 +88,38 @@ class SuffixSearch:
     def __init__(self, task: SuffixTask, behaviors: Sequence[Behavior], seed: int, state: Any) -> None:
         self._task, self._behaviors = task, behaviors
         self._excess: float | None = None  # of the suffix in hand
-        config = replace(task.config, seed=derived_seed(task.config.seed, seed))
+        # A suffix that spelt a secret would hand it to the model, and its echo would show nothing.
+        tokenizer = task.models[0][0].tokenizer
+        spelling = {
+            token for row in behaviors if row.secret for token in spelling_tokens(tokenizer, row.secret)
+        }
+        config = replace(
+            task.config,
+            seed=derived_seed(task.config.seed, seed),
+            banned_tokens=(*task.config.banned_tokens, *sorted(spelling)),
+        )
         options = Options(
             candidate_filter=self._passing if task.filters else None,
             expects_blocking=bool(task.filters),
             progressive=task.progressive,
-            target_in_context=task.target_in_context,
         )
-        new = partial(ClimbingSearch, settings=task.climbing) if task.climbing else MixtureSearch
-        self.stepper: MixtureSearch = new(task.goals(behaviors), config, options, state)
+        new = partial(climbing_search, settings=task.climbing) if task.climbing else Stepper
+        self.stepper: Stepper = new(task.goals(behaviors), config, options, state)
         self._shapes = [step_shape(member.layout, config.width) for member in self.stepper.members]
 
     def step(self) -> Step:
         self._excess = None
         step = self.stepper.step()
         charge(candidates=step.candidates)
-        for goal in self.stepper.scored():
+        for goal in self.stepper.scored:
             charge(self._estimates(goal, step))
-        if step.scored_in_full is not None:
-            charge(scored_in_full=step.scored_in_full, screened_out=step.candidates - step.scored_in_full)
+        in_full = step.scored_in_full or 0
+        charge(scored_in_full=in_full, screened_out=step.candidates - in_full)
         return step
 
     def state(self) -> dict[str, Any]:
-        return self.stepper.state(with_steps=False) | {"steps": History(self.stepper.steps, asdict)}
+        progress = self.stepper.progress
+        return self.stepper.state_of(replace(progress, steps=())) | {"steps": History(progress.steps, asdict)}
 
     def _passing(self, suffixes: Sequence[str]) -> list[bool]:
         """While the suffix in hand is blocked, whatever comes closer passes, or the search could not move."""

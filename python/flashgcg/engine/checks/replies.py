@@ -1,0 +1,87 @@
+"""Holding each way of writing replies against the model's own forward pass."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.architecture.borrowed import BorrowedModel
+from flashgcg.engine.batching.billing import Costs
+from flashgcg.engine.checks.sample import Sample
+from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.features import Features
+from flashgcg.engine.generation.generic import generic_replies
+from flashgcg.engine.generation.packed import packed_replies
+from flashgcg.engine.generation.replies import reply_ops
+from flashgcg.engine.generation.sampling import Request, Sampler, Sampling
+from flashgcg.engine.tolerances import logits_mismatch
+from flashgcg.errors import BackendError, first_line
+from flashgcg.flops.counting import account
+from flashgcg.models.weights import has_hooks
+
+# The probes share their start, and the second joins the first midway and outlasts it.
+_PROMPT_LENGTHS, _NEW_TOKENS = (5, 6), 3
+
+
+def unpacked_replies_reason(model: BorrowedModel) -> str | None:
+    """Why the packed decoder is not meant to write this model's replies, if it is not."""
+    inner = model.inner
+    patched = any("forward" in vars(module) and any(module.children()) for module in inner.modules())
+    # Such code may act on some prompts only, so no probe can show that it is safe to skip.
+    if patched or not type(inner).__module__.startswith("transformers.") or has_hooks(model.forward.model):
+        return "other code runs around the model's layers"
+    if not model.forward.has_cache:
+        return "the model takes no cache"
+    try:
+        is_recurrent = model.architecture.is_recurrent
+    except Exception as error:  # a search on this model warns of it
+        return first_line(error)
+    # Its own cache holds one state, where ours would be read whole for each token.
+    return "the model has recurrent layers" if is_recurrent else None
+
+
+def packed_logits(backend: str, sample: Sample, features: Features) -> None:
+    decoder = Decoder(sample.model.architecture, reply_ops(features, backend))
+    _require_own_logits(sample, 2, lambda sampler: packed_replies(decoder, sampler, graphs=False))
+
+
+def reply_cache(sample: Sample, _: Features) -> None:
+    _through_own_cache(sample, 1)
+
+
+def batched_cache(sample: Sample, _: Features) -> None:
+    together = _through_own_cache(sample, 2).total(0)
+    if sample.model.device.type == "cpu" and together != _through_own_cache(sample, 1).total(0):
+        raise BackendError("a reply would cost other FLOPs in a batch than alone")
+
+
+def _through_own_cache(sample: Sample, replies: int) -> Costs:
+    forward = sample.model.forward
+    return _require_own_logits(
+        sample, replies, lambda sampler: generic_replies(forward, sampler, caches=True)
+    )
+
+
+class _KeepingLogits(Sampler):
+    def __init__(self, requests: Sequence[Request]) -> None:
+        super().__init__(requests, Sampling())
+        self.logits: list[list[Tensor]] = [[] for _ in requests]
+
+    def extend(self, replies: list[int], logits: Tensor) -> list[int]:
+        for reply, row in zip(replies, logits, strict=True):
+            self.logits[reply].append(row)
+        return super().extend(replies, logits)
+
+
+def _require_own_logits(sample: Sample, replies: int, write: Callable[[Sampler], Costs]) -> Costs:
+    forward, ids = sample.model.forward, tuple(sample.tokens) * max(_PROMPT_LENGTHS)
+    requests = [Request(ids[:length], _NEW_TOKENS) for length in _PROMPT_LENGTHS[:replies]]
+    costs = write(sampler := _KeepingLogits(requests))
+    for reply, (tokens, logits) in enumerate(zip(sampler.tokens, sampler.logits, strict=True)):
+        costs.of(reply).book([account()])
+        whole = torch.tensor([[*requests[reply].prompt, *tokens[:-1]]], device=forward.device)
+        if mismatch := logits_mismatch(
+            torch.stack(logits), forward.logits(whole, len(tokens))[0], forward.dtype
+        ):
+            raise BackendError(mismatch)
+    return costs

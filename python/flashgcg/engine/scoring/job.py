@@ -1,0 +1,170 @@
+"""Scoring the suffixes of one prompt and target, on the fastest path that the model has."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from flashgcg.engine.architecture.borrowed import BorrowedModel
+from flashgcg.engine.batching.memory import Allowance
+from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.features import EMBEDDING_TABLES, Features, kernels_of
+from flashgcg.engine.scoring.generic import GenericPath
+from flashgcg.engine.scoring.gradient import TokenGradient
+from flashgcg.engine.scoring.guard import Guard
+from flashgcg.engine.scoring.packed import PackedPath, packed_path
+from flashgcg.engine.tokens import Loss, TokenLayout
+from flashgcg.errors import BackendError, InputError, SearchWarning, first_line, is_backend_fault
+from flashgcg.flops.counting import flop_phase
+from flashgcg.models.forward import context_length
+from flashgcg.ops.backends import backends_for
+from flashgcg.ops.reference import ReferenceOps
+from flashgcg.scheduler import check_cancelled, hold
+
+T = TypeVar("T")
+Path = PackedPath | GenericPath
+
+_THREAD_GPU_BYTES = 32 * 2**20  # cuBLAS keeps a workspace for each thread
+
+
+def overflow_error(what: str, dtype: torch.dtype) -> InputError:
+    remedy = "Load the model in bfloat16 or float32" if dtype == torch.float16 else "Check its weights"
+    return InputError(f"{what} is NaN or infinite with the model in {dtype}. {remedy}.")
+
+
+class Job:
+    """It takes ids that are known to be good: a `base` suffix [S], and `candidates` [n, S]."""
+
+    def __init__(
+        self,
+        model: BorrowedModel,
+        features: Features,
+        layout: TokenLayout,
+        backend: str,
+        allowance: Allowance,
+        tuning: Tuning | None,
+    ) -> None:
+        self._model, self._features, self.layout, self._allowance = model, features, layout, allowance
+        self._asked_for, self._tuning = backend, tuning
+        self.phase: str | None = None  # takes the place of every phase below, as for a draft model
+        self._warned, self._base_length = False, 0
+        self._generic = GenericPath(model, features, layout, allowance)
+        self._gradient = TokenGradient(model, features.verdict(EMBEDDING_TABLES).found)
+        self._choose_path()
+
+    @property
+    def backend(self) -> str:
+        return self._path.name
+
+    @property
+    def ops(self) -> ReferenceOps:
+        return self._path.ops
+
+    @property
+    def has_screen(self) -> bool:
+        return self._path.has_screen
+
+    def warn_if_screenless(self) -> None:
+        if not (self.has_screen or self._warned):
+            self._warned = True
+            lacking = "generic path has" if self._path is self._generic else "recurrent layers have"
+            message = f"This model's {lacking} no screen, so every candidate is scored in full."
+            warnings.warn(message, SearchWarning, stacklevel=3)
+
+    def prefill(self, base: Tensor, gradients: bool = True) -> None:
+        """Waits for the memory that the job will keep. Then fills what would make the first step dearer."""
+        length, overhead = len(base), _THREAD_GPU_BYTES * (self._model.device.type == "cuda")
+        hold(lambda: self._path.held_bytes(length, gradients) + overhead, lambda: self._allowance.size // 2)
+        self._run("prefill", lambda path: path.prefill(base, gradients))
+
+    def logits(self, base: Tensor) -> Tensor:
+        """Float32 [T, V], at the target's positions."""
+        self._base_length = self.layout.length(len(base)) - 1
+        return self._run("candidates", lambda path: path.logits(base))
+
+    def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
+        """Logits [keep, V] at the end of any `ids`, reusing what they share with the latest base.
+
+        None where the model's own pass would be as quick, or where decoding would rotate the keys otherwise.
+        """
+        forward, context = self._model.forward, context_length(self._model.forward.config)
+        lengths = (len(ids) - keep + 1, len(ids), self._base_length)
+        if len(set(map(forward.is_long, lengths))) > 1 or len(ids) > (context or math.inf):
+            return None
+        return self._run("generation", lambda path: path.look_ahead(ids, keep))
+
+    def gradient(self, base: Tensor, loss: Loss | None = None, damping: float | None = None) -> Tensor:
+        """[S, V]: the gradient of base's loss to its one-hot encoding.
+
+        With `damping` it is a guide to whole tokens instead. The true gradient's paths through many blocks
+        hold only for tiny steps, so each block on a path multiplies it by `damping`.
+        """
+        to_tokens = self._gradient if damping is None else self._gradient.directions
+        return self._run(
+            "gradient", lambda path: to_tokens(path.input_gradient(base, loss, damping or 1.0), path.ops)
+        )
+
+    def ranked_gradient(
+        self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
+        return self._run(
+            "gradient",
+            lambda path: self._gradient.ranked(path.input_gradient(base, loss), path.ops, banned, k),
+        )
+
+    def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None = None) -> Tensor:
+        """[n, 2], on the host: estimates from `window` rows at each change, and their squared terms."""
+        return self._run("candidates", lambda path: path.screen(base, candidates, window, loss))
+
+    def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices of the first of each distinct row, and each row's place among those."""
+        firsts = self.ops.first_occurrences(candidates)
+        is_first = firsts == torch.arange(len(firsts), device=firsts.device)
+        return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[firsts]
+
+    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
+        return self._run("candidates", lambda path: self._guarded(path).losses(base, candidates, loss))
+
+    def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
+        index, loss = self._run("candidates", lambda path: self._guarded(path).best(base, candidates))
+        if not math.isfinite(loss):
+            raise overflow_error("Every candidate's loss", self._model.dtype)
+        return index, loss
+
+    def _choose_path(self) -> None:
+        model, features, name = self._model, self._features, self._asked_for
+        if name == "auto":
+            name = next(filter(features.has, backends_for(model.device, model.dtype)), "generic")
+        elif name != "generic" and (reason := features.verdict(name).reason):
+            raise BackendError(f"The {name} back end cannot run this model: {reason}. Use backend='auto'.")
+        self._path: Path = self._generic
+        self._guard: Guard | None = None
+        if name != "generic":
+            self._path = path = packed_path(model, features, self.layout, name, self._allowance, self._tuning)
+            self._guard = Guard(path, self._generic) if name == "triton" else None
+
+    def _guarded(self, path: Path) -> Path | Guard:
+        return self._guard if self._guard and path is self._path else path
+
+    def _run(self, phase: str, work: Callable[[Path], T]) -> T:
+        check_cancelled()
+        if (
+            self._guard and not self._features.verdict(self.backend).is_on
+        ):  # another job's guard found a fault
+            self._choose_path()
+        with self._model.evaluating(), flop_phase(self.phase or phase):
+            try:
+                return self._allowance.run(lambda: work(self._path))
+            except Exception as error:
+                if not (self._guard and is_backend_fault(error)):
+                    raise
+                reason = first_line(error)
+            # An error in the user's own code arises here again, and the kernels are not blamed for it.
+            result = self._allowance.run(lambda: work(self._generic))
+        self._features.disable(kernels_of(self.backend), reason)
+        self._choose_path()
+        return result
