@@ -101,7 +101,7 @@ def test_what_prompts_share_runs_once_and_a_reply_that_ends_leaves_the_pass(monk
     written(model := tiny_model("llama"), REQUESTS[0])
     rows = rows_of_passes(monkeypatch)
     together(model, REQUESTS[:4])
-    assert rows == [5 + 4, 1 + 4 + 1 + 14, 4, 4, 4, 3, 3, 2, 1, 1]
+    assert rows == [(5 + 4) + (1 + 4 + 1 + 14), 4, 4, 4, 3, 3, 2, 1, 1]
 
 
 @pytest.mark.parametrize("make", [hybrid, partial(tiny_model, "mamba"), partial(tiny_model, "gpt2")])

@@ -139,13 +139,13 @@ def test_replays_give_and_bill_what_plain_launches_do(windowed, plain_search, mo
 def test_a_bad_graph_gives_a_warning_and_the_same_steps_and_bill(windowed, plain_search, monkeypatch, fault):
     def faulty(decoder, work, run=Decoder.run):
         output = run(decoder, work)
-        if not torch.cuda.is_current_stream_capturing() or not work.screen:
+        if not torch.cuda.is_current_stream_capturing():
             return output
         if fault == "cannot be captured":
             raise RuntimeError("operation not permitted when stream is capturing")
         if fault == "has wrong states":
             return output._replace(states=2 * output.states)
-        return output._replace(changes=2 * output.changes)
+        return output._replace(changes=2 * output.changes) if work.screen else output
 
     monkeypatch.setattr(Decoder, "run", faulty)
     with pytest.warns(FallbackWarning, match="not permitted" if "captured" in fault else "replay differs"):

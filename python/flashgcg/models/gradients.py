@@ -4,7 +4,7 @@ A gradient still reaches the embeddings along the residual stream, so nothing fa
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def gradient_break(forward: Forward, ids: Tensor) -> str | None:
     """
     model = getattr(forward.model, "_orig_mod", forward.model)
     names = {module: name for name, module in model.named_modules()}
-    thread, tried = threading.get_ident(), set[Hashable]()
+    thread, tried = threading.get_ident(), set[tuple[Any, ...]]()
     broken: list[str] = []
 
     def probe(module: nn.Module, arguments: tuple[Any, ...], *rest: Any) -> None:
@@ -50,7 +50,7 @@ def gradient_break(forward: Forward, ids: Tensor) -> str | None:
     return broken[0] if broken else None
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> tuple[Any, ...]:
     """Modules of one kind run the same code, so one stands for all."""
     state = vars(module)
     patched = state.get("_old_forward", state.get("forward"))  # under accelerate's wrapper, if it has one

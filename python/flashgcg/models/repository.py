@@ -46,7 +46,7 @@ class Repository:
         if index := self.file("model.safetensors.index.json"):
             return read_json(index).get("metadata", {}).get("total_size") or None
         file = self.file("model.safetensors")
-        return file and file.stat().st_size
+        return file.stat().st_size if file else None
 
     def commit(self) -> str | None:
         found = self.file(CONFIG) or self.file(ADAPTER_CONFIG)
