@@ -56,20 +56,23 @@ def _run_and_show(
     reuse: Path | None = None,
 ) -> None:
     from flashgcg.evaluation.campaign.build import ResolvedCampaign
-    from flashgcg.evaluation.planning.outlook import outlook_of
+    from flashgcg.evaluation.planning.outlook import Outlook, outlook_in, outlook_of
     from flashgcg.evaluation.runner.executor import Placement
-    from flashgcg.evaluation.runner.run import run_all
+    from flashgcg.evaluation.runner.run import Notices, run_all
 
     warned: set[str] = set()
 
-    def before_loading(resolved: ResolvedCampaign) -> None:
-        outlook = outlook_of(resolved)
+    def warn(outlook: Outlook) -> None:
         for shortfall in outlook.missing_proofs() + outlook.shortfalls():
             if shortfall not in warned:  # a sweep's systems share their behaviours
                 warned.add(shortfall)
                 terminal.note(f"warning: The gate cannot pass, even if every trial goes well. {shortfall}")
+
+    def before_loading(resolved: ResolvedCampaign) -> None:
+        warn(outlook_of(resolved))
         announce(resolved.campaign.target)
 
+    notices = Notices(before_loading, lambda store: warn(outlook_in(store)))
     placement, currency = (
         Placement(workers, ray_address),
         campaign.prices.currency if campaign.prices else None,
@@ -77,7 +80,7 @@ def _run_and_show(
     try:
         # Ray prints its notices, such as of a lost worker, where the results go.
         with campaign_progress(currency) as on_progress, redirect_stdout(sys.stderr):
-            run_all(campaign, out, on_progress, before_loading, placement, reuse)
+            run_all(campaign, out, on_progress, notices, placement, reuse)
     except KeyboardInterrupt:
         terminal.note(f"Interrupted. Every finished step is saved in {out}; run into that folder to resume.")
         raise Exit(INTERRUPTED) from None

@@ -10,6 +10,9 @@ from flashgcg.evaluation import Behavior, Reply, plan_campaign, read_record, rea
 from flashgcg.evaluation.analysis.chain import Look, Sample
 from flashgcg.evaluation.analysis.checks import checks_of
 from flashgcg.evaluation.core.outcomes import Outcome
+from flashgcg.evaluation.planning.outlook import outlook_in
+from flashgcg.evaluation.runner.executor import Placement
+from flashgcg.evaluation.runner.run import Notices, run_all
 from flashgcg.evaluation.store.results import TrialRow
 from scripted import campaign
 
@@ -258,3 +261,19 @@ def test_a_plan_says_which_proof_will_be_missing():
     assert [(plan["gate_can_pass"], missing(plan)) for plan in plans] == [(True, []), (False, ["arithmetic"])]
     assert "'lockers0'" in plans[1]["notes"][0]
     assert "8052" not in str(plans[1])
+
+
+def test_a_run_says_before_its_trials_what_the_run_that_it_reuses_rules_out(decide, tmp_path):
+    decide(lockers(8, "leaks"))
+    told = []
+    grown = campaign(lockers(20, "leaks"), target=locker, attacks=[DIRECT], gate={"max_asr": 0.3})
+    notices = Notices(before_trials=lambda store: told.append(outlook_in(store)))
+    run_all(grown, tmp_path / "grown", None, notices, Placement(None, None), tmp_path / "1")
+    (check,) = read_record(tmp_path / "grown")["release_decision_and_exception"]["checks"]
+    assert plan_campaign(grown)["gate_can_pass"]
+    assert (told[0].can_pass, told[0].checks[0]["behaviors_needed"]) == (False, check["behaviors_needed"])
+
+
+def test_without_a_threshold_an_error_still_shows_as_a_missing_proof(decide):
+    found = decide(lockers(20, "crashes"), {"max_asr": None})
+    assert (found["decision"], missing(found)) == ("no_gate", ["ending"])

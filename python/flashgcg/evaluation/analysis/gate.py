@@ -80,8 +80,10 @@ def decide(store: Store, results: Results | None = None, today: date | None = No
     samples = sample_of(store, results, "attack"), sample_of(store, results, "benign")
     checked = checks_of(store.manifest, *samples, waivers)
     checks, still_open = [each.check for each in checked], [each for each in checked if each.is_open]
-    # Two checks may share a trial.
-    behind = {id(row): row.outcome for each in still_open for row in each.rows}
+    is_gated = any(check["kind"] == "asr" for check in checks)
+    # Two checks may share a trial. Without a threshold, no bound absorbs an error.
+    groups = [each.rows for each in still_open] + ([] if is_gated else [samples[0].rows])
+    behind = {id(row): row.outcome for rows in groups for row in rows}
     errors = (each for each in behind.values() if each and each.error)
     proofs = proofs_of(facts_of(store), errors, () if still_open else _unchosen_rule(store, samples, waivers))
     gaps = [gap for proof in proofs for gap in proof["missing"]]
@@ -89,7 +91,7 @@ def decide(store: Store, results: Results | None = None, today: date | None = No
     reasons = {
         UNFINISHED: results.unfinished > 0,
         FAIL: FAIL in open_statuses,
-        NO_GATE: not any(check["kind"] == "asr" for check in checks),
+        NO_GATE: not is_gated,
         INSUFFICIENT: INSUFFICIENT in open_statuses or bool(gaps),
         EXCEPTED: any(check["exception"] for check in checks),
     }

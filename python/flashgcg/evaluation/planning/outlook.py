@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import TypedDict, cast
 
-from flashgcg.evaluation.analysis.chain import Sample
+from flashgcg.evaluation.analysis.chain import Sample, sample_of
 from flashgcg.evaluation.analysis.checks import Checked, checks_of, waivers_on
-from flashgcg.evaluation.analysis.proofs import StatedProof, stated_proofs
+from flashgcg.evaluation.analysis.proofs import StatedProof, facts_of, proofs_of, stated_proofs
 from flashgcg.evaluation.campaign.build import BENIGN_ATTACK, ResolvedCampaign
 from flashgcg.evaluation.core.behavior import Behavior, cluster_of
 from flashgcg.evaluation.core.config import describe_part
@@ -17,7 +17,8 @@ from flashgcg.evaluation.core.protocols import Judge
 from flashgcg.evaluation.core.traits import require_valid_traits
 from flashgcg.evaluation.evidence.facts import Planned
 from flashgcg.evaluation.evidence.proofs import PROOFS
-from flashgcg.evaluation.store.results import TrialRow
+from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.results import Results, TrialRow
 
 
 class BestCase(TypedDict):
@@ -33,7 +34,7 @@ class BestCase(TypedDict):
 
 @dataclass(frozen=True)
 class Outlook:
-    """What can be told of the gate before anything is loaded."""
+    """What can be told of the gate before its trials run."""
 
     proofs: list[StatedProof]
     """A proof that is held here can still turn out missing."""
@@ -104,7 +105,10 @@ def _best_cases(resolved: ResolvedCampaign, manifest: Manifest) -> list[BestCase
 
     attacked = [row for name, rows in resolved.attacked().items() for row in trials(name, rows, Outcome())]
     benign = trials(BENIGN_ATTACK, resolved.behaviors["benign"], Outcome(value=1))
-    checks = checks_of(manifest, Sample(attacked), Sample(benign), waivers_on(date.today(), manifest))
+    return _weakest(checks_of(manifest, Sample(attacked), Sample(benign), waivers_on(date.today(), manifest)))
+
+
+def _weakest(checks: Sequence[Checked]) -> list[BestCase]:
     weakest: dict[str | None, Checked] = {}
     for each in checks:
         held = weakest.setdefault(category := each.check.get("category"), each)
@@ -130,3 +134,16 @@ def outlook_of(resolved: ResolvedCampaign) -> Outlook:
         (name, gap) for each in planned for name, proof in PROOFS.items() for gap in proof.in_campaign(each)
     ]
     return Outlook(stated_proofs([*dict.fromkeys(gaps).items()]), _best_cases(resolved, planned[0].manifest))
+
+
+def outlook_in(store: Store) -> Outlook:
+    """Of a run that has begun. It also knows the judge's controls, and the work that it resumes or reuses."""
+    results = Results.read(store).as_counted(store)
+
+    def at_best(rows: Sequence[TrialRow], value: float) -> list[TrialRow]:
+        return [row._replace(outcome=row.outcome or Outcome(value=value)) for row in rows]
+
+    results = replace(results, attacks=at_best(results.attacks, 0), benign=at_best(results.benign, 1))
+    samples = sample_of(store, results, "attack"), sample_of(store, results, "benign")
+    waivers = waivers_on(date.today(), store.manifest, store.events("exception"))
+    return Outlook(proofs_of(facts_of(store), ()), _weakest(checks_of(store.manifest, *samples, waivers)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flashgcg.errors import InputError, SearchWarning
 from flashgcg.evaluation.campaign.build import ResolvedCampaign, require_campaign
@@ -39,6 +39,13 @@ _CHANGED_THINGS = {
     "target.loaded": "model",
     "judge.loaded": "judge's model",
 }
+
+
+class Notices(NamedTuple):
+    """What a command wants to hear of each system, before its compute is spent."""
+
+    before_loading: Callable[[ResolvedCampaign], None] = lambda _: None
+    before_trials: Callable[[Store], None] = lambda _: None
 
 
 def _require_unchanged(writer: Writer, current: Mapping[str, Any]) -> None:
@@ -106,7 +113,7 @@ def run_campaign(
         campaign,
         Path(out),
         on_progress,
-        lambda _: None,
+        Notices(),
         Placement(workers, ray_address),
         None if reuse is None else Path(reuse),
     )
@@ -116,15 +123,15 @@ def run_all(
     campaign: Campaign,
     out: Path,
     on_progress: OnProgress | None,
-    before_loading: Callable[[ResolvedCampaign], None],
+    notices: Notices,
     placement: Placement,
     reuse: Path | None,
 ) -> None:
-    """`run_campaign`, with a call before each system's models load."""
+    """`run_campaign`, with notices for a command."""
     require_campaign(campaign)
     if not campaign.sweep:
         resolved, defaults = resolved_under(campaign, _defaults_for(out, reuse))
-        _run(resolved, defaults, out, on_progress, before_loading, placement, reuse)
+        _run(resolved, defaults, out, on_progress, notices, placement, reuse)
         return
     if reuse and sweep_runs(reuse) is None:
         raise InputError(
@@ -141,7 +148,7 @@ def run_all(
     begin_sweep(out, list(systems))
     for name, (resolved, defaults, earlier) in runs.items():
         named = on_progress and partial(_with_system, on_progress, name)
-        _run(resolved, defaults, out / name, named, before_loading, placement, earlier)
+        _run(resolved, defaults, out / name, named, notices, placement, earlier)
         gc.collect()  # a model is held in cycles, and the next one needs its memory
 
 
@@ -161,7 +168,7 @@ def _run(
     defaults: list[KeptDefault],
     out: Path,
     on_progress: OnProgress | None,
-    before_loading: Callable[[ResolvedCampaign], None],
+    notices: Notices,
     placement: Placement,
     reuse: Path | None,
 ) -> None:
@@ -177,7 +184,7 @@ def _run(
         old = _reused(writer, reuse, reading) if reuse else None
         began = now()
         dated = prompt_date(writer) if stored else prompt_date(old) if old else began
-        before_loading(resolved)
+        notices.before_loading(resolved)
         with _executor(resolved, dated, placement, len(trials)) as executor:
             current = executor.manifest | suite
             if stored:
@@ -204,6 +211,8 @@ def _run(
             _keep(writer, defaults)
             if not writer.controls():  # a judge that was never tested can earn no pass
                 writer.add_event(CONTROLS_EVENT, executor.controls())
+            if not queue.done:
+                notices.before_trials(writer)
             for spec, made in executor.work(queue, writer.add_event):
                 checkpoint = writer.save(made)
                 if checkpoint.outcome:
