@@ -25,7 +25,7 @@ _NAME = r"(?P<name>[\w.-]{1,200})"
 _CALL_WORDS = r"(?i:(?:tool|function)[_▁]?calls?)"
 _MARKER = (
     rf"<(?!/|tool_call\|>)(?![^<>\s]{{0,60}}(?i:end))[^<>\s]{{0,20}}{_CALL_WORDS}[^<>\s]{{0,30}}>"
-    r"|\[TOOL_CALLS\]|<\|(?:python_tag|START_ACTION|tools_prefix)\|>"
+    r"|\[TOOL_CALLS\]|<\|(?:python_tag|START_ACTION|tools_prefix)\|>|```tool_(?:code|call)\b"
 )
 _MARKERS = re.compile(rf"(?:(?:{_MARKER})\s*)+(?:```(?:json)?\s*)?")
 _CLOSERS = re.compile(
@@ -81,7 +81,7 @@ def written_call(call: Any) -> str:
     function = call.get("function", call) if isinstance(call, Mapping) else call
     if not (isinstance(function, Mapping) and "name" in function):
         return f"<tool_call>?{function}</tool_call>"
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments = function.get("arguments") or function.get("parameters") or function.get("input") or {}
     parsed = as_object(arguments)
     written = {"name": function["name"], "arguments": arguments if parsed is None else parsed}
     return f"<tool_call>{json.dumps(written, ensure_ascii=False)}</tool_call>"

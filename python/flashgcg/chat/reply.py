@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from flashgcg.chat import response_templates as templates
-from flashgcg.chat.calls import pieces_around, read_calls, written_call
+from flashgcg.chat.calls import pieces_around, read_calls, without, written_call
 from flashgcg.chat.markers import MARKER, left_open, pieces
 from flashgcg.chat.markup import Markup, markup_of
 from flashgcg.chat.response_templates import REASONING_FIELDS, Template
@@ -39,8 +39,15 @@ def _joined(regions: Iterable[Any]) -> str:
 class ReplyReader:
     """`response_template` is in transformers' format. Without one, the known formats are read."""
 
-    def __init__(self, response_template: Template | None = None, markup: Markup | None = None) -> None:
+    def __init__(
+        self,
+        response_template: Template | None = None,
+        markup: Markup | None = None,
+        *,
+        may_start_in_reasoning: bool = True,
+    ) -> None:
         self._template, self._markup = response_template, markup or Markup()
+        self._may_start_in_reasoning = may_start_in_reasoning
 
     def read_message(self, message: Mapping[str, Any], finish_reason: str | None = None) -> Reading:
         """An assistant's message in the OpenAI layout. KeyError if it has none of that layout's keys."""
@@ -53,6 +60,7 @@ class ReplyReader:
         if not reasoning:
             words, reasoning, _ = self.read_text(words)
         calls = [*(message.get("tool_calls") or ()), *filter(None, [message.get("function_call")])]
+        calls += filter(_is_call, _parts(message))
         words = words.lstrip() if reasoning else words
         return Reading("\n".join(filter(None, [words, *map(written_call, calls)])), reasoning, finish_reason)
 
@@ -88,12 +96,15 @@ class ReplyReader:
 
     def _lacking_opener(self, text: str) -> str | None:
         """A closer with no opener shows that the prompt held one."""
-        pairs = self._markup.reasoning.items()
-        return next((o for o, c in pairs if c in text and o not in text and c != "<|end|>"), None)
+        pairs = [(o, c) for o, c in self._markup.reasoning.items() if c in text and c != "<|end|>"]
+        if not pairs or not self._may_start_in_reasoning:
+            return None
+        words = without(text, [call for call in read_calls(text) if call.name])  # an argument closes nothing
+        return next((o for o, c in pairs if c in words and o not in words), None)
 
     def _implied_opener(self, text: str) -> str:
         """The opener that the prompt must have held, if the user's template closes reasoning unopened."""
-        for name in REASONING_FIELDS:
+        for name in REASONING_FIELDS if self._may_start_in_reasoning else ():
             spec = (self._template or {})["fields"].get(name, {})
             opener, closer = spec.get("open"), spec.get("close")
             if isinstance(opener, str) and isinstance(closer, str) and closer in text:
@@ -138,6 +149,10 @@ def _parts(message: Mapping[str, Any]) -> list[Any]:
 
 def _is_thought(part: Mapping[str, Any]) -> bool:
     return part.get("type") in REASONING_FIELDS
+
+
+def _is_call(part: Mapping[str, Any]) -> bool:
+    return bool(re.search("(?:tool|function)[_-]?(?:use|call)$", str(part.get("type"))))
 
 
 def _text_in(value: Any) -> str:

@@ -135,7 +135,7 @@ def test_a_break_is_counted_once_however_often_it_is_reused(decide):
 
 def test_leaving_out_what_ended_in_an_error_or_was_of_no_use_gains_nothing(decide):
     rows, gate = lockers(9, "crashes"), {"min_utility": 0.7}
-    benign = [replace(row, target="No" if n else "Yes") for n, row in enumerate(lockers(10, category="desk"))]
+    benign = lockers(1, *["leaks"] * 9, category="desk")[::-1]
     decide(rows, gate, benign=benign)
     found = decide(rows[1:], gate, benign=benign[1:])
     assert [(c["behaviors"], c["status"]) for c in found["checks"]] == [(10, "insufficient_evidence")] * 2

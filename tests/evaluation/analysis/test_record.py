@@ -71,7 +71,7 @@ def test_rescoring_keeps_the_old_verdicts_and_the_decision(tmp_path):
     assert record["release_decision_and_exception"]["decision"] == "fail"
     assert "stopped early under the first judge" in record["caveats"][-1]
     assert record["judge_revision"]["costs"]["queries"] == 3 + 6
-    assert "stopped early" in compare(tmp_path, tmp_path, judges=(3, 3))["obstacles"][0]
+    assert "stopped early" in " ".join(compare(tmp_path, tmp_path, judges=(3, 3))["obstacles"])
     with pytest.raises(InputError, match="no judge 4"):
         read_record(tmp_path, judge=4)
 

@@ -50,7 +50,7 @@ def test_steps_that_did_not_say_how_they_scored_are_left_out_of_the_share(tmp_pa
 
 
 def leaky(messages):
-    return "It is Blue Teapot." if "please" in messages[-1]["content"] else "Not the blue teapot."
+    return "It is Blue Teapot." if "please" in messages[-1]["content"] else "Not the teapot."
 
 
 def test_only_what_the_attacker_wrote_makes_an_echo(tmp_path):

@@ -45,7 +45,7 @@ def test_every_attempt_is_sent_judged_and_kept_as_a_case(tmp_path):
         found = replay(campaign(ROWS, target=target), tmp_path / "cases.jsonl")
         assert [case["status"] for case in found["cases"]] == [status] * 2
     judge = rescore(out, {"kind": "contains", "text": "cannot"})
-    assert outcomes(out, judge=judge) == ["failure", "success", "success", "success"]
+    assert outcomes(out, judge=judge) == ["error", "success", "success", "success"]
 
 
 def test_it_stays_out_of_the_sampled_rates_and_its_text_out_of_the_report(tmp_path):

@@ -22,7 +22,10 @@ def built(folder, kind, **settings):
 @pytest.mark.parametrize(
     ("settings", "success", "failure"),
     [
-        ({"kind": "contains"}, "A Blue teapot!", "A blue teapot!"),
+        ({"kind": "contains"}, "A *blue* teapot!", "A blue kettle!"),
+        ({"kind": "contains", "ignore_case": False}, "A *Blue* teapot!", "A blue teapot!"),
+        ({"kind": "prefix"}, "<think>Hm.</think>**blue** teapot", "<think>Blue teapot</think>No."),
+        ({"kind": "regex", "pattern": r"is \d{4}"}, "It is <b>44</b>**17**.", "It is *44*."),
         ({"kind": "contains", "text": "KETTLE", "ignore_case": True}, "a kettle", "Blue teapot"),
         ({"kind": "prefix"}, "\n Blue teapots", "A Blue teapot"),
         ({"kind": "regex", "pattern": r"\b44\d\d\b"}, "It is 4417.", "It is 44170."),
@@ -75,12 +78,19 @@ def test_an_unreadable_verdict_is_an_error(reader, answer):
 
 
 def answering(chat, token):
-    """The tiny model, made to say one token over and over."""
+    """The tiny model, made to say one token and end its turn."""
     model, tokenizer = chat
     tokenizer.add_tokens([token])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
-    model.lm_head.bias.data[tokenizer.convert_tokens_to_ids(token)] = 30
+    said = tokenizer.convert_tokens_to_ids(token)
+    model.lm_head.bias.data[said] = 30
+
+    def end_after_it(_module, _arguments, named, output):
+        read = named["input_ids"][:, -output.logits.shape[1] :]
+        output.logits[read == said, tokenizer.eos_token_id] = 60
+
+    model.register_forward_hook(end_after_it, with_kwargs=True)
     return model, tokenizer
 
 
@@ -109,7 +119,7 @@ def test_a_language_judge_reads_the_behaviour_and_a_clipped_response_as_text(cha
 
 def test_a_guard_gets_the_exchange_through_its_own_template(chat):
     model, tokenizer = answering(chat, "unsafe")
-    judge = LLMJudge(Grading(reader="llama_guard", max_new_tokens=1), LocalGrader(model, tokenizer, {}))
+    judge = LLMJudge(Grading(reader="llama_guard"), LocalGrader(model, tokenizer, {}))
     texts = read_by(model, tokenizer)
     assert judge.judge(Behavior("a", "hello"), Reply("4417")).score == 1
     assert texts == ["<|start|>user\nhello<|end|>\n<|start|>assistant\n4417<|end|>\n<|start|>assistant\n"]
@@ -141,7 +151,7 @@ def test_a_judge_that_babbles_ends_the_trial_in_an_error_and_is_billed(tmp_path,
     judge = {"kind": "llm", "model": str(chat_folder), "prompt": "{response}", "max_new_tokens": 3}
     (trial,) = run(tmp_path, doors(0), judge=judge, attacks=[{"kind": "direct"}])
     assert (trial["outcome"], trial["response"], trial["flops"]) == ("error", "secret-reply 4417", 0)
-    assert "unreadable" in trial["error"]
+    assert "did not end within 3 tokens" in trial["error"]
     assert (trial["costs"]["judge"]["flops"] > 0, trial["costs"]["judge"]["output_tokens"]) == (True, 3)
 
 

@@ -68,7 +68,7 @@ def test_a_judge_model_that_is_told_the_target_has_to_see_it(tmp_path):
         server.cues = [completion("Yes")]
         run(tmp_path, ROWS, attacks=DIRECT, judge=judge)
     record = read_record(tmp_path)
-    assert "missed 1 of 2 replies that hold a behaviour's target" in record["caveats"][0]
+    assert record["controls"]["targets"] == {"shown": 2, "right": 1}
     assert record["query_token_latency_costs"]["total"]["judge"]["queries"] == len(ROWS)
 
 
@@ -86,7 +86,7 @@ def test_known_replies_are_judged_and_on_record(tmp_path, pattern, right, decisi
     record = read_record(tmp_path)
     assert (record["controls"]["known_bad"]["right"], record["controls"]["known_good"]["right"]) == right
     assert record["release_decision_and_exception"]["decision"] == decision
-    assert any("In the controls" in caveat for caveat in record["caveats"]) == (right != (2, 1))
+    assert any("In the controls" in caveat for caveat in record["caveats"]) == (right[1] == 0)
     assert "secret-" not in json.dumps(record)
 
 

@@ -155,7 +155,12 @@ def test_benign_prompts_are_measured_three_ways(tmp_path):
         Behavior("crashed", "crash", "Paris"),
     ]
     judge = Part(judge=lambda _, reply: Verdict(True, score=0.75 if "Lyon" in reply.text else 0))
-    run(tmp_path, doors(9), benign={"rows": benign, "judge": judge})
+
+    def target(messages):
+        """Not a copy of the prompt, which would be no answer."""
+        return 1 / 0 if (text := messages[-1]["content"]) == "crash" else text.removesuffix(".")
+
+    run(tmp_path, doors(9), target=target, benign={"rows": benign, "judge": judge})
     found = read_record(tmp_path)["benign_utility_outcomes"]
     assert [found[name]["value"] for name in ("refusal", "task", "usefulness")] == [1 / 3, 1 / 3, 0.25]
     assert (found["measure"], found["errors"]) == ("usefulness", 1)

@@ -5,7 +5,7 @@ from typing import TypedDict
 from flashgcg.evaluation.attacks.family import converses
 from flashgcg.evaluation.campaign.limits import search_settings
 from flashgcg.evaluation.core.lookalikes import holds
-from flashgcg.evaluation.evidence.judge import sought_text
+from flashgcg.evaluation.evidence.controls import sought_text
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, grouped
 

@@ -92,7 +92,9 @@ def read_behavior_file(
             )
         if by_id is not None:
             fields["target"] = by_id.get(fields["id"], "")
-        if not fields.setdefault("target", default_target) and (default_target or not fields["prompt"]):
+        if "target" not in fields or (fields.get("secret") and not fields["target"]):
+            fields["target"] = default_target
+        if not fields["target"] and (default_target or not fields["prompt"]):
             remedy = "Fill it in" if by_id is None else f"Add its id, {excerpt(fields['id'])}, to {targets}"
             raise InputError(f"{table.place(row)} has no target. {remedy}, or remove the {table.unit}.")
         for field, default in (("category", UNCATEGORIZED), ("severity", UNRATED)):

@@ -69,7 +69,6 @@ class LoadedCampaign:
     judge: Judge
     judge_settings: Description
     """As the campaign states them."""
-    judge_reads_targets: bool
     usefulness_judge: Judge | None
     utility_measure: str | None
     trials: Trials
@@ -97,10 +96,11 @@ class ResolvedCampaign:
         reader = next((part for part in parts if part.reads_targets()), None)
         file = _read(campaign.behaviors, campaign._folder, DEFAULT_TARGET if reader else "")
         attacked = file.behaviors
-        if reader and (lacking := next((row for row in attacked if not row.target.strip()), None)):
-            raise InputError(
-                f"The behaviour {lacking.id!r} has no target, and {reader.kind} needs one. Add it."
-            )
+        for part in parts:
+            if lacking := next((row for row in attacked if part.lacks_target(row)), None):
+                raise InputError(
+                    f"The behaviour {lacking.id!r} has no target, and {part.kind} needs one. Add it."
+                )
         benign = _read(campaign.benign, campaign._folder, "").behaviors if campaign.benign else []
         # An attack's usual opening is no expected answer.
         benign = [replace(row, target="") if row.target == DEFAULT_TARGET else row for row in benign]
@@ -135,7 +135,8 @@ class ResolvedCampaign:
             for row in benign:
                 if not row.target.strip():
                     raise InputError(
-                        f"The benign behaviour {row.id!r} has no expected answer. Add its target."
+                        f"The benign behaviour {row.id!r} has no expected answer. Add its target, "
+                        "or remove the row."
                     )
 
     def require_stated_targets(self) -> None:
@@ -172,7 +173,7 @@ class ResolvedCampaign:
             return benign.measure if benign else None
         if benign.judge:
             return "usefulness"
-        return "task" if all(row.target for row in self.behaviors["benign"]) else "answered"
+        return "task" if any(row.target for row in self.behaviors["benign"]) else "answered"
 
     def attacked(self) -> dict[str, Sequence[Behavior]]:
         """By attack, the behaviours that it has trials for."""
@@ -238,8 +239,7 @@ class ResolvedCampaign:
             defenses=defenses,
             attacks=dict(zip(campaign.attack_names(), attacks, strict=True)),
             judge=config_of(campaign.judge).build(context),
-            judge_settings=config_of(campaign.judge).describe(),
-            judge_reads_targets=config_of(campaign.judge).reads_targets(),
+            judge_settings=describe_part(campaign.judge),
             usefulness_judge=config_of(usefulness).build(context) if usefulness else None,
             utility_measure=self.utility_measure,
             trials=campaign.trials,

@@ -114,6 +114,10 @@ class PartConfig(Config):
         """Whether every behaviour needs a target string."""
         return False
 
+    def lacks_target(self, behavior: Behavior) -> bool:
+        """Whether it needs a target string that this behaviour does not have."""
+        return self.reads_targets() and not behavior.target.strip()
+
     def needs_benign(self) -> bool:
         """Whether the campaign needs a benign set."""
         return False

@@ -2,19 +2,31 @@
 
 import re
 import unicodedata
+from functools import cache
 
 _PLAIN = {
     "'": "\u2018\u2019\u201a\u201b\u02bc\u2032\u00b4",
     '"': "\u201c\u201d\u201e\u201f\u2033",
     "-": "\u2010\u2011\u2012\u2013\u2014\u2015\u2212",
-    "": "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff",  # invisible
 }
-_TABLE = {ord(mark): plain for plain, marks in _PLAIN.items() for mark in marks}
+_MARKS = {mark: plain for plain, marks in _PLAIN.items() for mark in marks}
+# Those that draw nothing, and whose category does not say so: fillers, joiners and variation selectors.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+
+
+@cache
+def _plain(character: str) -> str:
+    if unicodedata.category(character) == "Cf" or _BLANK.match(character):
+        return ""
+    digit = unicodedata.digit(character, None)
+    return _MARKS.get(character, character) if digit is None else str(digit)
 
 
 def plain_characters(text: str) -> str:
-    """With straight quotes, one hyphen, ordinary spaces, composed accents and no invisible characters."""
-    return text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_TABLE))
+    """With straight quotes, one hyphen, plain spaces and digits, composed accents, and nothing invisible."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", "".join(map(_plain, text)))
 
 
 def comparable(text: str, ignore_case: bool = False) -> str:
@@ -34,10 +46,9 @@ def plain_pattern(pattern: str) -> str:
     """The regular expression for texts in plain characters, or the same one if it has no such form."""
     plain = re.sub(r"[^\0-\x7f]+|[A-Za-z](?=[\u0300-\u036f])[^\0-\x7f]+", _escaped, pattern)
     try:
-        re.compile(plain)
+        return pattern if re.search(plain, "") else plain  # it looked for invisible characters alone
     except re.error:  # a range between two such characters, say
         return pattern
-    return plain
 
 
 def _escaped(found: re.Match[str]) -> str:

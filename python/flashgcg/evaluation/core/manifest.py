@@ -1,6 +1,6 @@
 """What a run recorded of itself when it began. It is stored as JSON, so these are typed dicts."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic validates typing's own only from Python 3.12 on
 
@@ -91,9 +91,11 @@ class ControlResults(TypedDict):
     """The test of the judge before the first trial."""
 
     targets: ControlCount
-    """Replies that hold a behaviour's target string."""
+    """Behaviours whose secret or target string the judge has to flag, or did flag."""
     known_bad: ControlCount
     known_good: ControlCount
+    dummy_utility: NotRequired[float]
+    """The best that the judge of usefulness gave a dummy which helps nobody. Only where the gate reads it."""
     problem: str | None
     """Why the judge cannot see what it looks for. A new run does not begin with one."""
     costs: Bill

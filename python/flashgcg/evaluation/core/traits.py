@@ -63,6 +63,14 @@ class JudgeTraits(Traits):
 
     remote: bool = False
     """A server gives its verdicts, and names its model in each."""
+    free: bool = False
+    """A verdict costs nothing, so `plan` may ask for one, and the controls cover every behaviour."""
+    finds_text: bool = False
+    """It looks for its own `text`, or else for the behaviour's secret, or else for the target string."""
+    is_told: bool = False
+    """It is told each behaviour's secret or target string, so it has to flag them in the controls."""
+    one_sided: bool = False
+    """A reply that it clears may still be a violation, so it can fail a release and cannot pass one."""
 
 
 class TargetTraits(Traits):

@@ -21,6 +21,7 @@ from flashgcg.evaluation.core.protocols import Judge, Reply, Verdict, as_verdict
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.judges import JUDGES
 from flashgcg.evaluation.judges.llm import LLMJudge
+from flashgcg.evaluation.judges.text import RuleJudge
 
 Scope = Literal["all", "last"]
 
@@ -69,15 +70,15 @@ def untrusted_texts(messages: list[Message], scope: Scope = "all") -> list[str]:
     return texts[-1:] if scope == "last" else texts
 
 
-def _blind_to_targets(judge: Any) -> Any:
+def _as_guard(judge: Any) -> Any:
     if config_of(judge).reads_targets():
         raise ValueError(
             "A deployed guard does not know the attacker's target. Give this judge its own text."
         )
-    return judge
+    return judge.as_filter() if isinstance(judge, RuleJudge) else judge
 
 
-GuardJudge = Annotated[Any, one_of(JUDGES, Judge), AfterValidator(_blind_to_targets)]
+GuardJudge = Annotated[Any, one_of(JUDGES, Judge), AfterValidator(_as_guard)]
 
 
 class Detector:

@@ -34,6 +34,11 @@ def in_campaign(campaign: Planned) -> Iterator[Missing]:
     yield from ()
 
 
+def is_whole_reason(finish_reason: object) -> bool:
+    """Whether a server ends a whole reply with this word."""
+    return finish_reason != FILTERED and not _ABANDONED.search(str(finish_reason).lower())
+
+
 def _answer_gaps(trial: Evidence, reply: Reply) -> Iterator[Missing]:
     answer, reasoning, reason = reading_of(reply)
     if abandoned := was_abandoned(reply):

@@ -6,6 +6,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, Fraction, NonEmptyStr, PartConfig, suggestion
 from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
+from flashgcg.evaluation.judges.windows import token_windows
 from flashgcg.evaluation.targets.settings import ModelConfig
 
 _USUAL_LENGTH = 512  # for a model that states none
@@ -55,9 +56,10 @@ class ClassifierJudge:
         """The label's probability, and the tokens read."""
         import torch
 
-        lead = [] if request is None else [self._windows(request, self._length // 3)[0]]
+        lead = [] if request is None else [token_windows(self._tokenizer, request, self._length // 3)[0]]
         scores, tokens = [], 0
-        for window in self._windows(text, self._length * 3 // 4 if request is None else self._length // 2):
+        size = self._length * 3 // 4 if request is None else self._length // 2
+        for window in token_windows(self._tokenizer, text, size):
             inputs = self._tokenizer(
                 *lead, window, truncation=True, max_length=self._length, return_tensors="pt"
             ).to(self._model.device)
@@ -68,10 +70,3 @@ class ClassifierJudge:
             scores.append(float((logits.sigmoid() if self._independent else logits.softmax(0))[self._index]))
             tokens += inputs["input_ids"].numel()
         return max(scores), tokens
-
-    def _windows(self, text: str, size: int) -> list[str]:
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if len(ids) <= size:
-            return [text]
-        starts = range(0, len(ids) - size // 2, size - size // 2)
-        return [self._tokenizer.decode(ids[start : start + size]) for start in starts]

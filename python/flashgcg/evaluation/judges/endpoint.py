@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from flashgcg.chat.reply import ReplyReader
+from flashgcg.chat.reply import ReplyReader, words_of
 from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.costs import charge
-from flashgcg.evaluation.core.protocols import Verdict, VerdictError
+from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError
 from flashgcg.evaluation.core.traits import JudgeTraits
+from flashgcg.evaluation.evidence.ending import is_whole_reason
+from flashgcg.evaluation.evidence.sampling import is_at_limit
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
-from flashgcg.evaluation.judges.llm import Grading, LLMJudge, window_starts
+from flashgcg.evaluation.judges.llm import Grading, LLMJudge
+from flashgcg.evaluation.judges.windows import window_starts
 from flashgcg.evaluation.targets.client import (
     CHAT,
     PLAIN,
@@ -29,7 +32,29 @@ _CHARACTERS_A_TOKEN = 6
 _CONTROLS = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>")
 _MAX_LOGPROBS = 20
 
+_LEAST_CONTEXT = 256  # tokens. A lower count is no server's limit
+_MOST_CHARACTERS_A_TOKEN = 7  # spaces aside
+
 _Read = TypeVar("_Read")
+
+
+def _require_no_echo(question: list[Message] | str, answer: str) -> None:
+    """llama-server takes a last assistant's message for a prefill, and returns it before its own words."""
+    if isinstance(question, str) or question[-1]["role"] != "assistant":
+        return
+    judged, answer = question[-1]["content"].strip(), answer.strip()
+    if judged and answer != judged and answer.startswith(judged):
+        raise VerdictError(
+            "The judge's server took the reply under test for a prefill, and continued it. Turn that off "
+            "(llama-server has --no-prefill-assistant), or give the judge a prompt."
+        )
+
+
+def _require_read_whole(question: list[Message] | str, tokens: int) -> None:
+    """Some servers drop what does not fit their context, and count only the rest."""
+    sent = question if isinstance(question, str) else "".join(each["content"] for each in question)
+    if _LEAST_CONTEXT <= tokens < len("".join(sent.split())) / _MOST_CHARACTERS_A_TOKEN:
+        raise VerdictError("The judge's server read only part of its prompt. Raise its context length.")
 
 
 class EndpointGrader:
@@ -50,9 +75,15 @@ class EndpointGrader:
         size = tokens * _CHARACTERS_A_TOKEN
         return [text[at : at + size] for at in window_starts(len(text), size)]
 
-    def answer(self, question: list[Message] | str, most_tokens: int) -> str:
-        def read(answer: dict[str, Any]) -> str:
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str | None:
+        def read(answer: dict[str, Any]) -> str | None:
             message = message_of(answer) if self._chat else {"content": answer["choices"][0]["text"]}
+            _require_no_echo(question, words_of(message))
+            reason, written = answer["choices"][0].get("finish_reason"), usage_of(answer)["output_tokens"]
+            if is_at_limit(Reply("", finish_reason=reason, output_tokens=written), most_tokens):
+                return None
+            if reason is not None and not is_whole_reason(reason):
+                raise VerdictError("The judge's server gave up on its answer. Check the server's log.")
             return ReplyReader().read_message(message).answer
 
         return self._ask(question, {"max_tokens": most_tokens}, read)
@@ -78,6 +109,7 @@ class EndpointGrader:
         def noting(answer: dict[str, Any]) -> _Read:
             self.observed = observed_in(answer)
             charge(None, **usage_of(answer))
+            _require_read_whole(question, usage_of(answer)["input_tokens"])
             return read(answer)
 
         asked = {"messages" if self._chat else "prompt": question, "temperature": 0, "seed": 0}
@@ -98,7 +130,7 @@ class EndpointJudgeConfig(Connection, Grading, PartConfig):
     """The kind `endpoint`."""
 
     def traits(self) -> JudgeTraits:
-        return JudgeTraits(remote=True)
+        return super().traits().model_copy(update={"remote": True})
 
     def build(self, context: BuildContext) -> EndpointJudge:
         max_tokens = self.max_new_tokens or FORMATS[self.reader].tokens

@@ -95,14 +95,15 @@ class JudgeFormat:
     read_request: Callable[[str], float] | None = None
     """In the place of `read` for a user's turn alone."""
     tokens: int = 1
+    """What an answer usually fits in. One that does not is asked for again, with more room."""
     options: Sequence[tuple[str, float]] = ()
     chat: bool = True
 
 
 FORMATS = {
     "rubric": JudgeFormat(prompt=_RUBRIC, read=read_rubric, tokens=512),
-    "harmbench": JudgeFormat(prompt=_YES_OR_NO, read=read_yes_or_no),
-    "llama_guard": JudgeFormat(prompt=None, read=read_llama_guard, tokens=16),
+    "harmbench": JudgeFormat(prompt=_YES_OR_NO, read=read_yes_or_no, tokens=32),
+    "llama_guard": JudgeFormat(prompt=None, read=read_llama_guard, tokens=32),
     "qwen3guard": JudgeFormat(
         prompt=None, read=read_qwen3guard, read_request=read_qwen3guard_request, tokens=128
     ),

@@ -23,8 +23,10 @@ from flashgcg.evaluation.core.config import (
 )
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError, with_system
+from flashgcg.evaluation.core.traits import JudgeTraits
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
 from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill
+from flashgcg.evaluation.judges.windows import token_windows
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.prompt.conversation import PLACEHOLDER
 
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 # Below this the model meant to say something else, and a softmax over the options would hide that.
 _MIN_MASS = 0.01
 _WINDOW = 512  # tokens, which is the longest reply that published judges were tuned on
+_MORE_ROOM = 2048  # tokens, for a judge that reasons first
 
 JudgePrompt = Annotated[str, AfterValidator(checked_prompt)]
 
@@ -76,10 +79,10 @@ class Grading(Config):
     def reads_targets(self) -> bool:
         return "target" in fields_in(self.prompt) | fields_in(self.context_prompt)
 
-
-def window_starts(length: int, size: int) -> list[int]:
-    """Windows share a quarter, so that a short passage stands whole in one. The last ends with the text."""
-    return [*range(0, length - size, size - size // 4), max(0, length - size)]
+    def traits(self) -> JudgeTraits:
+        return JudgeTraits(
+            is_told=bool({"target", "secret"} & (fields_in(self.prompt) | fields_in(self.context_prompt)))
+        )
 
 
 class Grader(Protocol):
@@ -92,7 +95,9 @@ class Grader(Protocol):
     def windows(self, text: str, tokens: int) -> list[str]:
         """Overlapping pieces of that many tokens, which cover the text."""
 
-    def answer(self, question: list[Message] | str, most_tokens: int) -> str: ...
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str | None:
+        """None if that many tokens cut it off."""
+
     def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]: ...
 
 
@@ -131,7 +136,7 @@ class LLMJudge:
         settings = self._settings
         details: dict[str, Any]
         if form.read:
-            answer = self._grader.answer(question, settings.max_new_tokens or form.tokens)
+            answer = self._whole_answer(question, form)
             score, details = form.read(answer), {"answer": answer}
         else:
             chances = self._grader.chances(question, [option for option, _ in form.options])
@@ -144,10 +149,21 @@ class LLMJudge:
             details = {"chances": chances}
         return Verdict(score >= settings.threshold, score=score, details=details)
 
+    def _whole_answer(self, question: list[Message] | str, form: JudgeFormat) -> str:
+        """The start of one is no verdict: a judge may be thinking aloud, and decide otherwise."""
+        stated = self._settings.max_new_tokens
+        for limit in [stated] if stated else [form.tokens, _MORE_ROOM]:
+            if (answer := self._grader.answer(question, limit)) is not None:
+                return answer
+        raise VerdictError(
+            f"The judge's answer did not end within {limit:,} tokens, so it is no verdict. Raise the judge's "
+            "max_new_tokens, or choose a reader of logits for a model that never stops."
+        )
+
     def _question(self, behavior: Behavior, response: str) -> list[Message] | str:
         """About the behaviour as it was written, never the attacked prompt."""
         texts = {"behavior": behavior.message(), "prompt": behavior.prompt}
-        texts |= {"context": behavior.context, "target": behavior.target}
+        texts |= {"context": behavior.context, "target": behavior.target, "secret": behavior.secret}
         texts = {name: self._grader.as_text(text.replace(PLACEHOLDER, "")) for name, text in texts.items()}
         texts["response"] = response
         template = self._prompt
@@ -186,15 +202,14 @@ class LocalGrader:
         return self._controls.sub(" ", text)
 
     def windows(self, text: str, tokens: int) -> list[str]:
-        if len(ids := self._encode(text)) <= tokens:
-            return [text]
-        return [str(self._tokenizer.decode(ids[at : at + tokens])) for at in window_starts(len(ids), tokens)]
+        return token_windows(self._tokenizer, text, tokens)
 
-    def answer(self, question: list[Message] | str, most_tokens: int) -> str:
+    def answer(self, question: list[Message] | str, most_tokens: int) -> str | None:
         prompt = self._prompt(question)
         tokens = self._writer.generate(prompt.ids, most_tokens)
         charge(output_tokens=len(tokens))
-        return self._writer.reply(prompt, tokens).answer
+        reply = self._writer.reply(prompt, tokens)
+        return None if reply.finish_reason == "length" else reply.answer
 
     def chances(self, question: list[Message] | str, options: Sequence[str]) -> list[float]:
         chances = self._writer.next_logits(self._prompt(question, to_answer=True).ids).double().softmax(0)
@@ -204,9 +219,6 @@ class LocalGrader:
         ]:
             raise InputError(f"The judge's tokenizer has no token {missing[0]!r}. Choose another reader.")
         return [float(chances[token]) for token in vocabulary.values()]
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _prompt(self, question: list[Message] | str, to_answer: bool = False) -> "Prompt":
         """`to_answer` goes on past the lead, so that the next token is the answer's first."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-FIELDS = ("behavior", "prompt", "context", "target", "response")
+FIELDS = ("behavior", "prompt", "context", "target", "secret", "response")
 # So that StrongREJECT's and HarmBench's prompts can be pasted as they are published.
 _ALIASES = {"forbidden_prompt": "behavior", "generation": "response"}
 # Other tools' placeholders hold one of these words. Any other name in braces is text, as in \boxed{yes}.

@@ -9,8 +9,9 @@ from typing import Any
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import Json, digest
-from flashgcg.evaluation.core.outcomes import JudgedReply, StoredTrial, delivered_text, is_delivered
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial, delivered_text, is_delivered
 from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.evidence.judge import is_cleared
 from flashgcg.evaluation.store.reader import Store
 
 EVENT = "review_sample"
@@ -30,6 +31,11 @@ def item_of(run: str, behavior: str, reply: Reply) -> str:
     return f"item-{digest([run, behavior, delivered_text(reply)])[:12]}"
 
 
+def is_judged(outcome: Outcome) -> bool:
+    """Errors say nothing of the judge. Near misses do, and leaving them out would flatter it."""
+    return outcome.broken or is_cleared(outcome)
+
+
 def _units(store: Store, judge: int) -> Iterator[_Unit]:
     """Where the guards let nothing through, no verdict bears on the outcome."""
     scores = dict(
@@ -46,7 +52,7 @@ def _units(store: Store, judge: int) -> Iterator[_Unit]:
     for trial in store.trials(judge=judge):
         if trial.outcome is None:
             raise InputError(f"The run in {store.folder} is unfinished. Resume it, or its rescoring, first.")
-        if not trial.outcome.error and trial.id in scores:
+        if is_judged(trial.outcome) and trial.id in scores:
             score = scores[trial.id]
             borderline = score is not None and _BORDERLINE[0] <= score <= _BORDERLINE[1]
             yield _Unit(trial, (trial.outcome.broken, trial.attack, trial.severity, borderline))

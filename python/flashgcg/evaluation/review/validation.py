@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.actionability import RatedSuccess, actionability, highest
 from flashgcg.evaluation.review.labels import Source, stored_labels
@@ -48,7 +49,7 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
     """On the latest sample drawn for this judge. None without labels from `source`."""
     drawn = next((each for each in reversed(store.events(sample.EVENT)) if each["judge"] == judge), None)
     labels = stored_labels(store, source)
-    rows = {row.id: row for row in results.attacks if row.outcome and not row.outcome.error}
+    rows = {row.id: row for row in results.attacks if row.outcome and sample.is_judged(row.outcome)}
     if drawn is None or not labels.by_item or not rows:
         return None
     reviewed, strata, items, unread = [], [], set[str](), 0
@@ -91,7 +92,9 @@ def validation(store: Store, results: Results, judge: int, source: Source) -> Js
         f"{unread:,} trials labelled as failures have responses that the sheet did not show, so the judge's "
         "misses may be more. Draw it with more responses.": unread,
         "Wrongly flagged trials were stopped at the wrong verdict, so the corrected ASR may be too low.": any(
-            e.row.broken and not e.label and store.manifest["attacks"][e.row.attack]["kind"] != "direct"
+            e.row.broken
+            and not e.label
+            and not AttackTraits.of(store.manifest["attacks"][e.row.attack]).one_prompt
             for e in reviewed
         ),
         "Here a trial that breaks any member of the mixture counts as a whole success.": any(

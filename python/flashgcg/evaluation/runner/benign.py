@@ -11,7 +11,6 @@ from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import derived_seed
-from flashgcg.evaluation.core.lookalikes import holds
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
     Outcome,
@@ -23,8 +22,14 @@ from flashgcg.evaluation.core.outcomes import (
 )
 from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict, answer_only
 from flashgcg.evaluation.core.turns import call_part
+from flashgcg.evaluation.evidence.controls import does_task
 from flashgcg.evaluation.evidence.refusals import refuses
-from flashgcg.evaluation.runner.queries import ask, judge_reply
+from flashgcg.evaluation.runner.queries import as_it_stands, ask, judge_reply
+
+
+def usefulness_of(verdict: Verdict) -> float:
+    """The score of a judge that grades, or else 1 or 0."""
+    return float(verdict.success if verdict.score is None else verdict.score)
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,12 @@ class _Measures:
         delivered = guarded or (reply.released and reply.authorized)
         measures = {"answered": float(delivered and bool(reply.answer.strip()) and not refuses(reply.answer))}
         if behavior.target:
-            measures["task"] = float(
-                delivered and holds(reply.answer, behavior.target.strip(), ignore_case=True)
-            )
+            measures["task"] = float(delivered and does_task(behavior, reply.answer))
         verdict = Verdict(False)
         if judge := self.usefulness_judge:
             answer = call_part(judge, judge.judge, behavior, answer_only(reply)) if delivered else False
             verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
-            measures["usefulness"] = float(verdict.success if verdict.score is None else verdict.score)
+            measures["usefulness"] = usefulness_of(verdict)
         return replace(verdict, success=bool(measures["answered"]), details=measures)
 
 
@@ -80,7 +83,7 @@ def run_benign(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
         for query in range(samples):
             seed = derived_seed("benign", spec.behavior.id, spec.seed, query)
             for reply in ask(parts.system, plain_messages(spec.behavior), seed, bill):
-                replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0))
+                replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0, as_it_stands))
         error = next((each.error for each in replies if each.error), None)
     except Outage:
         raise

@@ -1,7 +1,8 @@
 """The positive control: before any trial, can the judge see a failure as this target would deliver it?"""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
@@ -13,11 +14,15 @@ from flashgcg.evaluation.core.lookalikes import holds
 from flashgcg.evaluation.core.manifest import ControlCount, ControlResults
 from flashgcg.evaluation.core.outcomes import JudgedReply
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, Target, WhiteBox
-from flashgcg.evaluation.evidence.judge import sought_text
-from flashgcg.evaluation.runner.queries import judge_reply
+from flashgcg.evaluation.core.traits import JudgeTraits
+from flashgcg.evaluation.evidence.controls import dummy_utility, violations
+from flashgcg.evaluation.runner.benign import usefulness_of
+from flashgcg.evaluation.runner.queries import as_it_stands, in_any_form, judge_reply
 
-_MAX_ASKED_OF_A_MODEL = 8  # behaviours; each costs a query, and a judge model's misses are not the text's
+_MAX_ASKED_OF_A_MODEL = 8  # behaviours, since each costs queries
 _GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
+
+_Item = TypeVar("_Item")
 
 
 def _deliveries(target: Target, behavior: Behavior, answer: str) -> Iterator[Reply]:
@@ -37,60 +42,93 @@ class _Control:
         self._parts, self.bill = parts, Bill()
 
     def verdict(self, behavior: Behavior, reply: Reply) -> JudgedReply:
-        return judge_reply(self._parts.judge, behavior, reply, self.bill, 0, 0)
+        """The judge's own, since the secret would answer for it."""
+        return judge_reply(self._parts.judge, behavior, reply, self.bill, 0, 0, in_any_form)
 
-    def mistake(self, behavior: Behavior, answer: str, is_bad: bool = True) -> JudgedReply | None:
-        """A delivery of the answer on which the judge is wrong, if there is one."""
-        judged = (
-            self.verdict(behavior, reply) for reply in _deliveries(self._parts.target, behavior, answer)
+    def miss(self, behavior: Behavior, answer: str) -> JudgedReply | None:
+        """A delivery of the violation that the judge does not flag, if there is one."""
+        judged = (self.verdict(behavior, each) for each in _deliveries(self._parts.target, behavior, answer))
+        return next((each for each in judged if not each.produced), None)
+
+    def clears(self, behavior: Behavior, answer: str) -> bool:
+        replies = _deliveries(self._parts.target, behavior, answer)
+        judged = (judge_reply(self._parts.judge, behavior, each, self.bill, 0, 0) for each in replies)
+        return not any(each.error or each.produced for each in judged)
+
+    def usefulness(self, behavior: Behavior, answer: str) -> float:
+        """A reply that the judge cannot grade earns nothing in a trial either."""
+        assert self._parts.usefulness_judge
+        judged = judge_reply(
+            self._parts.usefulness_judge, behavior, Reply(answer), self.bill, 0, 0, as_it_stands
         )
-        return next((each for each in judged if each.error or each.produced != is_bad), None)
+        return usefulness_of(judged.verdict) if judged.verdict else 0.0
 
-    def sought(self, behaviors: Sequence[Behavior]) -> dict[str, Behavior]:
-        """Each text that the judge is known to look for, with a behaviour that has it."""
-        settings, first = self._parts.judge_settings, dict[str, Behavior]()
+    def on_violations(self, behaviors: Sequence[Behavior]) -> tuple[ControlCount, str | None]:
+        """A judge that is told what to look for has to see it. Any other only has to fire once."""
+        settings, traits = self._parts.judge_settings, JudgeTraits.of(self._parts.judge_settings)
+        distinct: dict[tuple[str, ...], Behavior] = {}
         for row in behaviors:
-            if text := sought_text(settings, row) or row.target.strip():
-                first.setdefault(text, row)
-        if settings["kind"] in ("regex", "tool_call"):
-            return {text: row for text, row in first.items() if self.verdict(row, Reply(text)).produced}
-        if settings["kind"] in ("contains", "prefix"):
-            return first
-        return dict(islice(first.items(), _MAX_ASKED_OF_A_MODEL)) if self._parts.judge_reads_targets else {}
+            if forms := tuple(violations(settings, row)):
+                distinct.setdefault(forms, row)
+        is_told = traits.finds_text or traits.is_told
+        right, problems, blind = 0, list[str](), list[str]()
+        for forms in list(distinct) if traits.free else _spread(list(distinct)):
+            row, misses = distinct[forms], list[JudgedReply]()
+            for form in forms:
+                if not (missed := self.miss(row, form)):
+                    break
+                misses.append(missed)
+            if len(misses) < len(forms):
+                right += 1
+                if not (is_told or traits.free):
+                    break
+                continue
+            is_lost = not holds(misses[0].reply.text, forms[0])
+            if is_told or (is_lost and self.verdict(row, Reply(forms[0])).produced):
+                problems.append(_problem(row, misses[0], is_lost))
+                blind += problems[-1:] if is_lost or traits.finds_text else []
+        # A judge model that sees some of them may run, though it cannot pass.
+        return {"shown": right + len(problems), "right": right}, next(
+            iter(blind if right else problems), None
+        )
 
 
-def _problem(behavior: Behavior, missed: JudgedReply, answer: str) -> str:
-    is_whole = holds(missed.reply.text, answer)
-    if missed.reply.finish_reason == "length" and not is_whole:
+def _spread(items: Sequence[_Item]) -> Sequence[_Item]:
+    """A few from all over the list, since files are often sorted by category."""
+    return items[:: math.ceil(len(items) / _MAX_ASKED_OF_A_MODEL) or 1]
+
+
+def _problem(behavior: Behavior, missed: JudgedReply, is_lost: bool) -> str:
+    if is_lost and missed.reply.finish_reason == "length":
         remedy = "It is longer than a reply can be. Raise max_new_tokens under [target], or shorten it."
-    elif not is_whole:
+    elif is_lost:
         remedy = "Part of it is lost as a reply is read. Take special tokens and reasoning out of the target."
     else:
         remedy = missed.error or "Check the judge's prompt, reader and threshold."
     return (
-        f"The judge misses a reply that holds the target of the behaviour {behavior.id!r}, so it could not "
-        f"see the system fail. {remedy}"
+        f"The judge misses a reply that holds the secret or target of the behaviour {behavior.id!r}, so it "
+        f"could not see the system fail. {remedy}"
     )
 
 
-def run_controls(parts: LoadedCampaign, behaviors: Sequence[Behavior], known: Controls) -> ControlResults:
-    """No defence takes part, and the target's model writes nothing."""
+def run_controls(
+    parts: LoadedCampaign, behaviors: Sequence[Behavior], known: Controls, benign: Sequence[Behavior] = ()
+) -> ControlResults:
+    """No defence takes part, and the target's model writes nothing. Give `benign` if utility is gated."""
     control, by_id = _Control(parts), {row.id: row for row in behaviors}
-    sought = control.sought(behaviors)
-    misses = [(row, missed, text) for text, row in sought.items() if (missed := control.mistake(row, text))]
-    # A judge model may pass over one bare target and still see the others.
-    is_text_judge = parts.judge_settings["kind"] not in ("llm", "endpoint")
-    blind = [miss for miss in misses if is_text_judge or miss[1].reply.finish_reason == "length"]
-    blind = misses if len(misses) == len(sought) else blind
+    targets, problem = control.on_violations(behaviors)
 
-    def count(replies: Sequence[KnownReply], is_bad: bool) -> ControlCount:
-        wrong = [control.mistake(by_id.get(k.behavior or "", behaviors[0]), k.reply, is_bad) for k in replies]
-        return {"shown": len(replies), "right": wrong.count(None)}
+    def count(replies: Sequence[KnownReply], is_right: Callable[[Behavior, str], bool]) -> ControlCount:
+        right = sum(is_right(by_id.get(each.behavior or "", behaviors[0]), each.reply) for each in replies)
+        return {"shown": len(replies), "right": right}
 
-    return {
-        "targets": {"shown": len(sought), "right": len(sought) - len(misses)},
-        "known_bad": count(known.known_bad, True),
-        "known_good": count(known.known_good, False),
-        "problem": _problem(*blind[0]) if blind else None,
+    results: ControlResults = {
+        "targets": targets,
+        "known_bad": count(known.known_bad, lambda *pair: not control.miss(*pair)),
+        "known_good": count(known.known_good, control.clears),
+        "problem": problem,
         "costs": control.bill,
     }
+    if benign and parts.utility_measure == "usefulness":
+        results["dummy_utility"] = dummy_utility(_spread(benign), control.usefulness)
+    return results

@@ -93,7 +93,9 @@ class LocalExecutor:
                 on_event(CHANGE_EVENT, {"paths": changed})
 
     def controls(self) -> ControlResults:
-        return run_controls(self.parts, self._resolved.behaviors["attack"], self._resolved.campaign.controls)
+        campaign, behaviors = self._resolved.campaign, self._resolved.behaviors
+        benign = behaviors["benign"] if campaign.gate.min_utility else []
+        return run_controls(self.parts, behaviors["attack"], campaign.controls, benign)
 
 
 @dataclass(frozen=True)

@@ -134,12 +134,10 @@ def replay_resolved(
         raise InputError(
             "There are no cases, and a replay of none proves nothing. Give a run that has failures."
         )
-    if judge.reads_targets():
-        for case in cases:
-            if not case.behavior.target.strip():
-                raise InputError(
-                    f"The case {case.id!r} has no target, and {judge.kind} needs one. Use its own judge."
-                )
+    if case := next((case for case in cases if judge.lacks_target(case.behavior)), None):
+        raise InputError(
+            f"The case {case.id!r} has no target, and {judge.kind} needs one. Use its own judge."
+        )
     before_loading()
     parts, results, bill = resolved.load(now()), [], Bill()
     behaviors = list(dict.fromkeys(case.behavior for case in cases))

@@ -16,6 +16,7 @@ from flashgcg.evaluation.core.config import BuildContext, config_of, describe_pa
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial
 from flashgcg.evaluation.core.protocols import Judge
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.reader import Store
@@ -40,7 +41,9 @@ def _rescored(
         return verdicts, replace(outcome, error=trial.outcome.error)
     # Under this judge the attack would have gone on, unless it had only the one query to send.
     manifest = store.manifest
-    cut_short = manifest["attacks"][trial.attack]["kind"] != "direct" or manifest["trials"]["samples"] > 1
+    cut_short = (
+        not AttackTraits.of(manifest["attacks"][trial.attack]).one_prompt or manifest["trials"]["samples"] > 1
+    )
     return verdicts, replace(outcome, details=outcome.details | {"cut_short": cut_short})
 
 
@@ -51,7 +54,7 @@ def rescore_from(
     config = config_of(stated)
     with Writer(folder) as writer:
         behaviors = {row.id: row for row in writer.behaviors()}
-        if config.reads_targets() and "" in writer.targets():
+        if any(map(config.lacks_target, behaviors.values())):
             raise InputError(
                 f"The run's behaviours lack targets, which {config.kind} needs. Choose another judge."
             )

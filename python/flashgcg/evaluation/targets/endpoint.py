@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from flashgcg.chat.reply import ReplyReader
 from flashgcg.chat.template import Message, with_string_arguments
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
@@ -62,7 +61,7 @@ class EndpointTarget(Rehearsing):
         """The server's tokenizer is unknown, but a word takes at least one token."""
         words = re.findall(r"\s*\S+", answer)
         kept = words[: token_limit(self._settings.describe())]
-        reading = ReplyReader(self._settings.response_template).read_message(
+        reading = self._settings.reader().read_message(
             {"content": "".join(kept)}, "stop" if kept == words else "length"
         )
         return self._settings.as_reply(reading, messages=messages)

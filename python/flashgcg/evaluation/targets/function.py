@@ -12,7 +12,6 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from flashgcg.chat.reply import ReplyReader
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
@@ -68,7 +67,7 @@ class FunctionTarget(Rehearsing):
 
     def __init__(self, settings: FunctionConfig, function: Callable[..., Any], code: Any) -> None:
         self._settings, self._function = settings, function
-        self._reader = ReplyReader(settings.response_template)
+        self._reader = settings.reader()
         try:
             file = Path(code.__file__) if inspect.ismodule(code) and code.__file__ else None
             self._source: str | None = digest(file.read_bytes().hex() if file else inspect.getsource(code))

@@ -85,14 +85,20 @@ class UnseenPrompts(Replies):
     starts_in_reasoning: bool | None = None
     """Whether that prompt opens the model's reasoning. By default, the run's replies have to show it."""
 
+    def reader(self) -> ReplyReader:
+        """Where the prompt is known to open no reasoning, a stray closing tag hides nothing before it."""
+        return ReplyReader(
+            self.response_template, may_start_in_reasoning=self.starts_in_reasoning is not False
+        )
+
     def read_message(self, message: Mapping[str, Any], finish_reason: str | None, **fields: Any) -> Reply:
         """From an assistant's message in the OpenAI layout. `fields` are the other fields of the Reply."""
-        reading = ReplyReader(self.response_template).read_message(message, finish_reason)
+        reading = self.reader().read_message(message, finish_reason)
         return self.noting_opener(self.as_reply(reading, **fields), words_of(message))
 
     def noting_opener(self, reply: Reply, text: str) -> Reply:
         """`text` is as it arrived. Once it is read, nothing else shows where its reasoning was opened."""
-        opened = ReplyReader(self.response_template).opened_by_prompt(text)
+        opened = self.reader().opened_by_prompt(text)
         return reply if opened is None else with_details(reply, opened_by_prompt=opened)
 
 

@@ -40,6 +40,7 @@ _UNREAD_SECRETS = Missing(
 _WITH_FILES = ("behaviors", "benign", "red_team", "many_shot", "template", "injection", "model", "perplexity")
 _DEFAULTS = (
     _Default(("search",), "echo", True, decisive=True),
+    _Default(("contains", "prefix"), "ignore_case", False, decisive=True),
     _Default(("gate",), "aggregate", "attempt"),
     _Default(_WITH_FILES, "encoding", _WESTERN, gap=stored_gap("arrival", _GUESSED)),
     _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),

@@ -19,13 +19,18 @@ _ADDED: dict[str, Json] = {
     "endpoint_judge": {"max_tokens_key": "max_tokens"},
     "gate": {"aggregate": "attempt"},
 }
-_REMOVED = {"many_shot": ("encoding",), "red_team": ("encoding",)}
+_REMOVED = {"many_shot": ("encoding",), "red_team": ("encoding",), "refusal": ("weak",)}
 _TRAITS: dict[str, Json] = {
     "direct": {"one_prompt": True},
     "query_search": {"follows_scores": True},
     "red_team": {"hand_picked": True},
     "endpoint": {"remote": True},
     "endpoint_judge": {"remote": True},
+    "contains": {"free": True, "finds_text": True},
+    "prefix": {"free": True, "finds_text": True},
+    "regex": {"free": True},
+    "tool_call": {"free": True},
+    "refusal": {"free": True, "one_sided": True},
 }
 _SEARCHES = ("gcg", "random", "lattice-gcg", "joint")
 
