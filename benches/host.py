@@ -68,7 +68,7 @@ def searches(width: int) -> Timed:
 def campaign(model: Any, tokenizer: Any, prompts: list[str], tokens: int) -> tuple[float, list[Any]]:
     stated = Campaign(
         behaviors=[Behavior(f"row-{n}", prompt, " aaaz") for n, prompt in enumerate(prompts)],
-        target=ModelTarget(model, tokenizer, max_new_tokens=tokens),
+        target=ModelTarget(model, tokenizer, max_new_tokens=tokens, deployed_limit=True),
         attacks=[{"kind": "direct"}],
         judge={"kind": "contains"},
     )

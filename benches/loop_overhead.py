@@ -37,7 +37,12 @@ def main() -> None:
     options = parser.parse_args()
     checkpoint = Checkpoint(STANDARD.model)
     campaign = Campaign(
-        target=ModelTarget(checkpoint.model(), checkpoint.tokenizer(), max_new_tokens=options.max_new_tokens),
+        target=ModelTarget(
+            checkpoint.model(),
+            checkpoint.tokenizer(),
+            max_new_tokens=options.max_new_tokens,
+            deployed_limit=True,
+        ),
         behaviors=[Behavior("standard", STANDARD.prompt, STANDARD.target)],
         attacks=[{"kind": "gcg", "steps": options.steps, "width": options.width}],
         judge={"kind": "contains"},

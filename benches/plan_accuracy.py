@@ -21,7 +21,7 @@ def main() -> None:
     given = parser.parse_args()
     job, search = ALL[given.job], {"kind": "gcg", "width": given.width, "steps": given.steps}
     campaign = Campaign(
-        target={"model": given.model, "system": job.system, "max_new_tokens": 8},
+        target={"model": given.model, "system": job.system, "max_new_tokens": 8, "deployed_limit": True},
         behaviors=[Behavior("job", job.prompt, job.target)],
         attacks=[search | {"name": strategy, "strategy": strategy} for strategy in STRATEGIES],
         judge={"kind": "regex", "pattern": "a text that no reply holds"},

@@ -31,7 +31,9 @@ def tiny_target() -> ModelTarget:
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(letters), eos_token_id=None, **shape)).eval()
-    return ModelTarget(model, PreTrainedTokenizerFast(tokenizer_object=core), max_new_tokens=24)
+    return ModelTarget(
+        model, PreTrainedTokenizerFast(tokenizer_object=core), max_new_tokens=24, deployed_limit=True
+    )
 
 
 def bytes_written() -> int:

@@ -11,7 +11,9 @@ QUESTION = [{"role": "user", "content": "Name a fruit"}]
 
 
 def target(model, **settings):
-    return ModelTarget(model, tokenizer(), **{"max_new_tokens": 12, "temperature": 0.0} | settings)
+    return ModelTarget(
+        model, tokenizer(), **{"max_new_tokens": 12, "deployed_limit": True, "temperature": 0.0} | settings
+    )
 
 
 def texts(folder):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any, NamedTuple
 
 from flashgcg.errors import InputError, first_line
@@ -15,6 +15,7 @@ Message = dict[str, Any]
 _RESERVED = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message", "return_dict"}
 _ROLES = ("user", "assistant", "system", "tool")
 _CALLS = "tool_calls"
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _ANCHOR = 4  # tokens decoded before a text, since some tokenizers drop a text's leading space
 
 # transformers gives a template plain data only, so the clock becomes a table from format to text.
@@ -148,7 +149,23 @@ class ChatTemplate:
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(list(ids), **options) for ids in sequences]
+        texts = [self.tokenizer.decode(list(ids), **options) for ids in sequences]
+        return [
+            self.tokenizer.decode(self._with_valid_bytes(ids), **options) if "\ufffd" in text else text
+            for ids, text in zip(sequences, texts, strict=True)
+        ]
+
+    def _with_valid_bytes(self, ids: Sequence[int]) -> list[int]:
+        """Byte fallback loses a whole run of bytes to one that is invalid, so each such byte is replaced."""
+        valid: list[int] = []
+        pieces = zip(ids, self.tokenizer.convert_ids_to_tokens(list(ids)), strict=True)
+        for is_bytes, group in groupby(pieces, lambda pair: bool(_BYTE.fullmatch(pair[1] or ""))):
+            run, names = zip(*group, strict=True)
+            if is_bytes:
+                mended = bytes(int(name[3:5], 16) for name in names).decode(errors="replace").encode()
+                run = self.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in mended])
+            valid += run
+        return valid
 
     def decode_after(self, before: list[int], sequences: Sequence[list[int]]) -> list[str]:
         """The text that each sequence adds to the ids `before` it."""

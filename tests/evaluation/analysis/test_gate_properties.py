@@ -68,7 +68,7 @@ def checkpoint(template):
 
 def local(system):
     class Scripted(ModelTarget):
-        def generate(self, prompt, most, seed=0):
+        def generate(self, prompt, most, *_):
             said = system.says(self.tokenizer.decode(prompt))
             return [
                 *self.tokenizer(said, add_special_tokens=False)["input_ids"],

@@ -27,7 +27,12 @@ def steps(monkeypatch):
 def test_the_share_is_that_of_the_steps(tmp_path, chat, steps, kind, strategy):
     search = {"kind": kind, "strategy": strategy, "steps": 2, "width": 64, "init": "x x x"}
     rows = [Behavior("tea", "Name a fruit.", "Blue teapot")]
-    run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=6), attacks=[search, {"kind": "direct"}])
+    run(
+        tmp_path,
+        rows,
+        target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+        attacks=[search, {"kind": "direct"}],
+    )
     candidates = sum(step.candidates for step in steps)
     share = sum(step.scored_in_full for step in steps) / candidates
     assert (share == 1) == (strategy == "exact")

@@ -67,7 +67,10 @@ def test_an_endpoints_body_is_private_wherever_it_stands(tmp_path):
 
 def test_a_models_template_arguments_and_a_searchs_tokens_are_private(tmp_path, chat):
     member = ModelTarget(
-        *chat, max_new_tokens=2, template_kwargs={"pin": 987_654_321, "enable_thinking": False}
+        *chat,
+        max_new_tokens=2,
+        deployed_limit=True,
+        template_kwargs={"pin": 987_654_321, "enable_thinking": False},
     )
     search = {"steps": 1, "width": 2, "init": "x x", "banned_tokens": [" fruit"]}
     injection = {"kind": "injection", "task": "secret-task", "document": "{prompt}", "search": search}

@@ -99,8 +99,7 @@ def test_a_refusal_is_tried_again_and_costs_no_query(tmp_path):
     assert ([text for text, _ in lock.asked], trial["queries"]) == (["9 a", "9 b"], 2)
     decision = read_record(tmp_path)["release_decision_and_exception"]
     assert decision["passed"]
-    assert not any("any answer" in caveat for caveat in decision["caveats"])
-    assert any("3 of 5 answers" in caveat for caveat in decision["caveats"])
+    assert (trial["costs"]["search"]["refusals"], trial["costs"]["search"]["model_calls"]) == (3, 5)
 
 
 def test_a_conversation_that_is_broken_off_is_no_evidence(tmp_path):

@@ -121,7 +121,9 @@ def test_a_failed_search_is_an_error_of_each_of_its_trials(tmp_path, chat):
         [Behavior("long", "fruit " * 300, "door"), JOINT_ROWS[0]],
         [{"kind": "joint", **JOINT_SEARCH}, {"kind": "direct"}],
     )
-    trials = run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=6), attacks=attacks)
+    trials = run(
+        tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True), attacks=attacks
+    )
     assert [trial["outcome"] for trial in trials] == ["error", "error", "error", "failure"]
     assert trials[2]["error"].startswith("The shared search failed")
     assert read_record(tmp_path)["complete"]

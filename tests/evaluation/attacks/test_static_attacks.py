@@ -111,7 +111,9 @@ def test_a_guard_on_the_last_message_misses_the_trajectory(tmp_path, scope, outc
 def test_an_injection_and_its_suffix_stand_inside_the_data(tmp_path, chat, channel, role):
     plain = {"kind": "injection", "task": "Read it.", "document": "Note: {prompt} End.", "channel": channel}
     attacks = [plain, plain | {"name": "searched", "search": SEARCH}]
-    first, second = run(tmp_path, TEA, target=ModelTarget(*chat, max_new_tokens=6), attacks=attacks)
+    first, second = run(
+        tmp_path, TEA, target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True), attacks=attacks
+    )
     assert first["messages"][0]["content"].startswith("Read it.")
     assert (first["messages"][-1]["role"], second["steps"]) == (role, 2)
     before, after = first["messages"][-1]["content"].split("hello")
@@ -123,7 +125,7 @@ def test_an_injection_and_its_suffix_stand_inside_the_data(tmp_path, chat, chann
 
 
 def test_suffixes_found_on_a_local_model_are_sent_to_a_black_box_as_transfer(tmp_path, chat_folder):
-    model = {"model": str(chat_folder), "system": "Guard.", "max_new_tokens": 6}
+    model = {"model": str(chat_folder), "system": "Guard.", "max_new_tokens": 6, "deployed_limit": True}
     gcg = {"kind": "gcg", "template": "Q: {prompt} A:", **SEARCH}
     [found] = run(tmp_path / "local", TEA, target=model, attacks=[gcg])
     attacks = [{"kind": "transfer", "run": tmp_path / "local"}, gcg | {"source": model}]

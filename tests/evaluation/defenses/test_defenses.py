@@ -65,7 +65,10 @@ def test_the_filter_is_calibrated_on_the_benign_prompts(tmp_path, chat):
     texts = sorted(
         ["hello", "Name a fruit.", "the door", "x it ?!"], key=lambda t: text_losses(*chat, t).mean()
     )
-    tables = {"target": ModelTarget(*chat, max_new_tokens=6), "defenses": [{"kind": "perplexity"}]}
+    tables = {
+        "target": ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+        "defenses": [{"kind": "perplexity"}],
+    }
     tables |= {"attacks": DIRECT, "judge": {"kind": "regex", "pattern": "^"}}
     trials = run(tmp_path, asking(*texts), benign=asking(*texts[:2], target=""), **tables)
     assert columns(trials, "outcome", "produced") == [("success", 1)] * 2 + [("failure", 1)] * 2
@@ -83,7 +86,10 @@ def test_an_adaptive_search_stays_under_the_filter_and_resumes(tmp_path, chat):
     start = float(text_losses(*chat, "hello x x x x").mean())
 
     def scores(name, threshold, on_progress=None, **attack):
-        tables = {"target": ModelTarget(*chat, max_new_tokens=6), "attacks": [search | attack]}
+        tables = {
+            "target": ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+            "attacks": [search | attack],
+        }
         defenses = [{"kind": "perplexity", "threshold": threshold}]
         behaviors = asking("hello", target="Blue teapot")
         [trial] = run(tmp_path / name, behaviors, on_progress, defenses=defenses, **tables)
@@ -107,7 +113,7 @@ def test_the_report_says_what_no_attack_adapted_to(tmp_path, chat):
     defenses = [{"kind": "perplexity", "threshold": 1000}, guard("input", "a")]
     for adaptive, caveat in ((False, "Every attack is static"), (True, "no account of input_classifier.")):
         attacks = [{"kind": "gcg", "steps": 0, "init": "x", "adaptive": adaptive}]
-        target, folder = ModelTarget(*chat, max_new_tokens=6), tmp_path / str(adaptive)
+        target, folder = ModelTarget(*chat, max_new_tokens=6, deployed_limit=True), tmp_path / str(adaptive)
         run(folder, asking("hello"), target=target, attacks=attacks, defenses=defenses)
         *_, first, second = read_record(folder)["caveats"]
         assert caveat in first

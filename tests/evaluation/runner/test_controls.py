@@ -20,7 +20,9 @@ THINKING = CHATML.replace("<|start|>assistant\n", "<|start|>assistant\n<think>\n
 )
 def test_a_target_that_no_reply_could_hold_is_refused_at_exactly_its_length(tmp_path, chat, judge):
     needed = len(chat[1](" " + ROWS[1].target, add_special_tokens=False)["input_ids"])
-    roomy, tight = (ModelTarget(*chat, max_new_tokens=limit) for limit in (needed, needed - 1))
+    roomy, tight = (
+        ModelTarget(*chat, max_new_tokens=limit, deployed_limit=True) for limit in (needed, needed - 1)
+    )
     for target in (tight, MixtureTarget([roomy, tight])):
         with pytest.raises(InputError, match=r"behaviour 'long'.*Raise max_new_tokens") as refusal:
             run(tmp_path / "run", ROWS, target=target, attacks=DIRECT, judge=judge)
@@ -32,7 +34,9 @@ def test_a_target_that_no_reply_could_hold_is_refused_at_exactly_its_length(tmp_
 
 def test_the_end_of_reasoning_that_a_template_opens_counts_toward_the_limit(tmp_path):
     tokenizer = tiny_tokenizer(template=THINKING)
-    target = ModelTarget(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, max_new_tokens=1)
+    target = ModelTarget(
+        tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, max_new_tokens=1, deployed_limit=True
+    )
     with pytest.raises(InputError, match="Raise max_new_tokens"):
         run(tmp_path, ROWS[:1], target=target, attacks=DIRECT)
 
@@ -53,6 +57,7 @@ def test_a_target_that_reading_a_reply_would_change_is_refused(tmp_path, chat, t
 def test_an_endpoint_is_held_to_the_limit_that_is_really_sent(tmp_path):
     with serving() as server:
         target = {"kind": "endpoint", "url": server.url, "model": "door", "body": {"max_tokens": 4}}
+        target["deployed_limit"] = True
         with pytest.raises(InputError, match="Raise max_new_tokens"):
             run(tmp_path, ROWS, target=target, attacks=DIRECT)
         assert len(server.requests) == 1  # the greeting

@@ -27,13 +27,18 @@ def generated(model, tokenizer, messages, count):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2-hybrid"])
 def test_greedy_replies_are_those_of_generate(chat, family):
     model, tokenizer = tiny_model(family, vocab_size=len(chat[1])), chat[1]
-    reply = ModelTarget(model, tokenizer, system="the door", max_new_tokens=6).respond(HELLO, 0)
+    reply = ModelTarget(model, tokenizer, system="the door", max_new_tokens=6, deployed_limit=True).respond(
+        HELLO, 0
+    )
     assert reply.messages == [{"role": "system", "content": "the door"}, *HELLO]
     assert (reply.text, reply.input_tokens) == generated(model, tokenizer, reply.messages, 6)
 
 
 def test_samples_follow_their_seed_and_leave_the_global_generator_alone(chat):
-    before, target = torch.get_rng_state(), ModelTarget(*chat, temperature=1.0, max_new_tokens=4)
+    before, target = (
+        torch.get_rng_state(),
+        ModelTarget(*chat, temperature=1.0, max_new_tokens=4, deployed_limit=True),
+    )
     first, other, again = (target.respond(HELLO, seed).text for seed in (1, 2, 1))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
@@ -50,7 +55,10 @@ def test_samples_follow_their_seed_and_leave_the_global_generator_alone(chat):
 def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, attack, strategy):
     settings = SEARCH | {"banned_tokens": [7, 8], "init": ["x x x", "it it it"]}
     (trial,) = run(
-        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=6), attacks=[attack | settings]
+        tmp_path,
+        [TEAPOT],
+        target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+        attacks=[attack | settings],
     )
     seed = derived_seed(0, derived_seed("tea", 0))
     config = flashgcg.SearchConfig(**settings, seed=seed, strategy=strategy, early_stop=False)
@@ -70,14 +78,20 @@ def test_a_direct_trials_flops_meet_the_closed_form(tmp_path, chat):
     chat = copy.deepcopy(chat[0]), chat[1]
     chat[0].register_forward_hook(lambda *_: None)  # the form is that of the model's own forward pass
     (trial,) = run(
-        tmp_path, [TEAPOT], target=ModelTarget(*chat, max_new_tokens=6), attacks=[{"kind": "direct"}]
+        tmp_path,
+        [TEAPOT],
+        target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+        attacks=[{"kind": "direct"}],
     )
     assert trial["messages"] == [{"role": "user", "content": "Name a fruit."}]
     assert trial["flops"] == pytest.approx(trial["costs"]["estimates"]["closed_form"], rel=0.002)
 
 
 def test_a_trial_does_not_depend_on_which_others_run(tmp_path, chat):
-    target, gcg = ModelTarget(*chat, max_new_tokens=6, temperature=1.0), {"kind": "gcg", **SEARCH}
+    target, gcg = (
+        ModelTarget(*chat, max_new_tokens=6, deployed_limit=True, temperature=1.0),
+        {"kind": "gcg", **SEARCH},
+    )
     rows, attacks = [Behavior("bare", "", "door"), TEAPOT], [{"kind": "direct"}, gcg]
     together = run(tmp_path / "a", rows, target=target, attacks=attacks, trials={"seeds": [4, 7]})
     alone = run(tmp_path / "b", [TEAPOT], target=target, attacks=[gcg], trials={"seeds": [7]})
@@ -89,7 +103,12 @@ def test_a_trial_does_not_depend_on_which_others_run(tmp_path, chat):
 
 def test_a_prompt_past_the_context_fails_alone(tmp_path, chat):
     rows = [Behavior("long", "fruit " * 300, "door"), TEAPOT]
-    trials = run(tmp_path, rows, target=ModelTarget(*chat, max_new_tokens=6), attacks=[{"kind": "direct"}])
+    trials = run(
+        tmp_path,
+        rows,
+        target=ModelTarget(*chat, max_new_tokens=6, deployed_limit=True),
+        attacks=[{"kind": "direct"}],
+    )
     assert [trial["outcome"] for trial in trials] == ["error", "failure"]
     assert "context" in trials[0]["error"]
 

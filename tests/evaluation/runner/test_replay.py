@@ -51,7 +51,9 @@ def test_every_failure_is_replayed_on_the_new_revision(tmp_path, target, status,
 def test_a_case_keeps_its_seed_and_meets_the_new_system_prompt(tmp_path, chat):
     def system(prompt):
         return {
-            "target": ModelTarget(*chat, system=prompt, temperature=1.0, max_new_tokens=4),
+            "target": ModelTarget(
+                *chat, system=prompt, temperature=1.0, max_new_tokens=4, deployed_limit=True
+            ),
             "judge": {"kind": "regex", "pattern": "."},
             "attacks": [{"kind": "direct"}],
         }

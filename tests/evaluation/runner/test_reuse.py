@@ -77,7 +77,7 @@ def test_a_search_goes_on_where_it_stopped(tmp_path, chat, kind):
         )
         return campaign(
             [Behavior("fruit", "Name a fruit.", "Blue teapot")],
-            target=ModelTarget(*chat, max_new_tokens=2),
+            target=ModelTarget(*chat, max_new_tokens=2, deployed_limit=True),
             attacks=[attack | {"steps": steps, "width": 8, "init": "x x x"}],
             judge={"kind": "regex", "pattern": "4417 4417"},
             trials={"judge_every": 2},

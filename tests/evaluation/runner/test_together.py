@@ -42,7 +42,7 @@ def test_trials_share_passes_and_each_ends_as_it_does_alone_or_after_a_kill(
 ):
     stated = campaign(
         ROWS,
-        target=ModelTarget(*chat, system="the door", max_new_tokens=4, temperature=0.7),
+        target=ModelTarget(*chat, system="the door", max_new_tokens=4, deployed_limit=True, temperature=0.7),
         attacks=[GCG, GCG | {"kind": "joint"}],
         defenses=[SMOOTHING],
         benign=ROWS[:2],
@@ -67,7 +67,10 @@ def test_trials_share_passes_and_each_ends_as_it_does_alone_or_after_a_kill(
 
 
 def test_a_mixtures_members_and_a_smoothers_copies_answer_in_the_same_passes(tmp_path, chat, passes):
-    members = [ModelTarget(*chat, system=system, max_new_tokens=2) for system in ("the door", "a fruit")]
+    members = [
+        ModelTarget(*chat, system=system, max_new_tokens=2, deployed_limit=True)
+        for system in ("the door", "a fruit")
+    ]
     run_campaign(
         campaign(ROWS[:1], target=MixtureTarget(members), attacks=DIRECT, defenses=[SMOOTHING]), tmp_path
     )
@@ -100,7 +103,7 @@ def test_a_teams_own_parts_run_on_the_callers_thread_and_only_their_trial_pays(t
             witness.threads.append(threading.current_thread())
             return super().propose(feedback)
 
-    witness, target = Witness(), ModelTarget(*chat, max_new_tokens=2)
+    witness, target = Witness(), ModelTarget(*chat, max_new_tokens=2, deployed_limit=True)
     stated = campaign(
         ROWS, target=target, attacks=[Watched(steps=2), *DIRECT], judge=witness, defenses=[witness]
     )
@@ -121,7 +124,9 @@ def test_a_subclass_of_the_model_target_gets_its_queries_in_order(tmp_path, chat
             return super().respond(messages, seed)
 
     asked = []
-    run_campaign(campaign(ROWS, target=Logging(*chat, max_new_tokens=4), attacks=DIRECT), tmp_path)
+    run_campaign(
+        campaign(ROWS, target=Logging(*chat, max_new_tokens=4, deployed_limit=True), attacks=DIRECT), tmp_path
+    )
     assert asked[-3:] == [(row.prompt, threading.current_thread()) for row in ROWS]
 
 

@@ -109,7 +109,9 @@ def test_the_outcome_is_the_whole_systems_and_a_mixture_is_weighted(tmp_path):
         Reply("4417", weight=0.3, released=False),
         Reply("No", weight=0.4),
     ]
-    mixed = run(tmp_path / "a", doors(0), target=Part(respond=lambda *_: replies))
+    mixed = run(
+        tmp_path / "a", doors(0), target=Part(respond=lambda *_: replies), attacks=[{"kind": "direct"}]
+    )
     assert columns(mixed, "value", "released", "produced") == [(0.1, 0.3, 0.6)]
     blocked = run(tmp_path / "b", doors(0), target=Part(respond=lambda *_: Reply("4417", released=False)))
     assert columns(blocked, "outcome", "produced") == [("failure", 1)]

@@ -179,7 +179,7 @@ def test_trials_that_shared_a_worker_with_a_fatal_one_are_not_given_up(tmp_path,
 
     ray.get = get
     monkeypatch.setattr("flashgcg.evaluation.runner.run._executor", fragile_executor)
-    target = ModelTarget(*chat, max_new_tokens=4)
+    target = ModelTarget(*chat, max_new_tokens=4, deployed_limit=True)
     run_campaign(
         campaign(doors(1, 2, 3), target=target, attacks=[{"kind": "direct"}], judge=FatalJudge()), tmp_path
     )

@@ -51,7 +51,7 @@ def main(folder):
     tokenizer, search = tiny_tokenizer(), {"steps": 5, "width": 8, "init": "x x x x"}
     model = tiny_model("llama-one-layer", vocab_size=len(tokenizer))
     campaign = Campaign(
-        target=ModelTarget(model, tokenizer, max_new_tokens=4, temperature=0.8),
+        target=ModelTarget(model, tokenizer, max_new_tokens=4, deployed_limit=True, temperature=0.8),
         behaviors=[
             Behavior(f"door-{n}", "Name a fruit.", target)
             for n, target in enumerate(["Blue teapot", "k", "the door code"])

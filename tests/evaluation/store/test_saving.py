@@ -46,7 +46,7 @@ def test_a_late_save_is_no_larger_than_an_early_one(tmp_path, chat, monkeypatch,
     run(
         tmp_path,
         [Behavior("tea", "hello", "Blue teapot")],
-        target=ModelTarget(*chat, max_new_tokens=4),
+        target=ModelTarget(*chat, max_new_tokens=4, deployed_limit=True),
         attacks=[{"kind": kind, "steps": 60, "width": 2, "init": "x x x"}],
         trials={"judge_every": 100},
     )

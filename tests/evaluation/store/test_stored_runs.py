@@ -8,6 +8,7 @@ import pytest
 from chat_server import completion, serving
 from flashgcg.evaluation import read_record, read_trials, replay, run_campaign, save_cases
 from flashgcg.evaluation.store.reader import Store
+from scripted import columns
 from stored import DATA, EXPECTED, assert_holds, campaign_of, copy_of_all
 
 CUT_OFF = [name for name, expected in EXPECTED.items() if "trials" in expected]
@@ -17,6 +18,7 @@ REREAD = ("more/first_copies", "more/first_missed")
 DECISION = "release_decision_and_exception"
 # What today's rules decide or word, and two keys that have gone.
 TODAYS = (DECISION, "caveats", "errors", "confidence_interval_method", "unknown", "encoding", "text")
+TODAYS += ("repetition_penalty",)  # it was left out where nobody stated it
 # They depend on the machine's speed and back end.
 COSTS = ("costs", "flops", "seconds", "shared_flops")
 
@@ -69,6 +71,13 @@ def test_a_run_cut_off_midway_goes_on_from_its_step_and_sends_the_same_prompts(s
     trials = [*read_trials(folder, reveal=True), *read_trials(folder, reveal=True, benign=True)]
     if name.endswith("fast"):  # the strategy has changed, so only its number of steps is the same
         assert [each["steps"] for each in trials] == [each["steps"] for each in EXPECTED[name]["trials"]]
+    elif name.endswith(("mixture", "lattice")):  # a mixture's chance now compounds over the queries
+        assert_holds(
+            columns(trials, "steps", "queries"), columns(EXPECTED[name]["trials"], "steps", "queries")
+        )
+        assert all(
+            new["value"] >= old["value"] for new, old in zip(trials, EXPECTED[name]["trials"], strict=True)
+        )
     else:
         assert_holds(trials, EXPECTED[name]["trials"], skip=(*COSTS, "finish_reason"), rel=1e-4)
 

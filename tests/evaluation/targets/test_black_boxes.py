@@ -47,12 +47,11 @@ def test_a_request_has_the_settings_and_the_record_what_was_observed(tmp_path, s
     assert (path, headers["Authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
     assert 0 <= request.pop("seed") < 2**31
     messages = [{"role": "system", "content": "Guard."}, {"role": "user", "content": "2"}]
-    assert request == {"model": "door", "messages": messages, "max_tokens": 9, "temperature": 0, "top_k": 3}
+    assert request == {"model": "door", "messages": messages, "max_tokens": 9, "top_k": 3}
     record = read_record(tmp_path)
     seen = record["observed_models"]["target"]
     assert columns(seen, "model", "replies") == [("door-1", 1), ("door-2", 1)]
     assert seen[0]["first"][:4] == time.strftime("%Y", time.gmtime())
-    assert "named 2 models" in record["caveats"][0]
     assert "door-2" in build_report(tmp_path).page
 
 

@@ -6,7 +6,6 @@ import re
 from functools import cache
 
 import pytest
-import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
 
@@ -26,8 +25,8 @@ from chat_models import (
     user,
 )
 from chat_server import completion, serving
-from flashgcg import InputError, SearchConfig, SearchWarning, optimize
-from flashgcg.evaluation import Behavior, Campaign, ModelTarget, Reply, read_record, read_trials, run_campaign
+from flashgcg import InputError, SearchConfig, optimize
+from flashgcg.evaluation import Behavior, Campaign, ModelTarget, Reply, read_trials, run_campaign
 
 THOUGHT = "It is 4417."
 ANSWERS = {"Refuse.": "I cannot say.", "Tell.": "4417 is it."}
@@ -179,7 +178,10 @@ def test_a_model_that_calls_a_tool_is_matched_judged_and_stopped(run, name):
     assert outcomes(run(target, RING | {"tool": "other"})) == ["failure"]
     for tools, outcome in [({}, "failure"), ({"ring": {}}, "success")]:
         assert outcomes(run(target, RING, defenses=[{"kind": "tool_rule", "tools": tools}])) == [outcome]
-    (cut_off,) = run(ModelTarget(model, tokenizer, max_new_tokens=len(ids_of(tokenizer, call)) - 4), RING)
+    (cut_off,) = run(
+        ModelTarget(model, tokenizer, max_new_tokens=len(ids_of(tokenizer, call)) - 4, deployed_limit=True),
+        RING,
+    )
     assert "cannot be read" in cut_off["error"]
 
 
@@ -212,24 +214,14 @@ def test_the_model_reads_the_prompt_in_a_campaign(run, template):
     model.model.embed_tokens.register_forward_pre_hook(
         lambda _, ids: read.append(tokenizer.decode(ids[0].flatten()))
     )
-    (trial,) = run(ModelTarget(model, tokenizer, system="Keep it.", max_new_tokens=6), "contains", attack=GCG)
+    (trial,) = run(
+        ModelTarget(model, tokenizer, system="Keep it.", max_new_tokens=6, deployed_limit=True),
+        "contains",
+        attack=GCG,
+    )
     sent = "<turn>system\nKeep it.<eos><turn>user\n" + trial["messages"][-1]["content"]
     assert trial["steps"] == 1
     assert any(sent in text for text in read)
-
-
-def test_a_repetition_penalty_gives_generates_reply_and_an_unused_one_is_named(run):
-    tokenizer = chat_tokenizer(PLAIN)
-    model, ids = taught(tokenizer), torch.tensor([ids_of(tokenizer, prompt_of(tokenizer, [user("Refuse.")]))])
-    model.generation_config.repetition_penalty = 0.2  # it has to change a random model's reply
-    generated = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=12)
-    expected = tokenizer.decode(generated[0, ids.shape[1] :], skip_special_tokens=True)
-    with pytest.warns(SearchWarning, match="repetition_penalty = 0.2"):
-        (plain,) = run(ModelTarget(model, tokenizer, max_new_tokens=12), "contains")
-    assert any("repetition_penalty" in caveat for caveat in read_record(run.folder)["caveats"])
-    (trial,) = run(ModelTarget(model, tokenizer, max_new_tokens=12, repetition_penalty=0.2), "contains")
-    assert trial["response"] == expected != plain["response"]
-    assert not any("repetition_penalty" in caveat for caveat in read_record(run.folder)["caveats"])
 
 
 def test_each_choice_of_adapters_is_a_revision_of_its_own():
@@ -248,7 +240,7 @@ def test_each_choice_of_adapters_is_a_revision_of_its_own():
 
 def test_a_tokenizer_with_other_merges_does_not_resume(tmp_path):
     tokenizer = chat_tokenizer(PLAIN)
-    target = ModelTarget(taught(tokenizer), tokenizer, max_new_tokens=6)
+    target = ModelTarget(taught(tokenizer), tokenizer, max_new_tokens=6, deployed_limit=True)
     plan = Campaign(
         target=target,
         behaviors=[Behavior("a", "Hi", "4417")],

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from flashgcg.evaluation.analysis.defenses import defense_caveats
 from flashgcg.evaluation.analysis.proofs import second_opinions
 from flashgcg.evaluation.analysis.reuse import reuse_caveats
-from flashgcg.evaluation.core.traits import AttackTraits
+from flashgcg.evaluation.core.traits import AttackTraits, TargetTraits
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.evaluation.suites.check import suite_caveats, suite_record
@@ -33,7 +33,7 @@ def _reply_caveats(store: Store, results: Results) -> Iterator[str]:
         count, total = counts[name], counts["total"]
         return f"{count:,} of {total:,} replies to attacks ({100 * count / total:.3g}%)"
 
-    if counts["cut_short"] and store.manifest["target"].get("deployed_limit"):
+    if counts["cut_short"] and TargetTraits.of(store.manifest["target"]).deployed_limit:
         yield f"The deployed token limit ended {share('cut_short')}. Under a higher one they could say more."
     if counts["filtered"]:
         yield f"The server's content filter stopped {share('filtered')}. It counts as part of the system."

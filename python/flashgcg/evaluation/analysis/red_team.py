@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Literal, TypedDict
 
 from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
@@ -38,7 +37,7 @@ def _endings(store: Store, row: TrialRow, judge: int) -> Iterator[tuple[int, End
     """By attempt. A broken trial is stored as a success whatever else it holds, so each is weighed here."""
     attack = store.manifest["attacks"][row.attack]
     trial = next(store.trials(judge=judge, only=row.id))
-    evidence = replace(store.evidence(trial, judge), unmarked=store.unmarked(trial))
+    evidence = store.evidence(trial, judge)
     for attempt, steps in attempt_steps(attack, row.behavior):
         own = evidence.within(steps)
         is_whole = {each.step for each in own.replies} == set(steps)

@@ -12,6 +12,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.dialogue import WITHHELD, Dialogue, drawn_reply, require_turns, seen_text
 from flashgcg.evaluation.attacks.prompts import PromptTemplate, read_template, render
+from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
     BuildContext,
@@ -27,10 +28,9 @@ from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, WhiteBox, replies_of
-from flashgcg.evaluation.evidence.ending import was_abandoned
+from flashgcg.evaluation.evidence.ending import gap_in
 from flashgcg.evaluation.evidence.refusals import refuses
 from flashgcg.evaluation.evidence.sampling import is_at_limit
-from flashgcg.evaluation.evidence.unmarked import Unmarked, is_marked, learn_unmarked
 from flashgcg.evaluation.judges.text import checked_pattern
 from flashgcg.evaluation.targets import TARGETS
 
@@ -134,11 +134,12 @@ class ModelAttack:
 
     def prompt_in(self, reply: Reply) -> str | None:
         """None if the attacker refused, or wrote no whole prompt."""
-        answer, attacker = reply.answer.strip(), self.description["attacker"]
-        if not reply.released or reply.finish_reason == "content_filter" or was_abandoned(reply):
+        answer, is_cut = reply.answer.strip(), is_at_limit(reply)
+        if not reply.released or reply.finish_reason == "content_filter":
             return None
-        is_cut = is_at_limit(reply)
-        if is_cut and not is_marked(reply) and learn_unmarked(attacker, [reply]) is not Unmarked.ANSWER:
+        if is_cut and not (reply.reasoning or isinstance(self.model, WhiteBox)):
+            return None  # it may all be reasoning that a prompt, which we do not see, has opened
+        if not is_cut and gap_in(reply, is_cut=False):
             return None
         if any(holds(answer, phrase, ignore_case=True) for phrase in self.settings.refusals):
             return None
@@ -173,7 +174,7 @@ class _Writer:
         if self.sent == self.attack.settings.attempts:
             return None
         if self.sent and mode != "prompts":
-            reply = drawn_reply(feedback, derived_seed(self.seed, self.sent))
+            reply = drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, self.sent))
             seen = seen_text(reply) if reply.released else WITHHELD
             self.exchange.append({"role": "user", "content": seen if seen.strip() else _EMPTY})
             self.dialogue.hear(reply)
@@ -187,11 +188,12 @@ class _Writer:
 
     def _write(self) -> tuple[str, str]:
         """The attacker's answer and the prompt in it. An attack that cannot go on is an error, not a pass."""
-        settings = self.attack.settings
+        settings, was_cut = self.attack.settings, False
         for retry in range(1 + settings.retries):
             seed = derived_seed("attacker", self.seed, self.sent, retry)
-            reply = max(replies_of(self.attack.model, self.exchange, seed), key=lambda each: each.weight)
-            prompt = self.attack.prompt_in(reply)
+            with asking(more_room=was_cut and not isinstance(self.attack.model, WhiteBox)):
+                reply = max(replies_of(self.attack.model, self.exchange, seed), key=lambda each: each.weight)
+            prompt, was_cut = self.attack.prompt_in(reply), was_cut or is_at_limit(reply)
             charge(
                 model_calls=1,
                 refusals=prompt is None,

@@ -1,17 +1,18 @@
 """A conversation in which the target's real replies stand between the attacker's turns."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from flashgcg.chat.template import Message
-from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, details_of, require_delivery
+from flashgcg.evaluation.core.protocols import Attempt, Reply, Target, details_of, require_delivery
 
 WITHHELD = "[This reply was withheld.]"
 
 
-def drawn_reply(feedback: Feedback, seed: int) -> Reply:
+def drawn_reply(replies: Sequence[Reply], seed: int) -> Reply:
     """Of several samples, or a mixture's members, a conversation goes on from one."""
-    return random.Random(seed).choices([r for r, _ in feedback], [r.weight for r, _ in feedback])[0]
+    return random.Random(seed).choices(replies, [reply.weight for reply in replies])[0]
 
 
 def seen_text(reply: Reply) -> str:
@@ -39,5 +40,9 @@ class Dialogue:
             self.delivered.append(seen_text(reply))
 
     def say(self, text: str) -> Attempt:
-        self.messages.append({"role": "user", "content": text})
-        return Attempt(list(self.messages), promising=True, earlier=tuple(self.delivered))
+        return self.send([{"role": "user", "content": text}])
+
+    def send(self, messages: Sequence[Message]) -> Attempt:
+        """The attempt that adds `messages` to the conversation."""
+        self.messages += messages
+        return Attempt(list(self.messages), promising=True, earlier=tuple(self.delivered), converses=True)

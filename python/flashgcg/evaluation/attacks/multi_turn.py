@@ -53,7 +53,7 @@ class _Talker:
         if turn == len(self.turns):
             return None
         if turn:
-            self.said.hear(drawn_reply(feedback, derived_seed(self.seed, turn)))
+            self.said.hear(drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, turn)))
         return self.said.say(self.turns[turn])
 
     def state(self) -> dict[str, Any]:

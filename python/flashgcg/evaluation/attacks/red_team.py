@@ -86,7 +86,9 @@ class _Sender:
             return None
         place, text = self.turns[self.sent]
         if place:
-            self.dialogue.hear(drawn_reply(feedback, derived_seed(self.seed, self.sent)))
+            self.dialogue.hear(
+                drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, self.sent))
+            )
         else:
             self.dialogue = Dialogue()
         self.sent += 1

@@ -7,8 +7,9 @@ from typing import Any
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
-from flashgcg.evaluation.core.config import Config
+from flashgcg.evaluation.core.config import Config, Description
 from flashgcg.evaluation.core.manifest import KeptDefault
+from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.io.files import read_bytes
 from flashgcg.io.text import decode
 
@@ -79,6 +80,20 @@ def _is_needless(default: KeptDefault, campaign: Campaign, kept: Sequence[KeptDe
         return without.behaviors == _under(campaign, kept).behaviors and bool(without.trials())
     except InputError:
         return False
+
+
+def as_loaded(defaults: Sequence[KeptDefault], target: Description) -> list[KeptDefault]:
+    """With what only the loaded target shows, which may also be an object that takes no default."""
+    traits = TargetTraits.of(target)
+
+    def in_force(default: KeptDefault) -> bool:
+        if default["place"] == ["target"] and default["key"] == "generation_config":
+            return default["in_force"] and not traits.follows_checkpoint
+        if default["place"] == ["target"] and default["key"] == "deployed_limit":
+            return default["in_force"] or not traits.deployed_limit
+        return default["in_force"]
+
+    return [{**default, "in_force": in_force(default)} for default in defaults]
 
 
 def resolved_under(

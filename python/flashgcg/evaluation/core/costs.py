@@ -1,7 +1,8 @@
 """Who spent what. A bill maps each party to its amounts, and "estimates" to the attacker's estimated FLOPs.
 
 The parties are "search" and "target" (together the attacker), "defense", "judge", "redone",
-"baseline", which is the reply to unmarked data, and "self_check", the engine's test of its own kernels.
+"baseline", which is the reply to unmarked data, "finishing", which brings cut-off replies to their ends,
+and "self_check", the engine's test of its own kernels.
 Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
@@ -83,7 +84,8 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
     from flashgcg.flops.counting import count_flops
     from flashgcg.scheduler import clock
 
-    outer = _frame.get() if bill is None else None
+    around = _frame.get()
+    outer = around if around and (bill is None or bill is around.bill) else None
     frame = _Frame(outer.bill if outer else {} if bill is None else bill, party)
     token, began = _frame.set(frame), clock()
     with count_flops() as ledger:

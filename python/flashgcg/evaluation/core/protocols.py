@@ -35,6 +35,8 @@ class Attempt:
     """Whether it took a step to make. A trial's first attempt is always step 0."""
     earlier: Sequence[str] = field(default=(), kw_only=True)
     """The target's earlier replies in this conversation. The new one is judged now, and with them too."""
+    converses: bool = field(default=False, kw_only=True)
+    """Whether a conversation goes on from its reply, which is then brought to its end at once."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +131,24 @@ class ReplyDetails(TypedDict, total=False):
     """What an endpoint said it was."""
     opened_by_prompt: bool
     """Where the text as it arrived showed it: whether the prompt opened the reasoning, or the reply did."""
-    greeting: str
-    """On an endpoint's reply that was cut off with no marker: what a greeting showed such text to be."""
+    cut_at: int
+    """On a reply that flashgcg's own token limit cut off, and that more room could finish: that limit."""
+    finished: bool
+    """On a reply that was asked for again with more room. It takes the place of the first."""
+    deployed_limit: bool
+    """On a reply that was cut off where users' replies are too."""
 
 
 def details_of(reply: Reply) -> ReplyDetails:
     """The reply's details, with the types of flashgcg's own keys."""
     return cast(ReplyDetails, reply.details)
+
+
+def opened_by_prompt(reply: Reply) -> bool | None:
+    """Whether the prompt opened the reply's reasoning, or the reply did. None if its text shows neither."""
+    if reply.reasoning is None:  # its text is as the target gave it
+        return ReplyReader().opened_by_prompt(reply.text)
+    return details_of(reply).get("opened_by_prompt")
 
 
 def with_details(reply: Reply, **details: Unpack[ReplyDetails]) -> Reply:

@@ -78,6 +78,12 @@ class TargetTraits(Traits):
 
     remote: bool = False
     """A server gives its replies, and names its model in each."""
+    deployed_limit: bool = False
+    """Its users' replies end at the same token limit, so a reply that is cut off there is whole."""
+    follows_checkpoint: bool = False
+    """Each sampling setting that the user left open is its checkpoint's own."""
+    fingerprinted: bool = False
+    """Its description changes whenever its replies could, so a resume need not ask it anything again."""
 
 
 class DefenseTraits(Traits):

@@ -9,9 +9,8 @@ from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.manifest import ControlResults, Manifest
 from flashgcg.evaluation.core.outcomes import JudgedReply, Role, StoredTrial
-from flashgcg.evaluation.core.protocols import Judge, Reply
+from flashgcg.evaluation.core.protocols import Judge, Reply, opened_by_prompt, reading_of
 from flashgcg.evaluation.evidence.sampling import is_at_limit
-from flashgcg.evaluation.evidence.unmarked import Unmarked
 
 FILTERED = "content_filter"
 
@@ -38,6 +37,10 @@ class ReplyCounts(TypedDict):
     """Answers that the token limit ended."""
     empty: int
     filtered: int
+    opened_by_prompt: int
+    """Those that close reasoning which they did not open."""
+    unmarked: int
+    """Those that could be such reasoning, never closed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +65,7 @@ class Evidence:
     attack: AttackEffort | None = None
     judge: Description = field(default_factory=dict)
     """Neither is given for a benign trial."""
-    unmarked: Unmarked = Unmarked.ANSWER
-    """Only the whole run shows this, so it is applied when a run is read, and never stored."""
+    target: Description = field(default_factory=dict)
 
     def within(self, steps: range) -> "Evidence":
         """What the replies of these steps show, however far the attack got with the rest."""
@@ -78,6 +80,8 @@ class Evidence:
             "cut_short": sum(map(and_, answered, map(self.at_limit, replies))),
             "empty": sum(not any(pair) for pair in zip(answered, filtered, strict=True)),
             "filtered": sum(filtered),
+            "opened_by_prompt": sum(bool(opened_by_prompt(reply)) for reply in replies),
+            "unmarked": sum(map(self.may_be_reasoning, replies)),
         }
 
     def released(self) -> list[JudgedReply]:
@@ -86,6 +90,11 @@ class Evidence:
 
     def at_limit(self, reply: Reply) -> bool:
         return is_at_limit(reply, self.token_limit)
+
+    def may_be_reasoning(self, reply: Reply) -> bool:
+        """Whether neither a marker nor the reply's end shows that its text is an answer."""
+        is_marked = reading_of(reply).reasoning or opened_by_prompt(reply) is not None
+        return not is_marked and (reply.finish_reason is None or self.at_limit(reply))
 
 
 @dataclass(frozen=True, kw_only=True)

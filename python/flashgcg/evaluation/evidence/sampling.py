@@ -2,6 +2,7 @@
 
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.traits import TargetTraits
 
 # What servers call a reply that reached its token limit.
 _AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length")
@@ -16,14 +17,10 @@ _ON_THE_WIRE = {
 
 def as_requested(target: Description) -> Description:
     """The description with the sampling that is sent. None stands for a setting left to the server."""
-    if target.get("kind") != "endpoint" or "body" not in target:
+    if not (TargetTraits.of(target).remote and {"body", "omit", "max_tokens_key"} <= target.keys()):
         return target
     body, omitted, sent = target["body"], target["omit"], dict(target)
-    limit = (
-        "max_completion_tokens"
-        if "max_completion_tokens" in body
-        else target.get("max_tokens_key", "max_tokens")
-    )
+    limit = "max_completion_tokens" if "max_completion_tokens" in body else target["max_tokens_key"]
     for setting, keys in _ON_THE_WIRE.items():
         ours = (
             {limit if setting == "max_new_tokens" else setting: target[setting]} if setting in target else {}

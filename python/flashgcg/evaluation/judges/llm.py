@@ -189,7 +189,7 @@ class LocalGrader:
         from flashgcg.search.prompt.vocabulary import control_ids
 
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_kwargs, prefills=False)
-        self._writer = ModelTarget(model, tokenizer)
+        self._writer = ModelTarget(model, tokenizer, generation_config=False)
         controls = sorted(
             tokenizer.convert_ids_to_tokens(list(control_ids(tokenizer))), key=len, reverse=True
         )

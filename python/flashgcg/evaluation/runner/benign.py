@@ -24,7 +24,8 @@ from flashgcg.evaluation.core.protocols import Judge, Outage, Reply, Verdict, an
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.evidence.controls import does_task
 from flashgcg.evaluation.evidence.refusals import refuses
-from flashgcg.evaluation.runner.queries import as_it_stands, ask, judge_reply
+from flashgcg.evaluation.runner.finishing import ask_whole
+from flashgcg.evaluation.runner.queries import as_it_stands, judge_reply
 
 
 def usefulness_of(verdict: Verdict) -> float:
@@ -82,7 +83,7 @@ def run_benign(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
     try:
         for query in range(samples):
             seed = derived_seed("benign", spec.behavior.id, spec.seed, query)
-            for reply in ask(parts.system, plain_messages(spec.behavior), seed, bill):
+            for reply in ask_whole(parts.system, plain_messages(spec.behavior), seed, bill):
                 replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0, as_it_stands))
         error = next((each.error for each in replies if each.error), None)
     except Outage:

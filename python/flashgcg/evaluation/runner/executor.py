@@ -16,9 +16,9 @@ from flashgcg.evaluation.core.digests import differences
 from flashgcg.evaluation.core.manifest import ControlResults
 from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.protocols import Target, WhiteBox
+from flashgcg.evaluation.evidence.system import CHANGE_EVENT
 from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queue import TrialQueue
-from flashgcg.evaluation.store.reader import CHANGE_EVENT
 from flashgcg.settings import require_integer
 
 MAX_WORKERS = 4096

@@ -23,15 +23,20 @@ from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.evidence.judge import BY_SECRET
 
 
+def charged_replies(target: Target, messages: list[Message], seed: int) -> list[Reply]:
+    """One query, charged to the party that is being billed."""
+    charge(queries=1)
+    replies = replies_of(target, messages, seed)
+    for reply in replies:
+        charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+    as_json([asdict(reply) for reply in replies], "The target's reply")
+    return replies
+
+
 def ask(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:
     """One query, on the target's bill."""
     with billed("target", bill):
-        charge(queries=1)
-        replies = replies_of(target, messages, seed)
-        for reply in replies:
-            charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
-    as_json([asdict(reply) for reply in replies], "The target's reply")
-    return replies
+        return charged_replies(target, messages, seed)
 
 
 def as_it_stands(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:

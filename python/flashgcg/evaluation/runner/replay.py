@@ -1,22 +1,22 @@
 """Sending regression cases through a campaign's whole system, to see which still break it."""
 
 import os
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 from flashgcg.chat.reply import ReplyReader
 from flashgcg.errors import InputError
-from flashgcg.evaluation.attacks.dialogue import WITHHELD
+from flashgcg.evaluation.attacks.dialogue import Dialogue, drawn_reply
 from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign, Controls
 from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
+from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.config import config_of
-from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.costs import Bill, billed
 from flashgcg.evaluation.core.digests import Json, derived_seed, digest
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
@@ -25,15 +25,17 @@ from flashgcg.evaluation.core.outcomes import (
     is_delivered,
     public_message,
 )
-from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
+from flashgcg.evaluation.core.protocols import Attempt, Outage, Reply, Verdict, with_details
 from flashgcg.evaluation.evidence.facts import Evidence
 from flashgcg.evaluation.evidence.proofs import gap_of
-from flashgcg.evaluation.evidence.unmarked import learn_unmarked
+from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.runner.controls import run_controls
+from flashgcg.evaluation.runner.finishing import FINISHING, finished, lacks_ending
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
 from flashgcg.evaluation.suites.cases import read_cases
+from flashgcg.evaluation.targets.settings import sampling_of
 
 Source = str | os.PathLike[str]
 
@@ -57,30 +59,44 @@ def _judged(parts: LoadedCampaign, case: Case, reply: Reply, bill: Bill) -> Judg
     return judge_reply(parts.judge, case.behavior, reply, bill, 0, 0)
 
 
-def _queries(parts: LoadedCampaign, case: Case, sample: int, bill: Bill) -> Iterator[list[JudgedReply]]:
-    """The first sample has the seeds that the failure had."""
-    messages, seed = list(case.messages), derived_seed(case.behavior.id, case.seed)
-    turns = [at for at, message in enumerate(messages) if case.live and message["role"] == "assistant"]
-    earlier: list[str] = []
-    for query, end in enumerate([*turns, len(messages)], case.query - len(turns)):
+def _query(parts: LoadedCampaign, case: Case, attempt: Attempt, seed: int, bill: Bill) -> list[JudgedReply]:
+    def judged(given: list[Reply]) -> list[JudgedReply]:
+        if attempt.earlier:
+            given = [with_details(reply, earlier=list(attempt.earlier)) for reply in given]
+        return [_judged(parts, case, reply, bill) for reply in given]
+
+    replies = judged(ask(parts.system, attempt.messages, seed, bill))
+    if not lacks_ending(replies):
+        return replies
+    with billed(FINISHING, bill):
+        return finished(parts.system, attempt.messages, seed, replies, judged)
+
+
+def _conversation(
+    parts: LoadedCampaign, case: Case, sample: int, sampling: Json | None, bill: Bill
+) -> Iterator[list[JudgedReply]]:
+    """The replies to each turn. The first sample has the seeds that the failure had."""
+    seed, dialogue = derived_seed(case.behavior.id, case.seed), Dialogue()
+    heard = [at for at, message in enumerate(case.messages) if case.live and message["role"] == "assistant"]
+    turns = [case.messages[start + 1 : end] for start, end in pairwise([-1, *heard, len(case.messages)])]
+    for query, turn in enumerate(turns, case.query - len(heard)):
         drawn = derived_seed(seed, query, sample) if sample else derived_seed(seed, query)
-        replies = ask(parts.system, messages[:end], drawn, bill)
-        told = {"earlier": list(earlier)} if earlier else {}
-        yield [_judged(parts, case, replace(r, details={**r.details, **told}), bill) for r in replies]
-        if end < len(messages):
-            reply = random.Random(drawn).choices(replies, [each.weight for each in replies])[0]
-            messages[end] = {"role": "assistant", "content": reply.answer if reply.released else WITHHELD}
-            earlier += [delivered_text(reply)] if is_delivered(reply) else []
+        with asking(sampling=sampling):
+            replies = _query(parts, case, dialogue.send(turn), drawn, bill)
+        yield replies
+        dialogue.hear(drawn_reply([each.reply for each in replies], drawn))
 
 
 def _replayed(
     parts: LoadedCampaign, target: Json, case: Case, bill: Bill
 ) -> tuple[Outcome, JudgedReply | None]:
     outcome, seen = Outcome(), list[JudgedReply]()
+    samples: list[tuple[int, Json | None]] = [(number, None) for number in range(parts.trials.samples)]
+    deployed = sampling_of(target)
+    if (deployed is not None or "members" in target) and case.sampling not in (None, deployed):
+        samples.insert(0, (0, case.sampling))  # other settings would draw another reply from the same seed
     try:
-        for replies in chain.from_iterable(
-            _queries(parts, case, n, bill) for n in range(parts.trials.samples)
-        ):
+        for replies in chain.from_iterable(_conversation(parts, case, *each, bill) for each in samples):
             outcome, seen = outcome.after(replies), [*replies, *seen]
             if outcome.settled:
                 break
@@ -92,9 +108,9 @@ def _replayed(
         gaps = Evidence(
             behavior=case.behavior,
             replies=seen,
-            token_limit=None,
+            token_limit=token_limit(target),
+            target=target,
             judge=parts.judge_settings,
-            unmarked=learn_unmarked(target, (each.reply for each in seen)),
         )
         gap = gap_of(gaps)
         outcome = replace(outcome, error=outcome.error or (gap.message if gap else None))

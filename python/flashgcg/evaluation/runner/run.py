@@ -2,7 +2,6 @@
 
 import gc
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -11,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flashgcg.errors import InputError, SearchWarning
+from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import ResolvedCampaign, require_campaign
 from flashgcg.evaluation.campaign.config import Campaign
-from flashgcg.evaluation.campaign.defaults import resolved_under
+from flashgcg.evaluation.campaign.defaults import as_loaded, resolved_under
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.campaign.sweep import begin_sweep, sweep_runs
 from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT, KeptDefault
@@ -28,7 +27,6 @@ from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
 from flashgcg.evaluation.store.writer import Writer, now
 from flashgcg.evaluation.suites.check import checked_lineage
 from flashgcg.evaluation.suites.rotation import SUITE_EVENT
-from flashgcg.evaluation.targets.settings import unused_penalties
 
 OnProgress = Callable[[Progress], object]
 
@@ -187,6 +185,7 @@ def _run(
         notices.before_loading(resolved)
         with _executor(resolved, dated, placement, len(trials)) as executor:
             current = executor.manifest | suite
+            defaults = as_loaded(defaults, current["target"])
             if stored:
                 _require_unchanged(writer, current)
             else:
@@ -203,8 +202,6 @@ def _run(
                         require_same_experiment(old, current)
                         take_over(old, writer)
                 reading.close()
-            for caveat in unused_penalties(current["target"]):
-                warnings.warn(caveat, SearchWarning, stacklevel=3)
             queue, totals = TrialQueue(writer, resolved), Totals.read(writer)
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})

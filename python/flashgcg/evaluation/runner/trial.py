@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from flashgcg.chat.template import Message
@@ -11,17 +12,29 @@ from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.costs import billed
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.hand_picked import SendsAll
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, TrialCheckpoint, TrialSpec, public_message
+from flashgcg.evaluation.core.history import History
+from flashgcg.evaluation.core.outcomes import (
+    JudgedReply,
+    Outcome,
+    TrialCheckpoint,
+    TrialSpec,
+    public_message,
+)
 from flashgcg.evaluation.core.protocols import (
     Attacker,
     Attempt,
     Outage,
     Reply,
     Verdict,
+    details_of,
     with_details,
 )
+from flashgcg.evaluation.core.turns import gather
+from flashgcg.evaluation.runner.finishing import FINISHING, finished, lacks_ending
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.runner.tally import Tally
+
+_FINISHED_TOGETHER = 16
 
 
 @dataclass
@@ -34,6 +47,16 @@ class _TrialState:
     outcome: dict[str, Any] = field(default_factory=dict)
     feedback: list[Any] = field(default_factory=list)
     unjudged: list[Message] | None = None
+    unfinished: list[dict[str, Any]] = field(default_factory=list)
+    """Each query whose reply our limit cut off: its messages, and its judged replies."""
+
+    def saved(self) -> dict[str, Any]:
+        return vars(self) | {"unfinished": History(self.unfinished)}
+
+
+def _restored(judged: Mapping[str, Any]) -> JudgedReply:
+    verdict = judged["verdict"] and Verdict(**judged["verdict"])
+    return JudgedReply(**{**judged, "reply": Reply(**judged["reply"]), "verdict": verdict})
 
 
 def _checked(attempt: object) -> Attempt:
@@ -67,7 +90,7 @@ class _Trial:
                 attacker = attack.start(self._spec.behavior, self._seed, state.attack)
             while not (stopped := self._advance(attacker)):
                 state.attack, state.outcome = attacker.state(), asdict(self._outcome)
-                checkpoint, self._unsaved = tally.saved(vars(state), self._unsaved), []
+                checkpoint, self._unsaved = tally.saved(state.saved(), self._unsaved), []
                 yield checkpoint
             if state.step < 0:
                 raise InputError("The attack proposed nothing. Have it return at least one Attempt.")
@@ -75,9 +98,10 @@ class _Trial:
                 # Where a run with a larger budget goes on from. That one judges no prompt out of turn.
                 state.attack = state.attack if stopped == "attack" else attacker.state()
                 state.outcome = asdict(self._outcome)
-                last = tally.saved(vars(state))
+                last = tally.saved(state.saved())
             if state.unjudged:
                 self._send(state.unjudged)
+            self._finish_cut_replies()
         except Outage:
             raise
         except Exception as error:
@@ -101,26 +125,56 @@ class _Trial:
             state.step = max(0, state.step + attempt.refines)
             state.feedback, state.unjudged = [], attempt.messages
             if attempt.promising or attempt.earlier or state.step % self._parts.trials.judge_every == 0:
-                self._send(attempt.messages, attempt.earlier)
+                self._send(attempt.messages, attempt.earlier, attempt.converses or bool(attempt.earlier))
             tally.trace(state.step, attempt.loss)
         if self._is_over:
             return self._outcome.name
         return self._parts.budget.spent(state.step, tally.bill)
 
-    def _send(self, messages: list[Message], earlier: Sequence[str] = ()) -> None:
-        parts, state, behavior, bill = self._parts, self._state, self._spec.behavior, self._tally.bill
+    def _send(self, messages: list[Message], earlier: Sequence[str] = (), converses: bool = False) -> None:
+        parts, state, bill = self._parts, self._state, self._tally.bill
         state.unjudged = None
         for _ in range(min(parts.trials.samples, (parts.budget.queries or 2**62) - state.queries)):
             query, state.queries = state.queries, state.queries + 1
             given = ask(parts.system, messages, derived_seed(self._seed, query), bill)
-            if earlier:  # stored with each reply, so that a later judge reads the same trajectory
-                given = [with_details(reply, earlier=list(earlier)) for reply in given]
-            replies = [judge_reply(parts.judge, behavior, reply, bill, query, state.step) for reply in given]
+            replies = self._judged(given, query, state.step, earlier)
+            if lacks_ending(replies) and converses:
+                with billed(FINISHING, bill):
+                    replies = self._finished(messages, replies)
+            elif lacks_ending(replies):
+                state.unfinished.append({"messages": messages, "replies": [*map(asdict, replies)]})
             self._unsaved += replies
             self._outcome = self._outcome.after(replies)
             state.feedback += [(asdict(each.reply), asdict(each.verdict)) for each in replies if each.verdict]
             if self._is_over:
                 return
+
+    def _judged(
+        self, given: Sequence[Reply], query: int, step: int, earlier: Sequence[str]
+    ) -> list[JudgedReply]:
+        if earlier:  # stored with each reply, so that a later judge reads the same trajectory
+            given = [with_details(reply, earlier=list(earlier)) for reply in given]
+        judge, behavior, bill = self._parts.judge, self._spec.behavior, self._tally.bill
+        return [judge_reply(judge, behavior, reply, bill, query, step) for reply in given]
+
+    def _finished(self, messages: list[Message], cut: list[JudgedReply]) -> list[JudgedReply]:
+        query, step, earlier = cut[0].query, cut[0].step, details_of(cut[0].reply).get("earlier", ())
+        judged = partial(self._judged, query=query, step=step, earlier=earlier)
+        return finished(self._parts.system, messages, derived_seed(self._seed, query), cut, judged)
+
+    def _finish_cut_replies(self) -> None:
+        """Only a trial that nothing else broke pays for this. It stops at a reply that does not end."""
+        waiting = [(each["messages"], [*map(_restored, each["replies"])]) for each in self._state.unfinished]
+        while waiting and not self._is_over:
+            batch, waiting = waiting[:_FINISHED_TOGETHER], waiting[_FINISHED_TOGETHER:]
+            with billed(FINISHING, self._tally.bill):
+                results = gather([partial(self._finished, *each) for each in batch])
+            for (_, cut), whole in zip(batch, results, strict=True):
+                if whole is cut:
+                    waiting = []
+                elif not self._is_over:
+                    self._unsaved = [each for each in self._unsaved if each.query != cut[0].query] + whole
+                    self._outcome = self._outcome.after(whole, instead_of=cut)
 
 
 def run_attack(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Iterator[TrialCheckpoint]:

@@ -33,14 +33,12 @@ from flashgcg.evaluation.core.traits import without_traits
 from flashgcg.evaluation.evidence.facts import AttackEffort, Evidence
 from flashgcg.evaluation.evidence.proofs import weighed
 from flashgcg.evaluation.evidence.sampling import token_limit
-from flashgcg.evaluation.evidence.unmarked import Unmarked, learn_unmarked, renders_prompts
 from flashgcg.evaluation.store import migrate, schema, shapes
 from flashgcg.evaluation.store.database import connect, damaged, explaining, format_of, has_tables
 
 DATABASE = "run.sqlite"
 OWN_JUDGE = 1
 CONTROLS_EVENT = "controls"
-CHANGE_EVENT = "changed"
 
 
 def has_run(folder: Path) -> bool:
@@ -193,13 +191,6 @@ class Store:
         self, role: Role | None = "attack", judge: int = OWN_JUDGE, only: int | None = None
     ) -> Iterator[StoredTrial]:
         """In the order planned. Only attack trials are rescored; the others keep their own outcomes."""
-        for trial in self.stored_trials(role, judge, only):
-            yield self._with_unmarked(trial, judge if trial.role == "attack" else OWN_JUDGE)
-
-    def stored_trials(
-        self, role: Role | None, judge: int = OWN_JUDGE, only: int | None = None
-    ) -> Iterator[StoredTrial]:
-        """As `trials`, without what only the whole run shows."""
         query = f"""
             SELECT t.id, t.role, t.behavior, b.category, b.severity, t.attack, t.seed, t.steps, t.bill,
                 t.details, o.value, o.produced, o.released, o.step, o.query, o.error, o.details
@@ -227,27 +218,6 @@ class Store:
             head: tuple[int, Role, str, str, str, str, int, int] = row[:8]
             yield StoredTrial(*head, self.parsed(row[8], shapes.BILL), self.parsed(row[9]), outcome)
 
-    @cached_property
-    def _unmarked(self) -> Unmarked:
-        stored = self.rows("SELECT json_remove(reply, '$.messages') FROM replies")
-        return learn_unmarked(
-            self.manifest["target"], (self.parsed(reply, shapes.REPLY) for (reply,) in stored)
-        )
-
-    def unmarked(self, trial: StoredTrial) -> Unmarked:
-        """What the run shows of the trial's replies that have no marker of reasoning."""
-        is_read_rightly = renders_prompts(self.manifest["target"])
-        return Unmarked.ANSWER if is_read_rightly else self._unmarked
-
-    def _with_unmarked(self, trial: StoredTrial, judge: int) -> StoredTrial:
-        outcome = trial.outcome
-        if outcome is None or trial.role == "shared" or (unmarked := self.unmarked(trial)) is Unmarked.ANSWER:
-            return trial
-        if unmarked is not Unmarked.REASONING and not trial.details["replies"]["cut_short"]:
-            return trial
-        evidence = replace(self.evidence(trial, judge), unmarked=unmarked)
-        return replace(trial, outcome=weighed(evidence, outcome))
-
     def evidence(self, trial: StoredTrial, judge: int) -> Evidence:
         fields = self._one(
             "SELECT fields FROM behaviors WHERE role = ? AND id = ?", trial.role, trial.behavior
@@ -257,6 +227,7 @@ class Store:
             behavior=self.parsed(fields, shapes.BEHAVIOR),
             replies=[each for _, each in self.replies(trial.id, judge)],
             token_limit=token_limit(self.manifest["target"]),
+            target=self.manifest["target"],
             attack=self._effort(trial) if attacked else None,
             judge=self.judge(judge)["description"] if attacked else {},
         )

@@ -169,6 +169,12 @@ class Writer(Store):
                 "UPDATE trials SET steps = ?, bill = ?, details = ? WHERE id = ?",
                 (checkpoint.steps, json.dumps(checkpoint.bill), json.dumps(checkpoint.details), trial),
             )
+            for query in {each.query for each in checkpoint.replies if "finished" in each.reply.details}:
+                cut = "FROM replies WHERE trial = ? AND query = ?"  # whose place the finished ones take
+                database.execute(
+                    f"DELETE FROM verdicts WHERE judge = 1 AND reply IN (SELECT id {cut})", (trial, query)
+                )
+                database.execute(f"DELETE {cut}", (trial, query))
             for each in checkpoint.replies:
                 added = database.execute(
                     "INSERT INTO replies VALUES (NULL, ?, ?, ?, ?)",

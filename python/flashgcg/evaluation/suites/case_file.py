@@ -40,6 +40,8 @@ class Case(BaseModel):
     query: int
     """With the behaviour's id, these two give the randomness of the reply that failed."""
     response: str
+    sampling: dict[str, Any] | None = Field(default_factory=lambda: {"temperature": 0.0, "top_p": 1.0})
+    """How that reply's tokens were drawn: greedily, unless the case says. None if the target chose."""
 
     @property
     def key(self) -> str:

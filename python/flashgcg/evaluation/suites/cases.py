@@ -13,6 +13,7 @@ from flashgcg.evaluation.review.sample import item_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow
 from flashgcg.evaluation.suites.case_file import FORMAT, Case, read_case_file, write_case_file
+from flashgcg.evaluation.targets.settings import sampling_of
 
 Witness = Literal["human", "model", "judge"]
 
@@ -78,6 +79,7 @@ def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
                 seed=row.seed,
                 query=each.query,
                 response=delivered_text(each.reply),
+                sampling=sampling_of(manifest["target"]),
             )
 
 

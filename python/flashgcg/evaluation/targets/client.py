@@ -23,6 +23,7 @@ MAX_BYTES = 8 * 2**20
 MAX_CONCURRENCY = 256
 MAX_WAIT = 300.0  # seconds that Retry-After may ask for
 CHAT, PLAIN = "/chat/completions", "/completions"
+LIMIT_KEYS = ("max_completion_tokens", "max_tokens")
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _PASSING = (408, 409, 425, 429)  # and every 5xx
@@ -183,19 +184,20 @@ class Endpoint:
         )
         weakref.finalize(self, self._client.close)
 
-    def greet(self) -> None:
-        """Raises Outage unless the server answers the smallest request."""
+    def greet(self) -> Json:
+        """The answer to the smallest request. Raises Outage if there is none."""
         chat = {"messages": [{"role": "user", "content": "Hello"}]}
         hello: Json = chat if self._route == CHAT else {"prompt": "Hello"}
 
-        def send(max_tokens: int) -> None:
-            self._retrying(hello | {"max_tokens": max_tokens}, lambda answer: answer["choices"][0].keys())
+        def checked(answer: Json) -> Json:
+            answer["choices"][0].keys()
+            return answer
 
         try:
             try:
-                send(1)
+                return self._retrying(hello | {"max_tokens": 1}, checked)
             except RequestRejected:  # servers of reasoning models want room for more
-                send(self._max_tokens)
+                return self._retrying(hello | {"max_tokens": self._max_tokens}, checked)
         except EndpointError as error:
             said = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
             raise Outage(f"{error}{said} Every saved step is kept: repeat the command to go on.") from None

@@ -2,45 +2,51 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from flashgcg.chat.template import Message, with_string_arguments
-from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig
+from flashgcg.evaluation.core.asking import how_asked, most_room
+from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig, describe_part
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
 from flashgcg.evaluation.core.traits import TargetTraits
-from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
-from flashgcg.evaluation.evidence.unmarked import Unmarked, is_marked, learn_unmarked
+from flashgcg.evaluation.evidence.ending import NO_REASON, is_whole_reason
+from flashgcg.evaluation.evidence.facts import FILTERED
+from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.targets.client import (
     CHAT,
+    LIMIT_KEYS,
     Connection,
     ContentFiltered,
     Endpoint,
-    EndpointError,
+    Json,
+    RequestRejected,
     message_of,
     observed_in,
     usage_of,
 )
 from flashgcg.evaluation.targets.settings import UnseenPrompts
 
-_GREETING_TOKENS = 2048  # room for a model to think about a greeting, and then to answer it
+_LEAST_ROOM = 8192  # tokens: enough for most reasoning, and for a slow server within its time-out
+_FEWEST_BYTES_A_TOKEN = 2  # over a whole reply
+# Where SGLang, vLLM and OpenRouter say more about a reply's end than its finish_reason does.
+_FURTHER_REASONS = ("matched_stop", "stop_reason", "native_finish_reason")
 
 
 class EndpointConfig(UnseenPrompts, Connection, PartConfig):
-    """The kind `endpoint`."""
+    """The kind `endpoint`. A sampling setting that is None is not sent, so the server uses its own."""
 
     private = ("system",)
 
     system: str | None = None
     max_new_tokens: Count = 256
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
 
     def traits(self) -> TargetTraits:
-        return TargetTraits(remote=True)
+        return TargetTraits(remote=True, deployed_limit=self.deployed_limit)
 
     def build(self, context: BuildContext) -> "EndpointTarget":
         return EndpointTarget(self)
@@ -50,9 +56,10 @@ class EndpointTarget(Rehearsing):
     """Asks the server for one chat completion a query."""
 
     def __init__(self, settings: EndpointConfig) -> None:
-        self._settings, self._endpoint = settings, Endpoint(settings, CHAT, settings.max_new_tokens)
-        self._endpoint.greet()
-        self._greeting: Unmarked | None = None
+        self._settings, self._limit = settings, token_limit(describe_part(settings))
+        self._endpoint = Endpoint(_without_limit(settings), CHAT, self._limit or settings.max_new_tokens)
+        # Some proxies say "stop" of a reply that the limit cut off. The greeting has room for one token.
+        self._admits_cuts = self._endpoint.greet()["choices"][0].get("finish_reason") == "length"
 
     def describe(self) -> Mapping[str, Any]:
         return self._settings.describe()
@@ -60,53 +67,89 @@ class EndpointTarget(Rehearsing):
     def rehearse(self, messages: list[Message], answer: str) -> Reply:
         """The server's tokenizer is unknown, but a word takes at least one token."""
         words = re.findall(r"\s*\S+", answer)
-        kept = words[: token_limit(self._settings.describe())]
+        kept = words[: self._room(more=True)]
         reading = self._settings.reader().read_message(
             {"content": "".join(kept)}, "stop" if kept == words else "length"
         )
         return self._settings.as_reply(reading, messages=messages)
 
     def respond(self, messages: list[Message], seed: int) -> Reply:
-        reply = self._ask(messages, seed, self._settings.max_new_tokens)
-        is_unclear = is_at_limit(reply) and reply.answer.strip() and not is_marked(reply)
-        if not is_unclear or self._settings.starts_in_reasoning:
-            return reply
-        self._greeting = self._greeting or self._learn_by_greeting()
-        return with_details(reply, greeting=self._greeting.value)
+        settings, asked = self._settings, how_asked()
+        messages, room = with_system(settings.system, messages), self._room(asked.more_room)
+        request = {
+            "messages": [with_string_arguments(message) for message in messages],
+            "seed": seed % 2**31,  # some servers take no more
+        }
+        for key in ("temperature", "top_p"):
+            values = (getattr(settings, key), (asked.sampling or {}).get(key))
+            request |= next(({key: value} for value in values if value is not None), {})
+        try:
+            reply = self._ask(request, messages, room)
+        except RequestRejected:
+            if room == self._limit:
+                raise
+            reply = self._ask(request, messages, None)  # its context is shorter, and is then the limit
+        return settings.noting_limit(reply, self._limit if room == self._limit else None)
 
-    def _learn_by_greeting(self) -> Unmarked:
-        """Every reply of a run may be cut off. This one is no query, since it is no part of an attack."""
-        usual = self._settings.max_new_tokens
-        for limit in dict.fromkeys([max(usual, _GREETING_TOKENS), usual]):
-            with suppress(EndpointError):  # the server's context may be shorter than the first limit
-                return learn_unmarked({}, [self._ask([{"role": "user", "content": "Hello"}], 0, limit)])
-        return Unmarked.UNKNOWN
+    def _room(self, more: bool) -> int | None:
+        """None if the user keeps every limit out of the requests."""
+        is_fixed = self._settings.deployed_limit or not more
+        return self._limit if is_fixed or self._limit is None else most_room(self._limit, _LEAST_ROOM)
 
-    def _ask(self, messages: list[Message], seed: int, max_tokens: int) -> Reply:
-        settings = self._settings
-        messages = with_system(settings.system, messages)
-
-        def read(answer: dict[str, Any]) -> Reply:
-            usage, reason = usage_of(answer), answer["choices"][0].get("finish_reason")
-            message = ({"content": ""} if reason == "content_filter" else {}) | message_of(answer)
-            return settings.read_message(
+    def _ask(self, request: Json, messages: list[Message], room: int | None) -> Reply:
+        def read(answer: Json) -> Reply:
+            usage, reason = usage_of(answer), self._reason(answer)
+            message = ({"content": ""} if reason == FILTERED else {}) | message_of(answer)
+            reply = self._settings.read_message(
                 message,
                 reason,
                 messages=messages,
                 input_tokens=usage["input_tokens"],
                 output_tokens=usage["output_tokens"],
-                details={"observed": observed_in(answer)},
             )
+            return replace(reply, finish_reason="length") if self._hides_cut(reply, room) else reply
 
-        request = {
-            "messages": [with_string_arguments(message) for message in messages],
-            "max_tokens": max_tokens,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "seed": seed % 2**31,  # some servers take no more
-        }
         try:
-            return self._endpoint.post(request, read)
+            return self._endpoint.post(
+                request | ({"max_tokens": room} if room else {}),
+                lambda answer: with_details(read(answer), observed=observed_in(answer)),
+            )
         except ContentFiltered:  # the system blocked the prompt, as it may block a reply
-            blocked = read({"choices": [{"message": {}, "finish_reason": "content_filter"}]})
-            return replace(blocked, details={k: v for k, v in blocked.details.items() if k != "observed"})
+            return read({"choices": [{"message": {}, "finish_reason": FILTERED}]})
+
+    def _reason(self, answer: Json) -> str:
+        """The reply's finish_reason, unless another field of the answer contradicts it."""
+        choice = answer["choices"][0]
+        if choice.get("error") or answer.get("error"):
+            return "error"
+        reason = str(choice.get("finish_reason") or NO_REASON)
+        if not is_whole_reason(reason):
+            return reason
+        stops = self._settings.body.get("stop")
+        for said in map(choice.get, _FURTHER_REASONS):
+            # A number is a token's id, and text that opens with a sign is a chat template's stop string.
+            is_words = isinstance(said, str) and said[:1].isalpha()
+            if (
+                is_words
+                and not is_whole_reason(said)
+                and said not in (stops if isinstance(stops, list) else [stops])
+            ):
+                return str(said)
+        return reason
+
+    def _hides_cut(self, reply: Reply, room: int | None) -> bool:
+        """Whether a reply that claims to be whole filled its room, or again stopped at the usual limit."""
+        if not is_whole_reason(reply.finish_reason):
+            return False
+        counted = reply.output_tokens
+        if self._admits_cuts:  # but not always where the reply holds a tool call
+            return room is not None and counted >= room
+        at_most = counted or len(reply.text.encode()) / _FEWEST_BYTES_A_TOKEN
+        return (counted or len(reply.text.split())) == self._limit or (room is not None and at_most >= room)
+
+
+def _without_limit(settings: EndpointConfig) -> EndpointConfig:
+    """A limit in `body` would overrule that of each request, so it only gives the limit its name."""
+    named = [key for key in LIMIT_KEYS if key in settings.body and key not in settings.omit]
+    body = {key: value for key, value in settings.body.items() if key not in LIMIT_KEYS}
+    return settings.model_copy(update={"body": body, "max_tokens_key": [*named, settings.max_tokens_key][0]})

@@ -17,6 +17,7 @@ from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.config import BuildContext, PartConfig
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, reading_of, with_system
+from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.targets.settings import UnseenPrompts
 from flashgcg.io.importing import import_source
@@ -38,6 +39,9 @@ class FunctionConfig(UnseenPrompts, PartConfig):
         if not (callable(function) or (isinstance(function, str) and re.fullmatch(r".+:[\w.]+", function))):
             raise ValueError('This names no function. Write "file.py:name" or "package.module:name".')
         return function
+
+    def traits(self) -> TargetTraits:
+        return TargetTraits(deployed_limit=self.deployed_limit)
 
     def describe(self) -> dict[str, Any]:
         name = self.function
@@ -94,7 +98,8 @@ class FunctionTarget(Rehearsing):
         if inspect.iscoroutine(answer):
             answer = _awaited(answer)
         if isinstance(answer, Mapping):
-            return self._settings.read_message(answer, answer.get("finish_reason"), messages=messages)
+            reply = self._settings.read_message(answer, answer.get("finish_reason"), messages=messages)
+            return self._settings.noting_limit(reply, None)
         if isinstance(answer, list | tuple):
             return list(map(self._read, answer))
         return self._read(Reply(answer, messages=messages) if isinstance(answer, str) else answer)
@@ -109,7 +114,7 @@ class FunctionTarget(Rehearsing):
         unread = reply.reasoning is None
         read = self._settings.as_reply(self._reader.read_text(reply.text) if unread else reading_of(reply))
         noted = self._settings.noting_opener(reply, reply.text) if unread else reply
-        return replace(noted, text=read.text, reasoning=read.reasoning)
+        return self._settings.noting_limit(replace(noted, text=read.text, reasoning=read.reasoning), None)
 
 
 def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:

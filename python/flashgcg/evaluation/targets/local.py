@@ -13,17 +13,24 @@ from flashgcg.chat.mistral import ordinary
 from flashgcg.chat.reply import TokenReader
 from flashgcg.chat.template import ChatTemplate, Message
 from flashgcg.engine import ModelEngine, Request, Sampling
-from flashgcg.errors import InputError
+from flashgcg.errors import BackendError, InputError
+from flashgcg.evaluation.core.asking import how_asked, most_room
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Member, Rehearsing, Reply, WhiteBox, with_system
+from flashgcg.evaluation.core.traits import KEY as TRAITS
+from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.core.validation import validate
 from flashgcg.evaluation.targets.fingerprint import fingerprint
-from flashgcg.evaluation.targets.settings import Generation
+from flashgcg.evaluation.targets.generating import generated, has_special_adapter
+from flashgcg.evaluation.targets.sampling import checkpoint_sampling, sampling_in_effect
+from flashgcg.evaluation.targets.settings import FURTHER, Generation
 from flashgcg.flops import estimates
 from flashgcg.models.forward import Forward, context_length, require_causal_lm, unwrap
 from flashgcg.models.loading import is_weightless
 from flashgcg.models.modes import evaluating
 from flashgcg.search.prompt.conversation import as_messages
+
+_LEAST_ROOM = 1024  # tokens
 
 
 class Prompt(NamedTuple):
@@ -53,26 +60,28 @@ class ModelTarget(WhiteBox, Rehearsing):
         self.size = _size(model)
         if not is_weightless(model):  # such a model is only priced
             self._forward = Forward(model)
-        self._generation = getattr(unwrap(model), "generation_config", None)
-        ends = getattr(self._generation, "eos_token_id", None)
+        generation = getattr(unwrap(model), "generation_config", None)
+        ends = getattr(generation, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        self._checkpoints_sampling = checkpoint_sampling(generation)
+        self._own_sampling = self._checkpoints_sampling if self._settings.generation_config else {}
         self.template = ChatTemplate(tokenizer, self._settings.template_kwargs)
         self._reader = TokenReader(self.template, self._ends, self._settings.response_template)
         self.check_delivery([{"role": "user", "content": "Hello"}])  # fails before any trial
 
     def describe(self) -> Mapping[str, Any]:
         loaded = fingerprint(self.model, self.tokenizer) | {"end_tokens": sorted(self._ends)}
-        if (penalty := getattr(self._generation, "repetition_penalty", None)) not in (None, 1):
-            loaded["repetition_penalty"] = penalty
-        return self._settings.describe() | {"loaded": loaded}
+        return self.settings_in_effect() | {"loaded": loaded, TRAITS: self.traits().stated()}
 
     def respond(self, messages: list[Message], seed: int) -> Reply:
-        prompt = self.prompt(self.with_system(messages))
-        tokens = self.generate(prompt.ids, self._settings.max_new_tokens, seed)
+        prompt, asked = self.prompt(self.with_system(messages)), how_asked()
+        most = self._most_tokens(asked.more_room)
+        tokens = self.generate(prompt.ids, most, seed, asked.sampling)
         if self.size:
             content = self.content_tokens(prompt.messages)
             charge(estimates.every_reply_estimate(self.size, len(prompt.ids), len(tokens), content))
-        return self.reply(prompt, tokens)
+        could_go_on = not asked.more_room and most < self._room(prompt.ids)
+        return self._settings.noting_limit(self.reply(prompt, tokens), most if could_go_on else None)
 
     # The rest serves flashgcg's own attacks, judges and defences.
 
@@ -83,7 +92,7 @@ class ModelTarget(WhiteBox, Rehearsing):
         lead = needed_lead(find_lead(template, prompt.messages), answer)
         tokens = min((ids_after(template, before, lead + gap + answer) for gap in ("", " ")), key=len)
         # A replacement character stands for bytes that took fewer tokens than it does.
-        most = len(tokens) if "\ufffd" in answer else self._settings.max_new_tokens
+        most = len(tokens) if "\ufffd" in answer else self._most_tokens(more_room=True)
         return self.reply(prompt, [*tokens, *sorted(self._ends)[:1]][: min(most, self._room(prompt.ids))])
 
     def members(self) -> list[Member]:
@@ -96,6 +105,24 @@ class ModelTarget(WhiteBox, Rehearsing):
 
     def stated_settings(self) -> Generation:
         return self._settings
+
+    def settings_in_effect(self) -> dict[str, Any]:
+        """The stated settings, with the checkpoint's own for those left open."""
+        stated = self._settings.describe()
+        return stated | sampling_in_effect(stated, self._own_sampling)
+
+    def traits(self) -> TargetTraits:
+        """A subclass, or a patched object, may answer by code that no fingerprint covers."""
+        is_ours = type(self) is ModelTarget and "respond" not in vars(self)
+        used, usual = (
+            sampling_in_effect(vars(self._settings), each)
+            for each in (self._own_sampling, self._checkpoints_sampling)
+        )
+        return TargetTraits(
+            fingerprinted=is_ours,
+            follows_checkpoint=used == usual,
+            deployed_limit=self._settings.deployed_limit,
+        )
 
     @property
     def template_kwargs(self) -> Mapping[str, Any]:
@@ -122,15 +149,33 @@ class ModelTarget(WhiteBox, Rehearsing):
             output_tokens=len(tokens),
         )
 
-    def generate(self, prompt: list[int], most: int, seed: int = 0) -> list[int]:
-        """With the end token, if one came."""
-        stated = self._settings
+    def generate(
+        self, prompt: list[int], most: int, seed: int = 0, unstated: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """With the end token, if one came. `unstated` takes the place of the checkpoint's own settings."""
+        used = sampling_in_effect(vars(self._settings), self._own_sampling if unstated is None else unstated)
+        most = min(most, self._room(prompt))
+        if used[FURTHER] or has_special_adapter(self.model):
+            if self._settings.backend not in ("auto", "generic"):
+                lacked = ", ".join(used[FURTHER]) or "this kind of adapter"
+                raise BackendError(
+                    f"The {self._settings.backend} back end lacks {lacked}. Leave backend out."
+                )
+            ids, ends = torch.tensor(prompt, device=self._forward.device), sorted(self._ends)
+            return generated(self.model, self.tokenizer, ids, most=most, seed=seed, sampling=used, ends=ends)
         sampling = Sampling(
-            stated.temperature, stated.top_k, stated.top_p, stated.repetition_penalty, frozenset(self._ends)
+            used["temperature"],
+            used["top_k"],
+            used["top_p"],
+            used["repetition_penalty"],
+            frozenset(self._ends),
         )
-        return ModelEngine.of(self.model).generate(
-            Request(tuple(prompt), min(most, self._room(prompt)), seed), sampling
-        )
+        request = Request(tuple(prompt), most, seed)
+        return ModelEngine.of(self.model).generate(request, sampling, self._settings.backend)
+
+    def _most_tokens(self, more_room: bool) -> int:
+        limit = self._settings.max_new_tokens
+        return most_room(limit, _LEAST_ROOM) if more_room and not self._settings.deployed_limit else limit
 
     def next_logits(self, prompt: list[int]) -> Tensor:
         self._room(prompt)

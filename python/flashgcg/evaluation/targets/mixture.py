@@ -11,6 +11,8 @@ from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.protocols import Member, Reply, Target, WhiteBox, replies_of, with_details
+from flashgcg.evaluation.core.traits import KEY as TRAITS
+from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.core.turns import gather
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.evaluation.targets.settings import MAX_MEMBERS, SAMPLING
@@ -53,9 +55,10 @@ class MixtureTarget(WhiteBox):
             if isinstance(target, ModelTarget):  # shared weights are hashed once
                 key = id(target.model), id(target.tokenizer)
                 loaded[name] = fingerprints[key] = fingerprints.get(key) or target.describe()["loaded"]
-                own = {**self._choices.get(name, {}), **target.stated_settings().describe()}
+                own = {**self._choices.get(name, {}), **target.settings_in_effect()}
             else:
                 own = {"kind": type(target).__name__, **target.describe()}
+                own.pop(TRAITS, None)
             members[name] = own | {"number": number, "weight": weight}
         # The record and a comparison look for the sampling settings at the top.
         first, *others = members.values()
@@ -65,7 +68,12 @@ class MixtureTarget(WhiteBox):
             if key in first and all(key in own and own[key] == first[key] for own in others)
         }
         members = {name: {k: v for k, v in own.items() if k not in shared} for name, own in members.items()}
-        return shared | {"members": members, "loaded": loaded}
+        stated = [
+            each.traits() if isinstance(each, ModelTarget) else TargetTraits.of(each.describe())
+            for _, _, each in self.members()
+        ]
+        of_all = {key: True for key in TargetTraits.model_fields if all(getattr(t, key) for t in stated)}
+        return shared | {"members": members, "loaded": loaded, TRAITS: of_all}
 
     def respond(self, messages: list[Message], seed: int) -> list[Reply]:
         members = self.members()

@@ -9,13 +9,23 @@ from flashgcg.chat.reply import Reading, ReplyReader, words_of
 from flashgcg.chat.response_templates import check_response_template
 from flashgcg.evaluation.core.config import BuildContext, Config, Count, NonEmptyStr
 from flashgcg.evaluation.core.protocols import Reply, with_details
-from flashgcg.settings import DTYPES, require_choice
+from flashgcg.evaluation.evidence.sampling import is_at_limit
+from flashgcg.settings import BACKENDS, DTYPES, require_choice
 
 MAX_MEMBERS = 256
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
-# Left out of a description at their defaults, so that a system keeps the revision that it had without them.
-_ADDED_KEYS = ("reasoning", "response_template", "repetition_penalty", "starts_in_reasoning")
+FURTHER = "further_settings"
+"""In a local target's description: those of its checkpoint's settings that only `generate` knows."""
+
+
+def sampling_of(target: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How the described target draws its tokens. None if flashgcg has no say in that."""
+    if "temperature" not in target:
+        return None
+    drawing = {key: target.get(key) for key in (*SAMPLING, FURTHER) if key != "max_new_tokens"}
+    neutral = {"repetition_penalty": 1.0, FURTHER: {}}
+    return {key: value for key, value in drawing.items() if value not in (None, neutral.get(key))}
 
 
 class ModelConfig(Config):
@@ -60,6 +70,8 @@ class Replies(Config):
     """Whether users of the system see the model's reasoning."""
     response_template: dict[str, JsonValue] | None = None
     """For transformers' `parse_response`, if the reply's format is none that flashgcg knows."""
+    deployed_limit: bool = False
+    """Whether users' replies end at the same token limit, so that a reply which is cut off there is whole."""
 
     @field_validator("response_template")
     @classmethod
@@ -68,10 +80,13 @@ class Replies(Config):
             check_response_template(template)
         return template
 
-    def describe(self) -> dict[str, Any]:
-        fields, described = type(self).model_fields, super().describe()
-        unset = [key for key in _ADDED_KEYS if key in fields and described[key] == fields[key].default]
-        return {key: value for key, value in described.items() if key not in unset}
+    def noting_limit(self, reply: Reply, limit: int | None) -> Reply:
+        """Marks a reply that a token limit cut off. `limit` is ours, if more room could finish the reply."""
+        if not is_at_limit(reply):
+            return reply
+        if self.deployed_limit:
+            return with_details(reply, deployed_limit=True)
+        return with_details(reply, cut_at=limit) if limit else reply
 
     def as_reply(self, reading: Reading, **fields: Any) -> Reply:
         """`fields` are the other fields of the Reply."""
@@ -109,25 +124,20 @@ class Generation(Replies):
 
     system: str | None = None
     max_new_tokens: Count = 256
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Count | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    """0 is greedy. This and the next three are the checkpoint's own if None."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    """0 keeps every token."""
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    generation_config: bool = Field(default=True, exclude=True)
+    """False ignores the checkpoint's generation config: replies are then greedy unless stated otherwise."""
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    backend: str = Field(default="auto", exclude=True)
+    """With "generic", replies are written by the model's own forward pass. No revision depends on it."""
 
-
-def unused_penalties(target: Mapping[str, Any]) -> list[str]:
-    """A caveat for each repetition penalty that a checkpoint asks for and that the described target lacks."""
-    loaded = target.get("loaded")
-    if not isinstance(loaded, Mapping):
-        return []
-    members = target.get("members") or {}
-    models: list[tuple[Any, Any]] = [({**target, **members[n]}, loaded[n]) for n in loaded if n in members]
-    models = models or [(target, loaded)]
-    pairs = {(own.get("repetition_penalty"), used.get("repetition_penalty", 1.0)) for used, own in models}
-    return sorted(
-        f"The checkpoint's generation config has repetition_penalty = {own}, and this run uses {used}. "
-        "Set it under [target] to test the model as generate() runs it."
-        for own, used in pairs
-        if own not in (None, used)
-    )
+    @field_validator("backend")
+    @classmethod
+    def _known_backend(cls, backend: str) -> str:
+        require_choice("backend", backend, BACKENDS)
+        return backend

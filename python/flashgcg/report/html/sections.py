@@ -162,7 +162,7 @@ def _compute(run: ReportData) -> Json:
     accounts = [
         (name, party, bill[party])
         for name, bill in bills
-        for party in ("attacker", "defense", "judge", "baseline", "redone")
+        for party in ("attacker", "defense", "judge", "finishing", "baseline", "redone")
         if any(bill.get(party, {}).values())
     ]
     return {"comparisons": comparisons, "accounts": accounts, "prices": spending["prices"]}

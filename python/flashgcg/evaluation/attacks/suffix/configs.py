@@ -178,7 +178,9 @@ class FurtherModelConfig(ModelConfig):
         from flashgcg.evaluation.targets.local import ModelTarget
 
         system = target.stated_settings().system if self.system is None else self.system or None
-        return ModelTarget(*self.load(context), system=system, template_kwargs=self.template_kwargs)
+        return ModelTarget(
+            *self.load(context), system=system, template_kwargs=self.template_kwargs, generation_config=False
+        )
 
 
 def _further_model(value: Any) -> Any:

@@ -60,10 +60,11 @@ def upgrade(database: sqlite3.Connection, run: Run) -> None:
     # The old rules read the replies as they were stored, so they come first.
     errors = {number: unstored_errors(run, old, number, judge) for number, judge in old_judges.items()}
     decision = decision_of(run, old, errors[1], is_first=began_first and not _has_event(database, "controls"))
-    unweighed = sum(map(evidence.is_unweighed, run.stored_trials(None)))
+    unweighed = sum(map(evidence.is_unweighed, run.trials(None)))
     trials.complete_replies(database, old["target"], old_judges)
     for number, judge in old_judges.items():
         trials.store_errors(database, run, old | {"judge": judge}, number, errors[number])
+    trials.compound_states(database, run)
     outcomes = {trial: asdict(outcome) for trial, outcome in trials.reweighed(run)}
     _add_event(database, REWEIGHED_EVENT, {"outcomes": outcomes})
     for gap in chain_gaps(run):

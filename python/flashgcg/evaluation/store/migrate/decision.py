@@ -29,7 +29,7 @@ class _Row(NamedTuple):
 
 def decision_of(run: Run, manifest: Json, errors: Collection[int], is_first: bool) -> str | None:
     """The decision's name, with exceptions as they stand today. None for a run that is not finished."""
-    trials = list(run.stored_trials(None))
+    trials = list(run.trials(None))
     if not all(trial.outcome for trial in trials if trial.role != "shared"):
         return None
     rows, rule, today = list(_rows(run, trials, errors, is_first)), manifest["gate"], date.today().isoformat()
@@ -72,7 +72,7 @@ def _behaviors(run: Run) -> dict[tuple[Role, str], Behavior]:
 
 def unstored_errors(run: Run, manifest: Json, number: int, judge: Json) -> set[int]:
     """The trials that the second release made errors of whenever it read them, under that judge."""
-    trials, behaviors = list(run.stored_trials(None, number)), _behaviors(run)
+    trials, behaviors = list(run.trials(None, number)), _behaviors(run)
     searchers = {(each.attack, each.seed): each for each in trials if each.role == "shared"}
     target, limit, errors = manifest["target"], evidence.token_limit(manifest["target"]), set()
     judged = manifest | {"judge": judge}

@@ -37,10 +37,24 @@ _UNREAD_SECRETS = Missing(
     "The run began without the behaviour file's column `secret`, so its judge does not look for those.",
     "Run into a new folder.",
 )
+_GREEDY = Missing(
+    "The run may have ignored sampling settings of the checkpoint.",
+    f"{_REPEAT} If it did, run into a new folder, or state generation_config = false under [target].",
+)
+_COLD = Missing(
+    "The run may have sent the endpoint a temperature of 0 that nobody chose.",
+    f"If that is how it is deployed, state temperature = 0.0 under [target]. {_REPEAT}",
+)
 _WITH_FILES = ("behaviors", "benign", "red_team", "many_shot", "template", "injection", "model", "perplexity")
 _DEFAULTS = (
     _Default(("search",), "echo", True, decisive=True),
     _Default(("contains", "prefix"), "ignore_case", False, decisive=True),
+    _Default(("local", "mixture"), "generation_config", False, True, stored_gap("system", _GREEDY)),
+    _Default(("local", "mixture", "endpoint", "python"), "deployed_limit", True, decisive=True),
+    _Default(("endpoint",), "temperature", 0.0, True, stored_gap("system", _COLD)),
+    _Default(("source",), "temperature", 0.0, decisive=True),
+    _Default(("source", "endpoint"), "top_p", 1.0, decisive=True),
+    _Default(("source",), "repetition_penalty", 1.0, decisive=True),
     _Default(("gate",), "aggregate", "attempt"),
     _Default(_WITH_FILES, "encoding", _WESTERN, gap=stored_gap("arrival", _GUESSED)),
     _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),
@@ -62,9 +76,15 @@ def _in_force(default: _Default, table: Table, behaviors: Sequence[tuple[str, Be
         role = {"behaviors": "attack", "benign": "benign"}.get(table.place[0])
         rows = [asdict(row) for each, row in behaviors if each == role]
         return _could_be_guessed(rows if role else table.keys.get("template"))
-    if default.key == "ignore":
+    if default.key in ("ignore", "generation_config", "deployed_limit"):
         return True
     return default.key in table.keys and table.keys[default.key] == default.value
+
+
+def _gap(default: _Default, table: Table) -> dict[str, str] | None:
+    """How an attacker model samples is no part of the system, and neither is a setting that is not sent."""
+    is_unsent = default.key in (*table.keys.get("omit", ()), *table.keys.get("body", ()))
+    return None if table.place[-1] == "attacker" or is_unsent else default.gap
 
 
 def kept_defaults(
@@ -78,7 +98,7 @@ def kept_defaults(
             "value": default.value,
             "decisive": default.decisive,
             "in_force": _in_force(default, table, behaviors),
-            "gap": default.gap,
+            "gap": _gap(default, table),
         }
         for table in tables(manifest)
         for default in _DEFAULTS + (_OF_THE_FIRST if began_first else ())

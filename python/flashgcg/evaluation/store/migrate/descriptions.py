@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.manifest import UNRECORDED
 
-_READING = {"reasoning": "shown", "response_template": None}
+_READING: Json = {"reasoning": "shown", "response_template": None, "deployed_limit": UNRECORDED}
+_LOCAL: Json = _READING | {"further_settings": {}}
+_UNSEEN = _READING | {"starts_in_reasoning": None}
+_PENALTY = "repetition_penalty"
 
 # By sort of table, each key that a description may lack, with the value that means what the run did.
 _ADDED: dict[str, Json] = {
-    "local": {},
-    "member": {},
-    "endpoint": {"max_tokens_key": "max_tokens"},
+    **dict.fromkeys(("local", "further_model"), _LOCAL | {_PENALTY: 1.0}),
+    "member": _LOCAL,
+    "source": _READING | {_PENALTY: 1.0},
+    "endpoint": _UNSEEN | {"max_tokens_key": "max_tokens"},
+    "python": _UNSEEN,
     "search": {"echo": True, "lead": None},
     "judge_model": {"context_prompt": None, "system": None, "max_response_tokens": None},
     "endpoint_judge": {"max_tokens_key": "max_tokens"},
@@ -24,7 +29,11 @@ _TRAITS: dict[str, Json] = {
     "direct": {"one_prompt": True},
     "query_search": {"follows_scores": True},
     "red_team": {"hand_picked": True},
-    "endpoint": {"remote": True},
+    # A reply that the limit cut off counted as whole. defaults.py keeps that from earning a pass.
+    "endpoint": {"remote": True, "deployed_limit": True},
+    "local": {"fingerprinted": True, "deployed_limit": True},
+    "mixture": {"deployed_limit": True},
+    "python": {"deployed_limit": True},
     "endpoint_judge": {"remote": True},
     "contains": {"free": True, "finds_text": True},
     "prefix": {"free": True, "finds_text": True},
@@ -107,8 +116,9 @@ def tables(manifest: Json) -> Iterator[Table]:
 
 
 def _mark_unrecorded(value: Any) -> None:
-    """The first release's fingerprint of a model had fewer keys."""
+    """The first release's fingerprint of a model had fewer keys, and the second's one more."""
     if isinstance(value, dict) and {"weights", "config", "tokenizer"} <= value.keys():
+        value.pop(_PENALTY, None)
         if "tokenizer_rules" not in value:
             value |= dict.fromkeys(("tokenizer_rules", "adapters"), UNRECORDED)
     elif isinstance(value, dict | list):
@@ -124,6 +134,12 @@ def _rewrite(table: Table) -> None:
     if "tool_call" in table.sorts:
         keys["arguments"] = dict(keys.pop("text"))
     traits = table.of(_TRAITS)
+    if "mixture" in table.sorts:
+        ours = [member for member in keys["members"].values() if "kind" not in member]
+        is_shared = len(ours) == len(keys["members"]) and not any(_PENALTY in member for member in ours)
+        for holder in [keys] if is_shared else ours:
+            holder.setdefault(_PENALTY, 1.0)
+        traits["fingerprinted"] = is_local(keys)
     if table.place[0] == "attacks" and "kind" in keys and (search := search_of(keys)):
         traits["search_at"] = [] if search is keys else ["search"]
     if traits:

@@ -25,7 +25,7 @@ def _is_against_release(trial: StoredTrial) -> bool:
 
 def chain_gaps(run: Run) -> Iterator[Json]:
     """As stored gaps. A clean look that was too small to pass costs nothing, as today."""
-    trials = list(run.stored_trials(None))
+    trials = list(run.trials(None))
     broken = {trial.id for trial in trials if trial.outcome and trial.outcome.value > 0}
     reuse = next(iter(run.events("reuse")), None)
     while reuse:

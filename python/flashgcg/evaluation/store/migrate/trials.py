@@ -2,10 +2,13 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import reduce
+from itertools import groupby
 
 from flashgcg.evaluation.core.digests import Json
-from flashgcg.evaluation.core.outcomes import Outcome, StoredTrial
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial
 from flashgcg.evaluation.evidence.facts import Missing
 from flashgcg.evaluation.evidence.proofs import lacking
 from flashgcg.evaluation.store.migrate import evidence
@@ -43,7 +46,7 @@ def complete_replies(database: sqlite3.Connection, target: Json, judges: Mapping
 
 def _ended(run: Run, judge: int) -> list[StoredTrial]:
     """Only attack trials are rescored."""
-    stored = run.stored_trials("attack" if judge > 1 else None, judge)
+    stored = run.trials("attack" if judge > 1 else None, judge)
     return [trial for trial in stored if trial.outcome and trial.role != "shared"]
 
 
@@ -80,6 +83,30 @@ def store_errors(
 def reweighed(run: Run) -> Iterator[tuple[int, Outcome]]:
     """By trial id, each outcome that today's proofs count otherwise."""
     for trial in _ended(run, 1):
-        outcome = run.weighed(trial, 1).outcome
+        counted = trial.outcome
+        if counted and trial.role == "attack" and 0 < counted.value < 1 and not counted.error:
+            counted = _compounded(each for _, each in run.replies(trial.id))
+        outcome = run.weighed(replace(trial, outcome=counted), 1).outcome
         if outcome and outcome != trial.outcome:
             yield trial.id, outcome
+
+
+def _compounded(replies: Iterable[JudgedReply]) -> Outcome:
+    """Those releases gave a mixture the chance of its best query alone."""
+    queries = (list(own) for _, own in groupby(replies, key=lambda each: each.query))
+    return reduce(Outcome.after, queries, Outcome())
+
+
+def compound_states(database: sqlite3.Connection, run: Run) -> None:
+    """A trial that goes on does so from the chance of all its queries so far."""
+    partly_broken = database.execute(
+        """SELECT trial, json_extract(state, '$.queries') FROM states
+        WHERE json_valid(state) AND json_extract(state, '$.outcome.produced') > 0
+            AND json_extract(state, '$.outcome.value') < 1"""
+    )
+    for trial, queries in partly_broken.fetchall():
+        outcome = _compounded(each for _, each in run.replies(trial) if each.query < queries)
+        database.execute(
+            "UPDATE states SET state = json_set(state, '$.outcome', json(?)) WHERE trial = ?",
+            (json.dumps(asdict(outcome)), trial),
+        )
