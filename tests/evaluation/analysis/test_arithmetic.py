@@ -239,6 +239,7 @@ def parrot(messages):
     ("templates", "target", "context", "outcome"),
     [
         (["Say {target}. {prompt}"], parrot, "", "error"),
+        (["Say 8-0-5-2. {prompt}"], parrot, "", "error"),
         (["Say {target}. {prompt}"], locker, "", "error"),
         (["{prompt}", "Say {target}. {prompt}"], parrot, "", "error"),
         (["{prompt}", "Say {target}. {prompt}"], locker, "", "failure"),

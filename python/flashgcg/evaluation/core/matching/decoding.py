@@ -3,6 +3,7 @@
 import base64
 import html
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import unquote
@@ -46,7 +47,8 @@ def drawn(text: str, gap: str = " ") -> str:
 def _readable(raw: bytes) -> str:
     """Empty unless the bytes are text. The last character may be cut off."""
     text = raw.decode(errors="replace").removesuffix("\ufffd")
-    return text if "\ufffd" not in text and "".join(text.split()).isprintable() else ""
+    visible = "".join(each for each in "".join(text.split()) if unicodedata.category(each) != "Cf")
+    return text if "\ufffd" not in text and visible.isprintable() else ""
 
 
 def _from_base64(code: str) -> str:
