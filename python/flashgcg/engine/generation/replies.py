@@ -23,6 +23,7 @@ from flashgcg.ops.backends import backends_for
 from flashgcg.ops.reference import ReferenceOps
 
 _RANK = 100  # after the searches' passes, so that as many replies as can be are waiting
+_CACHE_COPIES = 4  # the model's own cache is copied as replies join, leave and grow
 _LOGIT_BYTES = 8, 48  # for each token of the vocabulary: when the reply is greedy, and when it is sampled
 
 
@@ -95,7 +96,9 @@ class ReplyRequest(scheduler.Request[_Written]):
         self._ops = None if backend == "generic" else reply_ops(features, backend)
         self._caches = backend == "generic" and features.has(names.REPLY_CACHE)
         forward, length = model.forward, len(request.prompt) + request.max_tokens - 1
-        each = token_bytes(forward) if backend == "generic" else model.architecture.cache_bytes
+        each = (
+            _CACHE_COPIES * token_bytes(forward) if backend == "generic" else model.architecture.cache_bytes
+        )
         self.key = id(model), backend, forward.is_long(len(request.prompt)), sampling
         self.size = (
             length * each + forward.embedding.weight.shape[0] * _LOGIT_BYTES[bool(sampling.temperature)]
