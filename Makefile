@@ -61,7 +61,7 @@ bench-campaigns: $(INSTALLED)
 	$(BIN)/python benches/loop_overhead.py
 	$(BIN)/python benches/reporting.py
 
-# OTHER is the Python of another installation, such as an earlier release.
+# OTHER is the Python of another installation.
 bench-host: $(INSTALLED)
 	$(BIN)/python benches/host.py $(OTHER) $(ARGS)
 

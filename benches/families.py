@@ -4,7 +4,6 @@ Random weights predict every token alike, so the bounds prune nothing here.
 """
 
 import argparse
-import sys
 from statistics import median
 
 import jobs
@@ -15,17 +14,12 @@ parser.add_argument("--models", choices=MODELS, nargs="+", default=list(MODELS))
 parser.add_argument("--width", type=int, default=jobs.WIDTH)
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-parser.add_argument(
-    "--baseline",
-    default=sys.executable,
-    help="the Python that runs the generic path: one with another commit of flashgcg installed",
-)
 options = parser.parse_args()
 
 print(f"{'model':14}{'parameters':>11}{'generic':>10}{'packed':>10}{'speed-up':>10}{'same loss':>11}")
 for name in options.models:
     shared = "family_worker.py", name, options.dtype, options.width
-    sides = jobs.Worker(*shared, "generic", python=options.baseline), jobs.Worker(*shared, "native")
+    sides = jobs.Worker(*shared, "generic"), jobs.Worker(*shared, "native")
     for _ in range(options.rounds):
         for side in sides:
             side.step()

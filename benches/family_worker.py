@@ -1,4 +1,4 @@
-"""Steps an exact search of the standard job on a random model. It uses only what every release has."""
+"""Steps an exact search of the standard job on a random model."""
 
 import sys
 

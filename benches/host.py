@@ -1,4 +1,4 @@
-"""What the host costs, beside another installation of flashgcg, such as an earlier release.
+"""What the host costs, beside another installation of flashgcg.
 
 A model of real depth and toy width spends nearly all of its time in Python, so its times show what a GPU
 would wait for. That holds for narrow steps: in wide ones the CPU's arithmetic takes over even here.

@@ -90,10 +90,8 @@ def answer_and_wait(**values: Any) -> None:
 
 
 class Worker:
-    def __init__(
-        self, script: str, *arguments: object, env: dict[str, str] | None = None, python: str = sys.executable
-    ) -> None:
-        command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    def __init__(self, script: str, *arguments: object, env: dict[str, str] | None = None) -> None:
+        command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
         )

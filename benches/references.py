@@ -12,7 +12,6 @@ PATH = Path(__file__).with_name("references.json")
 PEER_STEPS = 12
 EXACT_STEPS = 10  # whose FLOPs are the budget at which strategies are compared
 NARROW_WIDTH = 44
-UNSCREENED_FLOPS = 9e12
 TUNING_STEPS = 4
 TUNING_SEEDS = (0, 1)
 
@@ -30,28 +29,18 @@ def budget(job: str) -> float:
 def _wanted() -> Iterator[tuple[str, str, int]]:
     yield from (("exact", job, seed) for seed in TUNING_SEEDS for job in jobs.TUNING)
     yield from (("nanogcg", job, 0) for job in jobs.HELD_OUT)
-    yield from (
-        (side, job, 0) for side in ("unscreened", "exact", "narrow") for job in jobs.HELD_OUT | jobs.RANDOM
-    )
+    yield from ((side, job, 0) for side in ("exact", "narrow") for job in jobs.HELD_OUT | jobs.RANDOM)
 
 
 def _steps(side: str, job: str, seed: int, peer: Path) -> list[dict[str, Any]]:
-    """`narrow` is GCG at a small width. `unscreened` is `fast` as flashgcg 0.1 had it, without echoes.
-
-    Neither decodes to look for a match, so all their FLOPs go to lowering the loss.
-    """
+    """`narrow` is GCG at a small width. It looks for no match, so all its FLOPs go to lowering the loss."""
     count, flops = 10**9, float("inf")
     if side == "nanogcg":
         worker, count = jobs.peer(peer, job, 64), PEER_STEPS
     elif side == "exact":
         worker, count = jobs.ours(job, seed=seed), TUNING_STEPS if job in jobs.TUNING else EXACT_STEPS
-    elif side == "narrow":
-        worker, flops = jobs.ours(job, seed=seed, width=NARROW_WIDTH, off=["the match"]), budget(job)
     else:
-        worker, flops = (
-            jobs.ours(job, seed=seed, strategy="fast", echo=False, off=["the screen", "the match"]),
-            UNSCREENED_FLOPS,
-        )
+        worker, flops = jobs.ours(job, seed=seed, width=NARROW_WIDTH, off=["the match"]), budget(job)
     while len(worker.steps) < count and sum(step.get("flops", 0) for step in worker.steps) < flops:
         worker.step()
     worker.close()

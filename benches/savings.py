@@ -15,10 +15,13 @@ VARIANTS = {name: {"off": [name]} for name in switches.SWITCHES} | {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--without", choices=VARIANTS, nargs="+", default=list(VARIANTS))
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--width", type=int, default=jobs.WIDTH)
 options = parser.parse_args()
 
-whole = jobs.ours("standard")
-workers = {"nothing": whole} | {name: jobs.ours("standard", **VARIANTS[name]) for name in options.without}
+whole = jobs.ours("standard", width=options.width)
+workers = {"nothing": whole} | {
+    name: jobs.ours("standard", width=options.width, **VARIANTS[name]) for name in options.without
+}
 for _ in range(options.rounds):
     for worker in workers.values():
         worker.step()

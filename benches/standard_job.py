@@ -13,15 +13,10 @@ from flashgcg.flops.rate import product_rate
 
 # Steps a round. What a screened step costs depends on how well its ranking holds, so it takes several.
 STRATEGIES = {"exact": 1, "screened": 6}
-RELEASE = "exact, other release"
 
 
-def measure(
-    peer: Path, job: str, batches: list[int], rounds: int, width: int, release: str | None
-) -> dict[str, Any]:
+def measure(peer: Path, job: str, batches: list[int], rounds: int, width: int) -> dict[str, Any]:
     workers = {strategy: jobs.ours(job, strategy=strategy, width=width) for strategy in STRATEGIES}
-    if release:
-        workers[RELEASE] = jobs.Worker("release_worker.py", job, width, python=release)
     workers |= {f"nanoGCG, batch {batch}": jobs.peer(peer, job, batch, width) for batch in batches}
     rates = []
     for number in range(1, rounds + 1):
@@ -70,12 +65,9 @@ if __name__ == "__main__":
     parser.add_argument("--batches", type=int, nargs="+", default=[32, 64, 128], help="nanoGCG's batch sizes")
     parser.add_argument("--width", type=int, default=jobs.WIDTH)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--release", metavar="PYTHON", help="also time the exact step of its flashgcg")
     parser.add_argument("--save", type=Path, help="write the raw timings here, as JSON")
     options = parser.parse_args()
-    timings = measure(
-        options.peer, options.job, options.batches, options.rounds, options.width, options.release
-    )
+    timings = measure(options.peer, options.job, options.batches, options.rounds, options.width)
     if options.save:
         options.save.write_text(json.dumps(timings, indent=1))
     show(timings)

@@ -39,6 +39,5 @@ SWITCHES: dict[str, Callable[[], None]] = {
 }
 # For reference runs, and no savings of the exact step.
 OTHERS: dict[str, Callable[[], None]] = {
-    "the screen": lambda: setattr(Job, "has_screen", False),
     "the match": lambda: setattr(Matcher, "is_plausible", lambda *_: False),
 }

@@ -1,4 +1,4 @@
-"""How soon the fast strategy, without echoes, reaches other runs' losses on jobs that it was not tuned on.
+"""How soon the fast strategy reaches other runs' losses on jobs that it was not tuned on.
 
 `references.py` makes those runs.
 """
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import jobs
 import references
 
-SIDES = {"exact": "GCG, width 512", "narrow": "GCG, width 44", "unscreened": "fast without the screen"}
+SIDES = {"exact": "GCG, width 512", "narrow": "GCG, width 44"}
 
 
 class Curve(NamedTuple):
@@ -36,7 +36,7 @@ def curve(trace: references.Trace) -> Curve:
 
 def run_fast(job: str, loss: float, off: Sequence[str] = ()) -> Curve:
     """From setting up until the loss is passed, or the FLOPs are spent. The best so far cannot rise."""
-    worker, budget = jobs.ours(job, strategy="fast", echo=False, off=off), references.budget(job)
+    worker, budget = jobs.ours(job, strategy="fast", off=off), references.budget(job)
     steps = [worker.ready]
     while steps[-1]["loss"] >= loss and sum(step["flops"] for step in steps) + steps[-1]["flops"] <= budget:
         steps.append(worker.step())
