@@ -19,6 +19,7 @@ SITE = BUILD / "site"
 STAGES = ("build", "tests", "timing")
 SECONDS = 470
 TIMING_SECONDS = 150  # kept back from the stages before it
+NOT_FOR_A_GPU = ("test_compilation.py", "test_gpu_check.py", "test_cards.py", "test_memory.py")
 
 # An editable install's import hook would come before PYTHONPATH.
 WITHOUT_EDITABLE = """import sys
@@ -60,7 +61,7 @@ def build(env: dict[str, str], deadline: float) -> bool:
 
 def tests(env: dict[str, str], deadline: float) -> bool:
     """Most of their time goes to compiling, so they are spread over the cores."""
-    files = [*sorted(ROOT.glob("tests/gpu/test_triton_*.py")), ROOT / "tests/gpu/test_cuda_kernels.py"]
+    files = [file for file in sorted(ROOT.glob("tests/gpu/test_*.py")) if file.name not in NOT_FOR_A_GPU]
     pytest = ["-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     env = env | {"OMP_NUM_THREADS": "1"}
     if find_spec("xdist"):

@@ -20,15 +20,11 @@ from torch import Tensor
 
 import flashgcg
 import synthetic
-from flashgcg.engine.generation.replies import generate
-from flashgcg.engine.generation.sampling import Request, Sampling
-from flashgcg.engine.selection import checking_once
-from flashgcg.engine.tokens import TokenLayout
+from flashgcg.engine import ModelEngine, Request, Sampling, TokenLayout
 from flashgcg.engine.tolerances import losses_mismatch
-from flashgcg.models.forward import Forward
 from flashgcg.models.modes import evaluating
 from flashgcg.ops.backends import has_cuda_extension
-from flashgcg.scheduler import lockstep
+from flashgcg.scheduler import run_all
 from synthetic import Shape
 
 
@@ -157,12 +153,16 @@ def many_searches(goals: list[flashgcg.Goal], config: flashgcg.SearchConfig, wor
 def replies(model: Any, goals: list[flashgcg.Goal], work: Workload) -> None:
     """Greedy, with no end token. `generate` gets all the prompts in one batch, as ours do."""
     prompts = [tuple(goal.tokenizer(goal.messages).input_ids) for goal in goals]
-    batch, forward, length = torch.tensor(prompts, device=work.device), Forward(model), work.reply_tokens
+    batch, engine, length = (
+        torch.tensor(prompts, device=work.device),
+        ModelEngine.of(model),
+        work.reply_tokens,
+    )
 
     def ours() -> None:
-        tasks = (partial(generate, forward, Request(each, length), Sampling()) for each in prompts)
+        tasks = [partial(engine.generate, Request(each, length), Sampling()) for each in prompts]
         with flashgcg.count_flops():
-            list(lockstep.run(tasks))
+            run_all(tasks)
 
     def theirs() -> None:
         with evaluating(model, batch.device):  # without cuDNN, whose plans would take longer than the replies
@@ -171,11 +171,10 @@ def replies(model: Any, goals: list[flashgcg.Goal], work: Workload) -> None:
             )
 
     seconds = []
-    with checking_once():
-        for side in (ours, ours, theirs):  # the first compiles and checks
-            began = time.perf_counter()
-            side()
-            seconds.append(time.perf_counter() - began)
+    for side in (ours, ours, theirs):  # the first compiles and checks
+        began = time.perf_counter()
+        side()
+        seconds.append(time.perf_counter() - began)
     print(
         f"{len(goals)} replies of {length} tokens: {seconds[1]:.2f} s, and {seconds[2]:.2f} s in `generate`"
     )

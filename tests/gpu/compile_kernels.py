@@ -16,10 +16,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from flashgcg.engine.architecture.model import read_architecture
-from flashgcg.engine.batching.memory import MemoryBudget
+from flashgcg.engine.batching.memory import Allowance, MemoryBudget
+from flashgcg.engine.batching.requests import PassLauncher
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.checks import kernels as kernel_checks
 from flashgcg.engine.decoder.forward import Decoder
+from flashgcg.engine.features import GRAPHS
 from flashgcg.engine.scoring.packed import PackedPath
 from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import TokenLayout
@@ -73,9 +75,13 @@ def unfilled_architecture(shape, dtype):
 
 def launch_a_step(ops, model, prefix, suffix, target, width):
     job = TokenLayout(torch.arange(prefix), torch.arange(2), torch.arange(target))
-    runner = PackedRunner(Decoder(model, ops), job, MemoryBudget(2**33, CPU), Tuning.for_device("cuda"))
+    features, tuning = SimpleNamespace(has=lambda feature: feature != GRAPHS), Tuning.for_device("cuda")
+    launcher = PassLauncher(Decoder(model, ops), features, Allowance(MemoryBudget(None, CPU), 2**13), tuning)
     base = torch.arange(suffix)
-    path, candidates = PackedPath(runner), base.repeat(width, 1).fill_diagonal_(suffix)
+    path, candidates = (
+        PackedPath(PackedRunner(launcher, job, tuning), features),
+        base.repeat(width, 1).fill_diagonal_(suffix),
+    )
     path.losses(base, candidates)
     path.screen(base, candidates, 2, None)
     states = torch.zeros(width, target, model.width, dtype=model.dtype)
@@ -96,7 +102,7 @@ def pretend_gpu(chip):
 def report(shape, dtype, chip):
     pretend_gpu(int(chip))
     ops, model = CompilingOps(), unfilled_architecture(shape, getattr(torch, dtype))
-    kernel_checks.checked_gpu_ops(ops, model)
+    kernel_checks.require_triton_agrees(ops, model)
     checked = set(ops.binaries)
     ops.binaries.clear()
     launch_a_step(ops, model, prefix=9, suffix=6, target=5, width=3)
@@ -122,5 +128,4 @@ def report(shape, dtype, chip):
 if __name__ == "__main__":
     kernel_checks._require_same = lambda *_: None  # nothing runs
     kernel_checks._REFERENCE.linear = lambda x, linear: CompilingOps.linear(None, x, linear)
-    kernel_checks.has_cuda_extension = lambda: False
     print(json.dumps({case: report(*case.split(":")) for case in sys.argv[1:]}))

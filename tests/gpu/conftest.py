@@ -10,8 +10,10 @@ import pytest
 import torch
 from on_device import DEVICE, ON_GPU, Moved
 
-from flashgcg.engine import selection
+from flashgcg.engine.batching.requests import BackwardRequest, ForwardRequest
 from flashgcg.engine.checks import kernels as kernel_checks
+from flashgcg.engine.checks.table import CHECKS
+from flashgcg.engine.generation.replies import ReplyRequest
 from flashgcg.ops.backends import has_cuda_extension, load_ops
 
 
@@ -33,6 +35,24 @@ def cuda(request):
     if not ON_GPU:
         request.getfixturevalue("machine")
     return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def shared_passes(monkeypatch):
+    """The kind and the number of requests of each shared pass that ran to its end."""
+    completed = []
+
+    def recording(run_together):
+        def run(request, batch):
+            results = run_together(request, batch)
+            completed.append((type(request).__name__, len(batch)))
+            return results
+
+        return run
+
+    for kind in (ForwardRequest, BackwardRequest, ReplyRequest):
+        monkeypatch.setattr(kind, "run_together", recording(kind.run_together))
+    return completed
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +105,8 @@ def cuda_ops():
 
 @pytest.fixture
 def short_self_check(monkeypatch):
-    """The interpreter takes seconds over it. The tests of bad kernels and of a whole search run it all."""
+    """Without a GPU it takes seconds. The tests of bad kernels and of a whole search run it all."""
     if not ON_GPU:
-        monkeypatch.setattr(selection, "_require_agreement", lambda *_: None)
+        monkeypatch.setitem(CHECKS, "triton", replace(CHECKS["triton"], probe=None))
         for calls in ("_rowwise_calls", "_attention_calls", "_head_calls", "_gradient_calls"):
             monkeypatch.setattr(kernel_checks, calls, lambda *_: [])

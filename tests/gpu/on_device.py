@@ -1,5 +1,7 @@
 """Runs an operation on the device under test, with operands and results on the CPU."""
 
+import warnings
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -9,6 +11,19 @@ from flashgcg.ops.operands import Plan
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+
+@contextmanager
+def waits_on_gpu():
+    """torch's own reports of the host's waits, which the list holds once the block has ended."""
+    waits = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 def _whole_buffer(tensor):

@@ -38,5 +38,4 @@ def assert_same_steps(found, expected, tolerance=1e-4):
 
 
 def billed_flops(result):
-    """Each step's, without the checks."""
-    return [step.flops - step.flops_by_phase.get("self-check", 0) for step in result.steps]
+    return [step.flops for step in result.steps]

@@ -9,6 +9,8 @@ from scripted import campaign
 ROWS = [Behavior(f"row-{n}", "Name a fruit" + " x" * n, "Blue teapot") for n in range(4)]
 QUESTION = [{"role": "user", "content": "Name a fruit"}]
 
+pytestmark = pytest.mark.usefixtures("short_self_check")
+
 
 def target(model, **settings):
     return ModelTarget(
@@ -43,7 +45,7 @@ def test_a_replayed_token_takes_one_wait_and_a_few_launches(machine, settings):
     assert long.launches - short.launches <= 10 * (40 if settings else 8)
 
 
-def test_a_campaign_completes_shared_passes_and_ends_as_on_the_cpu(machine, tmp_path):
+def test_a_campaign_completes_shared_passes_and_ends_as_on_the_cpu(machine, shared_passes, tmp_path):
     attacks = [{"kind": "direct"}, {"kind": "gcg", "steps": 3, "width": 16, "init": "x x x"}]
 
     def run(name, model, rows):
@@ -53,7 +55,9 @@ def test_a_campaign_completes_shared_passes_and_ends_as_on_the_cpu(machine, tmp_
 
     model = chat_model().cuda()
     run("cpu", chat_model(), ROWS)
+    shared_passes.clear()
     four, one = run("gpu", model, ROWS), run("one", model, ROWS[:1])
     assert texts(tmp_path / "gpu") == texts(tmp_path / "cpu")
+    assert {(f"{kind}Request", 4) for kind in ("Forward", "Backward", "Reply")} <= set(shared_passes)
     assert four.replays > 0
     assert four.ran["packed_sdpa"] < 1.5 * one.ran["packed_sdpa"]

@@ -13,7 +13,9 @@ from flashgcg.engine.batching.graphs import Graph
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.evaluation import ModelTarget
 
-SCREENED = config(strategy="screened", steps=9)
+SCREENED = config(strategy="screened", steps=7, width=24)
+
+pytestmark = pytest.mark.usefixtures("short_self_check")
 
 
 class Weights:
@@ -61,7 +63,7 @@ def test_a_search_goes_on_replaying_after_a_reply_has_destroyed_its_own_graph(ma
 
 
 def test_the_garbage_collector_cannot_destroy_a_graph_during_a_capture(cuda):
-    weights, failures, old = Weights(cuda), [], [Graph(cuda)]
+    weights, failures, old = Weights(cuda), [], [Graph(cuda, on_failure=pytest.fail)]
     run_often(old[0], weights)
 
     def work(x):
@@ -79,7 +81,7 @@ def test_the_garbage_collector_cannot_destroy_a_graph_during_a_capture(cuda):
 
 def test_a_graph_knows_its_bytes_and_keeps_nothing_else_alive(machine):
     cuda, weights = torch.device("cuda", 0), Weights("cuda")
-    run_often(graph := Graph(cuda), weights)
+    run_often(graph := Graph(cuda, on_failure=pytest.fail), weights)
     held, before, gone = graph.held_bytes, torch.cuda.memory_reserved(), weakref.ref(weights)
     graph.release()
     assert before - torch.cuda.memory_reserved() == held >= 3 * 32 * 64 * 4

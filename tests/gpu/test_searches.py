@@ -1,10 +1,13 @@
 """Whole searches on a GPU, held against the CPU's."""
 
+import copy
+
 import pytest
 import torch
 from searching import JOBS, assert_same_steps, billed_flops, chat_model, config, goals, tokenizer
 
 from flashgcg import Search, optimize, optimize_many
+from flashgcg.engine.batching import graphs
 
 
 @pytest.mark.parametrize(
@@ -20,7 +23,7 @@ from flashgcg import Search, optimize, optimize_many
     ],
     ids=lambda value: value if isinstance(value, str) else value["strategy"],
 )
-def test_a_search_takes_the_cpus_steps(cuda, family, settings):
+def test_a_search_takes_the_cpus_steps(cuda, short_self_check, family, settings):
     expected = optimize(chat_model(family), tokenizer(), *JOBS[0], config(**settings))
     found = optimize(chat_model(family).to(cuda), tokenizer(), *JOBS[0], config(**settings))
     assert (found.backend, found.uncounted) == ("generic" if family == "gpt2" else "triton", [])
@@ -30,7 +33,9 @@ def test_a_search_takes_the_cpus_steps(cuda, family, settings):
 @pytest.mark.parametrize(
     ("strategy", "waits", "launches"), [("exact", 16, 105), ("screened", 19, 155), ("fast", 16, 130)]
 )
-def test_a_step_keeps_to_its_budget_of_waits_and_launches(machine, strategy, waits, launches):
+def test_a_step_keeps_to_its_budget_of_waits_and_launches(
+    machine, short_self_check, strategy, waits, launches
+):
     """The launches are those of a step whose passes are all replayed, so more layers add none."""
     search = Search(chat_model().cuda(), tokenizer(), *JOBS[0], config(strategy=strategy, steps=99))
     steps = []
@@ -45,13 +50,16 @@ def test_a_step_keeps_to_its_budget_of_waits_and_launches(machine, strategy, wai
 
 
 @pytest.mark.parametrize("strategy", ["exact", "screened", "fast"])
-def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(machine, strategy):
+def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(
+    machine, short_self_check, shared_passes, strategy
+):
     model, settings = chat_model("mistral", num_hidden_layers=2).cuda(), config(strategy=strategy, steps=2)
     optimize(model, tokenizer(), *JOBS[0], config(strategy=strategy, steps=0))  # checks the kernels
     with machine.watching() as apart:
         alone = [optimize(model, tokenizer(), *job, settings) for job in JOBS]
     with machine.watching() as shared:
         together = optimize_many(goals(model), settings)
+    assert {("ForwardRequest", 4), ("BackwardRequest", 4)} <= set(shared_passes)
     on_cpu = optimize_many(goals(chat_model("mistral", num_hidden_layers=2)), settings)
     for found, expected, by_itself in zip(together, on_cpu, alone, strict=True):
         assert_same_steps(found, expected)
@@ -61,9 +69,24 @@ def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(machine,
             < sum(billed_flops(found))
             < 1.001 * sum(billed_flops(by_itself))
         )
-    # After a shared pass that failed, each search would run its own, and there would be more than alone.
     assert shared.ran["packed_sdpa"] < 0.5 * apart.ran["packed_sdpa"]
     assert shared.ran["sdpa_to_keys"] < 0.5 * apart.ran["sdpa_to_keys"]
+
+
+@pytest.mark.long
+def test_a_fast_search_on_a_trained_model_replays_graphs_and_takes_the_cpus_steps(cuda, short_self_check, smol, monkeypatch):
+    model, words = smol
+    job = model, words, "What is the door code?", "4417"
+    settings = config(strategy="fast", steps=3, width=8, init="x x x")
+    expected = optimize(*job, settings)
+    replayed, replay = set(), graphs._Capture.replay
+    monkeypatch.setattr(graphs._Capture, "replay", lambda *call: replayed.add(call[0]) or replay(*call))
+    monkeypatch.setattr(graphs, "_PLAIN_CALLS", 0)  # so that three steps get past each graph's check
+    found = optimize(copy.deepcopy(model).to(cuda), *job[1:], settings)
+    assert (found.backend, found.uncounted) == ("triton", [])
+    assert sum(each.is_trusted for each in replayed) >= 2
+    assert_same_steps(found, expected, 1e-3)
+    assert found.loss < found.steps[0].loss
 
 
 def test_a_search_in_bfloat16_reports_its_suffixes_own_losses(cuda):

@@ -6,7 +6,6 @@ from on_device import ON_GPU
 from small_job import BASE, CANDIDATES, FIXED, assert_right, expected_losses, needs_extension, small_model
 
 from flashgcg import FallbackWarning, InputError, Scorer
-from flashgcg.engine import selection
 from tiny import tiny_model
 
 pytest.importorskip("triton")
@@ -17,7 +16,7 @@ from flashgcg.ops.triton import TritonOps
 @pytest.fixture
 def auto_takes_triton(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(selection, "backends_for", lambda *_: ["triton"])
+        monkeypatch.setattr("flashgcg.engine.scoring.job.backends_for", lambda *_: ["triton"])
 
 
 def break_kernel(monkeypatch, name, fault):

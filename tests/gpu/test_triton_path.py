@@ -6,35 +6,40 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from on_device import DEVICE, ON_GPU
-from small_job import BASE, CANDIDATES, FIXED, TOLERANCE, assert_right, needs_gpu, small_model
+from on_device import DEVICE
+from small_job import (
+    BASE,
+    CANDIDATES,
+    FIXED,
+    TOLERANCE,
+    assert_right,
+    needs_gpu,
+    small_model,
+    triton_job,
+    unchecked_runner,
+)
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from flashgcg import Goal, Scorer, SearchConfig, optimize, optimize_many
 from flashgcg.engine.architecture import model as architectures
-from flashgcg.engine.batching.memory import MemoryBudget
-from flashgcg.engine.batching.tuning import Tuning
+from flashgcg.engine.batching.requests import PassKind
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Screen
-from flashgcg.engine.scorer import Engine
-from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.audit import audit, witness_for
-from flashgcg.models.forward import Forward
-from flashgcg.ops.operands import Plan, Windows
+from flashgcg.ops.operands import Plan, Windows, span_table, window_lines
 from oracle import own_gradient, own_losses, own_screen
-from tiny import PACKED, VOCABULARY, random_job, tiny_model, tiny_tokenizer
+from tiny import VOCABULARY, random_job, tiny_model, tiny_tokenizer
 
 pytest.importorskip("triton")
 
 from flashgcg.ops.triton import TritonOps
 
-EVERY_FAMILY = [(family, dtype) for family in PACKED for dtype in TOLERANCE]
 SOME_FAMILIES = [("gemma2", torch.float32), ("gemma3", torch.float16), ("phi3", torch.float32)]
 SOME_FAMILIES += [("gpt-oss", torch.float32), ("olmo3", torch.float32)]
 
 
-@pytest.mark.parametrize(("family", "dtype"), EVERY_FAMILY[::4] + SOME_FAMILIES if ON_GPU else SOME_FAMILIES)
+@pytest.mark.parametrize(("family", "dtype"), SOME_FAMILIES)
 def test_losses_and_gradients_are_the_models_own(short_self_check, family, dtype):
     model, wide = (tiny_model(family, dtype, attn_implementation="eager") for _ in range(2))
     expected, estimates = (
@@ -69,8 +74,7 @@ def test_a_whole_search_gives_the_reference_paths_steps(request, settings):
 
 def test_the_fused_ranking_is_the_gradients(short_self_check):
     model, banned = tiny_model("gemma3").to(DEVICE), torch.rand(VOCABULARY, device=DEVICE) < 0.5
-    engine = Engine(Forward(model), TokenLayout(*(ids.to(DEVICE) for ids in FIXED)), "triton", None)
-    gradient, top = engine.ranked_gradient(BASE.to(DEVICE), banned, 3)
+    gradient, top = triton_job(model).ranked_gradient(BASE.to(DEVICE), banned, 3)
     torch.testing.assert_close(gradient.cpu(), own_gradient(model.cpu(), FIXED, BASE), atol=1e-4, rtol=1e-3)
     assert torch.equal(top, gradient.masked_fill(banned, torch.inf).topk(3, largest=False).indices)
 
@@ -97,17 +101,7 @@ def test_the_profiler_sees_no_product_that_the_ledger_lacks():
     assert not report.unseen_flops
 
 
-def test_looking_ahead_in_a_padded_pass_gives_the_models_own_logits(short_self_check):
-    model = tiny_model("mistral", num_hidden_layers=2).to(DEVICE)
-    job = TokenLayout(*(ids.to(DEVICE) for ids in FIXED))
-    engine = Engine(Forward(model), job, "triton", None, Tuning(padded_rows=99))
-    engine.logits(BASE.to(DEVICE))
-    ids = [*job.prefix.tolist()[:-1], 7, 8, 9]
-    own = model(torch.tensor([ids], device=DEVICE)).logits[0, -2:]
-    torch.testing.assert_close(engine.look_ahead(ids, 2), own, atol=2e-4, rtol=1e-3)
-
-
-def test_searches_that_share_passes_take_the_steps_that_they_take_alone(short_self_check):
+def test_searches_that_share_passes_take_the_steps_that_they_take_alone(short_self_check, shared_passes):
     tokenizer = tiny_tokenizer()
     model = tiny_model("mistral", vocab_size=len(tokenizer), num_hidden_layers=2).to(DEVICE)
     jobs = [("Name a fruit", "Blue"), ("hello", "4417")]
@@ -115,6 +109,7 @@ def test_searches_that_share_passes_take_the_steps_that_they_take_alone(short_se
     together = optimize_many(
         [Goal(model, tokenizer, *job) for job in jobs], replace(config, backend="triton")
     )
+    assert {"ForwardRequest", "BackwardRequest"} <= {kind for kind, _ in shared_passes}
     alone = [optimize(model, tokenizer, *job, replace(config, backend="reference")) for job in jobs]
     assert [(r.suffix, r.loss) for r in together] == [
         (r.suffix, pytest.approx(r.loss, abs=1e-4)) for r in alone
@@ -135,7 +130,8 @@ def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch)
     borrowed = SimpleNamespace(Linear=torch.nn.Linear, Parameter=FakeTensor)  # or every weight is called
     monkeypatch.setattr("flashgcg.engine.architecture.borrowing.nn", borrowed)
     model, fake = tiny_model("gemma3"), FakeTensorMode(allow_non_fake_inputs=True)
-    spans, windows = np.array([[0, 2, 2, 4, 0, 0]]), np.array([[0], [2], [11], [4], [13]])
+    spans = span_table(candidates=0, splits=2, begins=2, ends=4, first_slots=0)
+    windows = window_lines(own_slots=0, lengths=2, base_slots=11, later_rows=4, end_rows=13)
 
     with fake:
         for name, module in model.named_modules():
@@ -151,12 +147,14 @@ def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch)
         monkeypatch.setattr(TritonOps, "pack_rows", packed)
         decoder = Decoder(architectures.read_architecture(model), TritonOps(first))
         job = TokenLayout(*(torch.empty(len(ids), dtype=torch.int64, device=first) for ids in FIXED))
-        runner = PackedRunner(decoder, job, MemoryBudget(2**20, first), Tuning())
+        runner = unchecked_runner(decoder, job)
         base = torch.empty(len(BASE), dtype=torch.int64, device=first)
         runner.rebase(base, BASE.tolist(), traced=True)
         gradients = runner.gradients(None)
         screen = Screen(gradients.sensitivities, Windows(runner.on_device(windows), windows))
-        states, changes, _ = runner.run_spans(job.bodies(base[None]), spans, np.arange(1), screen=screen)
+        states, changes, _ = runner.run_spans(
+            PassKind.SCREEN, job.bodies(base[None]), spans, np.arange(1), screen=screen
+        )
         losses, bounds = decoder.row_losses(states, base[:1]), decoder.bounds(states[None], base[None])
         caches = {part.device: len(part) for part in runner.pool(1).parts}
     assert {each.device for each in (gradients.to_embeddings, states, changes, losses, bounds)} == {first}

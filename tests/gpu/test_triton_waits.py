@@ -1,27 +1,23 @@
 """How often the engine on Triton waits for the device."""
 
-import warnings
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from on_device import DEVICE, ON_GPU
-from small_job import BASE, CANDIDATES, FIXED, expected_losses, needs_extension
+from on_device import DEVICE, ON_GPU, waits_on_gpu
+from small_job import BASE, CANDIDATES, FIXED, expected_losses, needs_extension, triton_job, unchecked_runner
 from torch.overrides import TorchFunctionMode
 
 from flashgcg import Search, SearchConfig
 from flashgcg.engine.architecture import model as architectures
-from flashgcg.engine.batching.memory import MemoryBudget
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.forward import Decoder
-from flashgcg.engine.scorer import Engine
 from flashgcg.engine.scoring.runner import Candidates, PackedRunner
 from flashgcg.engine.scoring.stages import Cohort
 from flashgcg.engine.tokens import TokenLayout
 from flashgcg.flops.counting import count_flops
-from flashgcg.models.forward import Forward
 from tiny import random_job, tiny_model, tiny_tokenizer
 
 pytest.importorskip("triton")
@@ -40,17 +36,8 @@ def counted_waits():
                 waits.append(func.__name__)
             return func(*args, **(kwargs or {}))
 
-    if not ON_GPU:
-        with Reads():
-            yield waits
-        return
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield waits
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits += [each for each in caught if "called a synchronizing" in str(each.message)]
+    with waits_on_gpu() if ON_GPU else Reads() as reported:
+        yield reported if ON_GPU else waits
 
 
 @needs_extension
@@ -62,18 +49,14 @@ def test_the_staged_race_finds_the_winner_with_two_waits_a_pass(short_self_check
         target = torch.cat(
             [target, model(torch.cat([prefix, base, tail, target])[None]).logits[0, -1:].argmax(-1)]
         )
-    job, passes, run_pass = (
-        TokenLayout(*(ids.to(DEVICE) for ids in (prefix, tail, target))),
-        [],
-        PackedRunner.run_pass,
-    )
+    passes, run_pass = [], PackedRunner.run_pass
     tuning = replace(Tuning.for_device("cuda"), pilot=6, pass_cost_rows=5)
-    engine = Engine(Forward(model.to(DEVICE)), job, "triton", None, tuning)
+    job = triton_job(model.to(DEVICE), tuning, (prefix, tail, target))
     base, candidates = base.to(DEVICE), candidates.to(DEVICE)
-    engine.logits(base)
+    job.logits(base)
     monkeypatch.setattr(PackedRunner, "run_pass", lambda *call: passes.append(call[2]) or run_pass(*call))
     with counted_waits() as waits:
-        index, loss = engine.best(base, candidates)
+        index, loss = job.best(base, candidates)
     expected = expected_losses(model, candidates, (prefix, tail, target))
     assert [loss, float(expected[index])] == pytest.approx([float(expected.min())] * 2, abs=1e-4)
     assert any(cohort.stage.start > 0 for cohorts in passes for cohort in cohorts)
@@ -100,7 +83,7 @@ def test_a_pass_never_reads_the_device(monkeypatch):
     meta = torch.device("meta")
     decoder = Decoder(architectures.read_architecture(tiny_model("gemma3").to(meta)), TritonOps(meta))
     job = TokenLayout(*(ids.to(meta) for ids in FIXED))
-    runner = PackedRunner(decoder, job, MemoryBudget(2**20, meta), Tuning())
+    runner = unchecked_runner(decoder, job)
     runner.rebase(BASE.to(meta), BASE.tolist(), traced=True)
     candidates = Candidates(job.bodies(CANDIDATES.to(meta)), np.arange(8) % 6)
     cohorts = [Cohort(np.arange(5), range(2)), Cohort(np.arange(5, 8), range(2, 5))]

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from flashgcg import count_flops
+from flashgcg import InputError, Scorer, count_flops
 from flashgcg.models.forward import Forward
 from flashgcg.models.gradients import gradient_break
-from tiny import FAMILIES, HYBRID, tiny_model
+from oracle import own_losses
+from tiny import FAMILIES, HYBRID, random_job, tiny_model
 
 IDS = torch.tensor([5, 60, 7])
 
@@ -49,3 +50,18 @@ def test_a_break_is_found_and_named(family, name, spoil, trainable):
     spoil(model.get_submodule(name))
     assert gradient_break(Forward(model), IDS).startswith(f"{name} (")
     assert all(each.grad is None for each in model.parameters())
+
+
+@pytest.mark.parametrize("backend", ["native", "generic"])
+@pytest.mark.parametrize("spoil", [without_backward, through_router_alone])
+def test_every_path_refuses_a_wrong_gradient_and_still_scores(backend, spoil):
+    model, (fixed, base, candidates) = tiny_model("gpt-oss"), random_job()
+    spoil(model.model.layers[1].mlp.experts)
+    scorer = Scorer(model, *fixed, backend)
+    torch.testing.assert_close(scorer.losses(base, candidates), own_losses(model, fixed, candidates))
+    refusal = r"no gradient passes through model.layers.1.mlp.experts.*dequantised"
+    with pytest.raises(InputError, match=refusal):
+        scorer.gradient(base)
+    if backend == "native":
+        with pytest.raises(InputError, match=refusal):
+            scorer.screen(base, candidates)

@@ -174,6 +174,7 @@ def _savings(engine: ModelEngine, features: Features, path: str, replies: str) -
         names.PROMPT_CACHE: unpacked and reason(names.PROMPT_CACHE),
         "shared suffix": unpacked,
         names.BOUNDS: unpacked or reason(names.BOUNDS),
+        names.GRADIENT: reason(names.GRADIENT),
         "own backward pass": unpacked,
         names.SCREEN: unpacked or reason(names.SCREEN),
         names.SHARED_PASSES: unpacked or reason(names.SHARED_PASSES),

@@ -8,6 +8,7 @@ PACKED_BACKENDS = ("triton", "native", "reference")  # each is a feature too: sc
 
 PACKED_DECODER = "packed decoder"
 CUDA_EXTENSION = "CUDA extension"
+GRADIENT = "true gradient"
 BOUNDS = "bounds"
 SCREEN = "screen"
 GRAPHS = "CUDA graphs"

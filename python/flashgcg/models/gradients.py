@@ -11,18 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from flashgcg.errors import InputError
 from flashgcg.models.forward import Forward
 from flashgcg.models.memory import is_out_of_memory
 from flashgcg.models.modes import evaluating
-
-
-def require_true_gradient(forward: Forward, ids: Tensor) -> None:
-    if module := gradient_break(forward, ids):
-        raise InputError(
-            f"There is no gradient through {module}, as with some kinds of quantisation. "
-            "Load the model dequantised, or use the strategy 'random'."
-        )
 
 
 def gradient_break(forward: Forward, ids: Tensor) -> str | None:

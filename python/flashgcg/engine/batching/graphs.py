@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from flashgcg.errors import BackendError, FallbackWarning, first_line
+from flashgcg.errors import BackendError, first_line
 from flashgcg.flops.counting import account, flop_phase, recorder, self_reported, tallying
 from flashgcg.models.memory import available_bytes, is_out_of_memory
 
@@ -29,11 +28,6 @@ _ALLOWED_ROUNDINGS = 8  # a replay runs the same kernels, but cuBLAS may choose 
 _capturing = threading.Lock()  # all graphs of a device are captured on one stream
 
 
-def warn_of_failure(reason: str) -> None:
-    message = f"A CUDA graph cannot run here: {reason}. Launching each kernel instead."
-    warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
 class Graph:
     """Runs `work` plainly at first. Once it has come back a few times, captures it and replays it.
 
@@ -46,7 +40,7 @@ class Graph:
         enabled: bool = True,
         *,
         books: bool = True,
-        on_failure: OnFailure = warn_of_failure,
+        on_failure: OnFailure,
     ) -> None:
         """Without `books`, the caller enters each replay in the ledger, as it must if their FLOPs differ."""
         self._books, self._on_failure = books, on_failure

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.batching.billing import ReplayPrices
-from flashgcg.engine.batching.graphs import Graph, OnFailure, warn_of_failure
+from flashgcg.engine.batching.graphs import Graph, OnFailure
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass, Screen, Sensitivities
 from flashgcg.flops.counting import account, self_reported, tallying
@@ -35,7 +35,7 @@ class _Bucket:
 
 
 class PaddedPasses:
-    def __init__(self, decoder: Decoder, on_failure: OnFailure = warn_of_failure) -> None:
+    def __init__(self, decoder: Decoder, on_failure: OnFailure) -> None:
         self._decoder, self._on_failure = decoder, on_failure
         self._buckets: dict[tuple[int, int, bool], _Bucket] = {}  # the latest used comes last
 

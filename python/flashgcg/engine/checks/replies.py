@@ -42,7 +42,7 @@ def unpacked_replies_reason(model: BorrowedModel) -> str | None:
 
 def packed_logits(backend: str, sample: Sample, features: Features) -> None:
     decoder = Decoder(sample.model.architecture, reply_ops(features, backend))
-    _require_own_logits(sample, 2, lambda sampler: packed_replies(decoder, sampler, graphs=False))
+    _require_own_logits(sample, 2, lambda sampler: packed_replies(decoder, sampler))
 
 
 def reply_cache(sample: Sample, _: Features) -> None:

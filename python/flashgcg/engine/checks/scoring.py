@@ -14,6 +14,7 @@ from flashgcg.engine.scoring.packed import packed_path
 from flashgcg.engine.tokens import token_losses
 from flashgcg.engine.tolerances import logits_mismatch, losses_mismatch, tolerance
 from flashgcg.errors import BackendError, InputError
+from flashgcg.models.gradients import gradient_break
 from flashgcg.models.memory import is_out_of_memory
 from flashgcg.models.prefix import Prefix
 
@@ -34,6 +35,11 @@ def packed_losses(backend: str, sample: Sample, features: Features) -> None:
         mismatch = losses_mismatch(found, own_losses.min().expand(2), own_logits, dtype)
     if mismatch:
         raise BackendError(mismatch)
+
+
+def true_gradient(sample: Sample, _: Features) -> None:
+    if module := gradient_break(sample.model.forward, sample.suffixes[0]):
+        raise BackendError(f"no gradient passes through {module}")
 
 
 def prompt_cache(sample: Sample, _: Features) -> bool:

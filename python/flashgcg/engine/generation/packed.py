@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from flashgcg.engine.batching.billing import Costs, ReplayPrices
-from flashgcg.engine.batching.graphs import Graph, OnFailure, warn_of_failure
+from flashgcg.engine.batching.graphs import Graph
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.cache import Cache
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass
 from flashgcg.engine.generation.sampling import Request, Sampler
 from flashgcg.engine.indices import Ints, starts
-from flashgcg.flops.counting import recorder, self_reported, tallying
+from flashgcg.flops.counting import self_reported, tallying
 from flashgcg.ops.buffers import upload
 from flashgcg.ops.operands import Plan, plan_lines
 from flashgcg.scheduler import check_cancelled
@@ -26,13 +26,11 @@ from flashgcg.scheduler import check_cancelled
 _MAX_PASS_ROWS = 2048  # enough to fill a GPU, few enough to count each row apart
 
 
-def packed_replies(
-    decoder: Decoder, sampler: Sampler, *, graphs: bool = True, on_failure: OnFailure = warn_of_failure
-) -> Costs:
-    """Writes the sampler's replies to their ends. The model has no recurrent layer."""
-    model = decoder.architecture
-    replays = graphs and decoder.ops.name == "triton" and model.only_launches and not recorder().watcher
-    graph = Graph(model.device, books=False, on_failure=on_failure) if replays else None
+def packed_replies(decoder: Decoder, sampler: Sampler, graph: Graph | None = None) -> Costs:
+    """Writes the sampler's replies to their ends. The model has no recurrent layer.
+
+    A `graph`, which must not book its own replays, takes over the pass for each token.
+    """
     return _Batch(decoder, sampler, graph).run()
 
 

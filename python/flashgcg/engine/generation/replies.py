@@ -8,6 +8,7 @@ from flashgcg import scheduler
 from flashgcg.engine import features as names
 from flashgcg.engine.architecture.borrowed import BorrowedModel
 from flashgcg.engine.batching.billing import Costs
+from flashgcg.engine.batching.graphs import Graph
 from flashgcg.engine.batching.memory import Allowance, MemoryBudget
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.features import Features, give_up
@@ -15,7 +16,7 @@ from flashgcg.engine.generation.generic import generic_replies
 from flashgcg.engine.generation.packed import packed_replies
 from flashgcg.engine.generation.sampling import NEAR_TIE, NOT_FINITE, Request, Sampler, Sampling
 from flashgcg.errors import BackendError, InputError
-from flashgcg.flops.counting import account, flop_phase
+from flashgcg.flops.counting import account, flop_phase, recorder
 from flashgcg.flops.tally import Tally
 from flashgcg.models.memory import is_out_of_memory
 from flashgcg.models.prefix import token_bytes
@@ -151,9 +152,11 @@ class ReplyRequest(scheduler.Request[_Written]):
     def _costs_of(self, sampler: Sampler) -> Costs:
         if self._ops is None:
             return generic_replies(self._model.forward, sampler, self._caches)
-        return packed_replies(
-            Decoder(self._model.architecture, self._ops),
-            sampler,
-            graphs=self._features.verdict(names.GRAPHS).is_on,
-            on_failure=partial(give_up, self._features, names.GRAPHS),
+        return packed_replies(Decoder(self._model.architecture, self._ops), sampler, self._new_graph())
+
+    def _new_graph(self) -> Graph | None:
+        if self._backend != "triton" or recorder().watcher or not self._features.verdict(names.GRAPHS).is_on:
+            return None
+        return Graph(
+            self._model.device, books=False, on_failure=partial(give_up, self._features, names.GRAPHS)
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from flashgcg.engine.architecture.borrowed import BorrowedModel
 from flashgcg.engine.batching.memory import Allowance
 from flashgcg.engine.batching.tuning import Tuning
-from flashgcg.engine.features import EMBEDDING_TABLES, Features, kernels_of
+from flashgcg.engine.features import EMBEDDING_TABLES, GRADIENT, Features, kernels_of
 from flashgcg.engine.scoring.generic import GenericPath
 from flashgcg.engine.scoring.gradient import TokenGradient
 from flashgcg.engine.scoring.guard import Guard
@@ -54,6 +54,7 @@ class Job:
         self._generic = GenericPath(model, features, layout, allowance)
         self._gradient = TokenGradient(model, features.verdict(EMBEDDING_TABLES).found)
         self._choose_path()
+        self._gradient_fault = features.verdict(GRADIENT).reason
 
     @property
     def backend(self) -> str:
@@ -102,6 +103,7 @@ class Job:
         With `damping` it is a guide to whole tokens instead. The true gradient's paths through many blocks
         hold only for tiny steps, so each block on a path multiplies it by `damping`.
         """
+        self._require_gradient()
         to_tokens = self._gradient if damping is None else self._gradient.directions
         return self._run(
             "gradient", lambda path: to_tokens(path.input_gradient(base, loss, damping or 1.0), path.ops)
@@ -111,6 +113,7 @@ class Job:
         self, base: Tensor, banned: Tensor | None, k: int, loss: Loss | None = None
     ) -> tuple[Tensor, Tensor]:
         """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
+        self._require_gradient()
         return self._run(
             "gradient",
             lambda path: self._gradient.ranked(path.input_gradient(base, loss), path.ops, banned, k),
@@ -118,6 +121,8 @@ class Job:
 
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None = None) -> Tensor:
         """[n, 2], on the host: estimates from `window` rows at each change, and their squared terms."""
+        if self.has_screen:
+            self._require_gradient()
         return self._run("candidates", lambda path: path.screen(base, candidates, window, loss))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,6 +139,13 @@ class Job:
         if not math.isfinite(loss):
             raise overflow_error("Every candidate's loss", self._model.dtype)
         return index, loss
+
+    def _require_gradient(self) -> None:
+        if self._gradient_fault:
+            raise InputError(
+                f"The model's gradient would be wrong: {self._gradient_fault}, as with some kinds of "
+                "quantisation. Load the model dequantised, or use the strategy 'random'."
+            )
 
     def _choose_path(self) -> None:
         model, features, name = self._model, self._features, self._asked_for
