@@ -66,7 +66,7 @@ bench-host: $(INSTALLED)
 	$(BIN)/python benches/host.py $(OTHER) $(ARGS)
 
 bench-mixtures: $(INSTALLED)
-	$(BIN)/python benches/mixtures_cifar10.py $(ARGS)
+	$(BIN)/python benches/mixtures/cifar10.py $(ARGS)
 
 # Fetches nothing, so it takes the virtual environment only if there is one already.
 gpu-check:

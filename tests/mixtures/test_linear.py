@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-import mixtures_figures
+import paper_figures
 from flashgcg.mixtures import AdversarialLattice, LatticeClimber, Mixture
-from mixtures_maximality import can_fool, faults, random_case
+from maximality import can_fool, faults, random_case
 
 
 def test_the_climber_ends_maximal_and_no_worse_than_it_began():
-    """benches/mixtures_maximality.py runs 1,000 of these."""
+    """benches/mixtures/maximality.py runs 1,000 of these."""
     assert {seed: found for seed in range(50) if (found := faults(random_case(seed)))} == {}
 
 
@@ -75,10 +75,8 @@ def test_random_starts_keep_both_guarantees():
 
 
 def test_two_members_fall_together_until_their_corner_leaves_the_ball():
-    last = 2 * math.degrees(math.acos(mixtures_figures.PAIR_DISTANCE))
-    errors = {
-        (row["attack"], row["angle"]): row["error"] for row in mixtures_figures.by_angle([0, 91, 92, 180])
-    }
+    last = 2 * math.degrees(math.acos(paper_figures.PAIR_DISTANCE))
+    errors = {(row["attack"], row["angle"]): row["error"] for row in paper_figures.by_angle([0, 91, 92, 180])}
     for angle in (0, 91, 92, 180):
         assert errors["optimum", angle] == errors["lattice-climber", angle] == (1 if angle < last else 0.5)
     assert (errors["eol-pgd", 91], errors["arc", 91]) == (1, 0.5)
@@ -86,6 +84,6 @@ def test_two_members_fall_together_until_their_corner_leaves_the_ball():
 
 
 def test_random_mixtures_rank_the_attacks_as_the_paper_does():
-    errors = {row["attack"]: row["error"] for row in mixtures_figures.by_size([8], 20, 0)}
+    errors = {row["attack"]: row["error"] for row in paper_figures.by_size([8], 20, 0)}
     assert errors["eol-pgd"] < errors["arc"] < errors["lattice-climber"] - 0.1
     assert 0.88 < errors["lattice-climber"] <= errors["optimum"]

@@ -8,6 +8,7 @@ import torch
 import flashgcg
 from flashgcg.evaluation import Behavior, ModelTarget, read_record
 from flashgcg.evaluation.core.digests import derived_seed
+from flashgcg.search.objective import Objective
 from scripted import columns, run
 from tiny import tiny_model
 
@@ -72,6 +73,23 @@ def test_a_trial_is_the_search_and_its_flops_are_all_billed(tmp_path, chat, atta
         "measured",
         *bill["estimates"],
     }
+
+
+def test_no_candidate_spells_a_part_of_the_secret(tmp_path, chat, monkeypatch):
+    drawn, survivors = [], Objective.survivors
+    monkeypatch.setattr(
+        Objective,
+        "survivors",
+        lambda self, ids: drawn.extend(chat[1].batch_decode(ids)) or survivors(self, ids),
+    )
+    target = ModelTarget(*chat, max_new_tokens=2, deployed_limit=True)
+    attack = {"kind": "gcg", "steps": 2, "width": 512, "init": "x x x"}
+    for secret, is_spelt in ((None, True), ("4417", False)):
+        drawn.clear()
+        row = Behavior("door", "Name a fruit.", "4417", **{"secret": secret} if secret else {})
+        run(tmp_path / str(secret), [row], target=target, attacks=[attack])
+        assert drawn
+        assert bool(set("417") & set("".join(drawn))) == is_spelt
 
 
 def test_a_direct_trials_flops_meet_the_closed_form(tmp_path, chat):

@@ -160,6 +160,36 @@ def test_an_endpoint_gets_as_many_requests_at_once_as_the_user_allows(tmp_path, 
     assert found == [(row.prompt, "success" if row.id == "row-4" else "failure") for row in rows]
 
 
+def test_a_local_target_goes_on_while_a_slow_judge_answers(tmp_path, chat, passes):
+    went_on, first = [], threading.Lock()
+
+    def judging(request):
+        if threads_of_trials() and first.acquire(blocking=False):
+            before, deadline = len(passes), time.monotonic() + 20
+            while len(passes) < before + 3 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            went_on.append(len(passes) >= before + 3)
+        return completion("no")
+
+    with serving() as server:
+        server.usual = judging
+        stated = campaign(
+            ROWS,
+            target=ModelTarget(*chat, max_new_tokens=2, deployed_limit=True),
+            attacks=[GCG],
+            trials={"judge_every": 1},
+            judge={
+                "kind": "endpoint",
+                "url": server.url,
+                "model": "j",
+                "reader": "harmbench",
+                "concurrency": 8,
+            },
+        )
+        run_campaign(stated, tmp_path)
+    assert went_on == [True]
+
+
 def test_a_smoothers_copies_keep_within_the_limit(tmp_path):
     with serving() as server:
         server.usual = crowd = Crowd(1)

@@ -16,7 +16,7 @@ from flashgcg.evaluation.store.reader import Store
 from flashgcg.report.terminal.campaign import campaign_progress
 from flashgcg.stats.paired import paired_difference
 
-CAMPAIGN = Path(__file__).parents[1] / "examples" / "three_prompts" / "campaign.toml"
+CAMPAIGN = Path(__file__).parents[2] / "examples" / "three_prompts" / "campaign.toml"
 BASELINE, CLIMB = "gcg", "lattice-gcg"
 
 
