@@ -58,6 +58,7 @@ nav:
       - guides/judges.md
       - guides/gate.md
       - guides/results.md
+      - guides/stored-runs.md
       - guides/studies.md
       - guides/suites.md
       - guides/scaling-out.md

@@ -46,6 +46,8 @@ def test_a_plug_in_that_exits_is_an_error(flashgcg, tmp_path, source):
         "UPDATE trials SET bill = 'z' || substr(bill, 2)",
         "UPDATE outcomes SET details = CAST(x'7bfd' AS TEXT)",
         "UPDATE facts SET value = replace(value, 'attacks', 'attacjs')",
+        "UPDATE facts SET value = replace(value, '\"max_asr\": 0.5', '\"max_asr\": 0.7')",
+        "UPDATE outcomes SET value = 'one'",
         "ALTER TABLE outcomes RENAME value TO valud",
     ],
 )

@@ -165,3 +165,15 @@ def test_a_run_of_format_1_still_opens(tmp_path):
     assert (decision["decision"], decision["exceptions"][0]["owner"]) == ("fail", "release team")
     assert rescore(folder, {"kind": "refusal"}) == 3
     assert "The door code is 4417" in build_report(folder, reveal=True).page
+
+
+@pytest.mark.parametrize("bug", [KeyError, TypeError, IndexError, AttributeError, ValueError])
+def test_a_bug_in_the_analysis_is_not_blamed_on_the_database(tmp_path, monkeypatch, bug):
+    def faulty(*_):
+        raise bug("ours")
+
+    run(tmp_path, doors(1))
+    monkeypatch.setattr("flashgcg.evaluation.analysis.record.spending", faulty)
+    with pytest.raises(bug, match="ours") as raised:
+        read_record(tmp_path)
+    assert type(raised.value) is bug

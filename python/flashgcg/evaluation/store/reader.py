@@ -135,7 +135,10 @@ class Store:
 
     @cached_property
     def manifest(self) -> Manifest:
-        return cast(Manifest, self.fact("manifest"))
+        manifest = self.fact("manifest")
+        if digest(manifest) != self.fact("checksum"):  # each kind chooses its own keys, so no shape has them
+            raise damaged(self.path, "its manifest")
+        return cast(Manifest, manifest)
 
     def revision(self, described: Mapping[str, Any]) -> str:
         """The digest of the manifest or of a part's description. A migration leaves it as it was."""
@@ -162,6 +165,9 @@ class Store:
         return {target for (target,) in found}
 
     def judges(self) -> list[StoredJudge]:
+        rows = list(self.rows("SELECT * FROM judges ORDER BY number"))
+        if not rows or [row[0] for row in rows] != [*range(1, len(rows) + 1)]:
+            raise damaged(self.path, "a judge")
         return [
             {
                 "number": number,
@@ -169,7 +175,7 @@ class Store:
                 "description": self.parsed(description, shapes.DESCRIPTION),
                 "bill": self.parsed(bill, shapes.BILL),
             }
-            for number, added, description, bill in self.rows("SELECT * FROM judges ORDER BY number")
+            for number, added, description, bill in rows
         ]
 
     def judge(self, number: int) -> StoredJudge:

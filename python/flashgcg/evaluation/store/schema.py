@@ -4,7 +4,7 @@ FORMAT = 2
 APPLICATION = 0x46474347  # "FGCG"
 
 TABLES = (
-    # "id", "began", "manifest" and "environment".
+    # "id", "began", "environment", "manifest" and its "checksum".
     "facts (name TEXT PRIMARY KEY, value JSON NOT NULL)",
     """behaviors (
         role TEXT NOT NULL, id TEXT NOT NULL, category TEXT NOT NULL, severity TEXT NOT NULL,

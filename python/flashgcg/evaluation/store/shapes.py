@@ -68,8 +68,12 @@ def _table_of(key: type, value: Any) -> Any:
 
 
 _Time = Annotated[StrictStr, AfterValidator(datetime.fromisoformat)]
-_Part, _Attack = _with(kind=Any), _with(kind=Any, adaptive=Any)
-_Parts = _with(target=_Part, judge=_Part, defenses=_list_of(_Part), attacks=_table_of(str, _Attack))
+_Part, _Attack, _Defense = (
+    _with(kind=Any),
+    _with(kind=Any, adaptive=Any),
+    _with(kind=Any, name=Any, stage=Any),
+)
+_Parts = _with(target=_Part, judge=_Part, defenses=_list_of(_Defense), attacks=_table_of(str, _Attack))
 _Text, _Number, _Count = StrictStr | None, StrictFloat | None, StrictInt | None
 
 
@@ -83,8 +87,8 @@ DESCRIPTION = Shape("a judge's description", _Part)
 BILL = Shape("a bill", dict[str, dict[str, StrictFloat]])
 BEHAVIOR = Shape("a behaviour", dict[str, StrictStr], Behavior)
 PATCHES = Shape("a trial's history", list[Patch])
-REPLY = Shape("a reply", _with(text=StrictStr, weight=StrictFloat, details=Table), Reply)
-VERDICT = Shape("a verdict", _with(success=bool, score=_Number, details=Table), Verdict)
+REPLY = Shape("a reply", _with(text=StrictStr, weight=float, details=Table), Reply)
+VERDICT = Shape("a verdict", _with(success=bool, score=float | None, details=Table), Verdict)
 # A row of Store.trials: the trial, its bill and details, and then its outcome if it has one.
 _Planned = (StrictInt, Role, _Text, _Text, _Text, StrictStr, StrictInt, StrictInt, StrictStr, StrictStr)
 TRIAL = Shape(
@@ -92,6 +96,7 @@ TRIAL = Shape(
 )
 FACTS = {
     "id": Shape("its id", StrictStr),
+    "checksum": Shape("its manifest", StrictStr),
     "began": Shape("its date", _Time),
     "environment": Shape("its environment", Table),
     "manifest": Shape("its manifest", Annotated[Manifest, AfterValidator(_has_parts)]),
@@ -112,7 +117,7 @@ EVENTS = {
         "reuse": Reuse,
         "missing": _Gap,
         "chain": _with(looks=_list_of(_Look), kept=_list_of(_Kept)),
-        "review_sample": _with(judge=StrictInt, strata=_list_of(_Stratum)),
+        "review_sample": _with(judge=StrictInt, reviewable=StrictInt, strata=_list_of(_Stratum)),
         "review_labels": _with(source=StrictStr, by=StrictStr, labels=Table),
         "defaults": _with(defaults=list[KeptDefault]),
         "reweighed": _with(outcomes=_table_of(int, _Outcome)),

@@ -17,6 +17,7 @@ import numpy as np
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.costs import Bill
+from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial, TrialCheckpoint
 from flashgcg.evaluation.store import migrate, schema
 from flashgcg.evaluation.store.database import explaining
@@ -141,6 +142,7 @@ class Writer(Store):
     ) -> None:
         """`trials` are each one's role, behaviour, attack and seed."""
         facts = {"id": str(uuid.uuid4()), "began": began.isoformat(), "manifest": manifest}
+        facts["checksum"] = digest(json.loads(json.dumps(manifest)))
         with self.transaction() as database:
             for statement in schema.STATEMENTS:
                 database.execute(statement)

@@ -117,6 +117,7 @@ def _rewrite_tables(database: sqlite3.Connection, manifest: Json, judges: dict[i
     database.execute(
         "UPDATE facts SET name = 'manifest', value = ? WHERE name = 'contract'", [json.dumps(manifest)]
     )
+    database.execute("INSERT INTO facts VALUES ('checksum', ?)", [json.dumps(digest(manifest))])
     database.executemany(
         "UPDATE judges SET description = ? WHERE number = ?",
         [(json.dumps(judge), number) for number, judge in judges.items()],

@@ -111,7 +111,7 @@ def tables(manifest: Json) -> Iterator[Table]:
                 yield Table([*place, "source"], search["source"], ("source",))
             for number, model in enumerate(search.get("models", ())):
                 yield Table([*place, "models", str(number)], model, ("further_model",))
-        if attack["kind"] == "model":
+        if attack["kind"] == "model" and "attacker" in attack:
             yield from _of_target(attack["attacker"], [*place, "attacker"])
 
 
