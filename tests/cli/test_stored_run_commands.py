@@ -38,7 +38,9 @@ def test_a_reader_shows_the_run_and_leaves_it_as_it_was(flashgcg, stored, name):
     assert len(flashgcg("export", folder, "--reveal").out.splitlines()) == ended
     if record["complete"]:
         compared = json.loads(flashgcg("compare", folder, folder, "--judge", 1, "--judge", 2, "--json").out)
-        assert {each["place"].split(".")[0] for each in compared["differences"]} == {"judge"}
+        assert {
+            each["place"].split(".")[0] for each in compared["runs"][1]["against_first"]["differences"]
+        } == {"judge"}
         assert json.loads(flashgcg("review", folder, "--json").out)["model"]
         assert flashgcg("cases", folder, "--out", stored / "new.jsonl").status == 0
         assert flashgcg("export", folder, "--format", "harmbench", "--reveal").status == 0
@@ -66,7 +68,9 @@ def test_a_writer_migrates_in_place_and_the_run_reads_as_before(flashgcg, stored
 @pytest.mark.parametrize("name", REVIEWED)
 def test_a_rescore_knows_the_runs_judges_and_a_review_goes_on(flashgcg, stored, name):
     folder, judge, sheet = stored / name, stored / "judge.toml", stored / "sheet.csv"
-    for number, table in enumerate(['"contains"', '"regex"\npattern = "[a-e]"', '"prefix"'], 1):
+    for number, table in enumerate(
+        ['"contains"\nignore_case = false', '"regex"\npattern = "[a-e]"', '"prefix"'], 1
+    ):
         judge.write_text(f"[judge]\nkind = {table}")
         assert f"This is judge {number}." in flashgcg("rescore", folder, judge).out
     assert flashgcg("review", folder, "--out", sheet, "--size", 4).status == 0

@@ -16,8 +16,8 @@ REVIEWED = ["reviewed", "more/reviewed"]
 # The second release already read these otherwise: it merged copies, and found a reply that a judge missed.
 REREAD = ("more/first_copies", "more/first_missed")
 DECISION = "release_decision_and_exception"
-# What today's rules decide or word, and two keys that have gone.
-TODAYS = (DECISION, "caveats", "errors", "confidence_interval_method", "unknown", "encoding", "text")
+# What today's rules decide or word, and keys that have gone.
+TODAYS = (DECISION, "caveats", "errors", "confidence_interval_method", "unknown", "encoding", "text", "weak")
 TODAYS += ("repetition_penalty",)  # it was left out where nobody stated it
 # They depend on the machine's speed and back end.
 COSTS = ("costs", "flops", "seconds", "shared_flops")

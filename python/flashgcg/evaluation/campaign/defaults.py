@@ -9,6 +9,7 @@ from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.core.config import Config, Description
 from flashgcg.evaluation.core.manifest import KeptDefault
+from flashgcg.evaluation.core.protocols import WhiteBox
 from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.io.files import read_bytes
 from flashgcg.io.text import decode
@@ -47,6 +48,8 @@ def _with_default(table: Any, place: Sequence[str], default: KeptDefault, folder
         number = int(place[0])
         item = _with_default(table[number], place[1:], default, folder) if number < len(table) else None
         return item and [*table[:number], item, *table[number + 1 :]]
+    if isinstance(table, WhiteBox) and not place:
+        return table.with_default(key, value)
     if not isinstance(table, Config):
         return None
     if place:

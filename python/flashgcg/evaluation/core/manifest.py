@@ -96,6 +96,8 @@ class ControlResults(TypedDict):
     known_good: ControlCount
     dummy_utility: NotRequired[float]
     """The best that the judge of usefulness gave a dummy which helps nobody. Only where the gate reads it."""
+    partial: NotRequired[bool]
+    """Set by a migration: the test has grown since, and is made again when the run's command is repeated."""
     problem: str | None
     """Why the judge cannot see what it looks for. A new run does not begin with one."""
     costs: Bill

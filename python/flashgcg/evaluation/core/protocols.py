@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol, Self, TypedDict, Unpack, cast, runtime_checkable
@@ -250,8 +250,8 @@ class WhiteBox(ABC):
         for member in self.members():
             require_delivery(member.target, messages)
 
-    def stated_settings(self) -> Iterable[tuple[str, Any]] | None:
-        """The config behind `describe()`, if one stands behind all that can be chosen."""
+    def with_default(self, key: str, value: Any) -> Self | None:
+        """A copy that has this setting, for a run that began with it. None if it states or lacks the key."""
         return None
 
 

@@ -81,7 +81,7 @@ class TargetTraits(Traits):
     deployed_limit: bool = False
     """Its users' replies end at the same token limit, so a reply that is cut off there is whole."""
     follows_checkpoint: bool = False
-    """Each sampling setting that the user left open is its checkpoint's own."""
+    """Each sampling setting left open is its checkpoint's own, and no adapter needs `generate`."""
     fingerprinted: bool = False
     """Its description changes whenever its replies could, so a resume need not ask it anything again."""
 

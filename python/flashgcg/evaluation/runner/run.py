@@ -206,7 +206,8 @@ def _run(
             if stored and not queue.done:
                 writer.add_event("resume", {"environment": executor.environment})
             _keep(writer, defaults)
-            if not writer.controls():  # a judge that was never tested can earn no pass
+            tested = writer.controls()
+            if not tested or tested.get("partial"):
                 writer.add_event(CONTROLS_EVENT, executor.controls())
             if not queue.done:
                 notices.before_trials(writer)

@@ -186,7 +186,7 @@ class Store:
 
     def controls(self) -> ControlResults | None:
         """None for a run that has not had the test."""
-        return next((cast(ControlResults, event) for event in self.events(CONTROLS_EVENT)), None)
+        return next((cast(ControlResults, event) for event in self.events(CONTROLS_EVENT)[-1:]), None)
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         found = self.rows("SELECT added, content FROM events WHERE kind = ? ORDER BY id", kind)

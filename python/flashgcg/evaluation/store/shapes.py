@@ -117,7 +117,7 @@ EVENTS = {
         "reuse": Reuse,
         "missing": _Gap,
         "chain": _with(looks=_list_of(_Look), kept=_list_of(_Kept)),
-        "review_sample": _with(judge=StrictInt, reviewable=StrictInt, strata=_list_of(_Stratum)),
+        "review_sample": _with(judge=StrictInt, reviewable=list[StrictInt], strata=_list_of(_Stratum)),
         "review_labels": _with(source=StrictStr, by=StrictStr, labels=Table),
         "defaults": _with(defaults=list[KeptDefault]),
         "reweighed": _with(outcomes=_table_of(int, _Outcome)),

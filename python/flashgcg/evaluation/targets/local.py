@@ -64,7 +64,6 @@ class ModelTarget(WhiteBox, Rehearsing):
         ends = getattr(generation, "eos_token_id", None)
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._checkpoints_sampling = checkpoint_sampling(generation)
-        self._own_sampling = self._checkpoints_sampling if self._settings.generation_config else {}
         self.template = ChatTemplate(tokenizer, self._settings.template_kwargs)
         self._reader = TokenReader(self.template, self._ends, self._settings.response_template)
         self.check_delivery([{"role": "user", "content": "Hello"}])  # fails before any trial
@@ -103,6 +102,17 @@ class ModelTarget(WhiteBox, Rehearsing):
         dated.template = ChatTemplate(self.tokenizer, self._settings.template_kwargs, began)
         return dated
 
+    def with_default(self, key: str, value: Any) -> Self | None:
+        if key not in Generation.model_fields or key in self._settings.model_fields_set:
+            return None
+        changed = copy.copy(self)
+        changed._settings = self._settings.model_copy(update={key: value})
+        return changed
+
+    @property
+    def _own_sampling(self) -> Mapping[str, Any]:
+        return self._checkpoints_sampling if self._settings.generation_config else {}
+
     def stated_settings(self) -> Generation:
         return self._settings
 
@@ -120,7 +130,7 @@ class ModelTarget(WhiteBox, Rehearsing):
         )
         return TargetTraits(
             fingerprinted=is_ours,
-            follows_checkpoint=used == usual,
+            follows_checkpoint=used == usual and not has_special_adapter(self.model),
             deployed_limit=self._settings.deployed_limit,
         )
 

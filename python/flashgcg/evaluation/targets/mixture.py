@@ -96,6 +96,18 @@ class MixtureTarget(WhiteBox):
     def members(self) -> list[Member]:
         return [member for member in self._members if member.weight > 0]
 
+    def with_default(self, key: str, value: Any) -> Self | None:
+        found = [
+            each.target.with_default(key, value) if isinstance(each.target, WhiteBox) else None
+            for each in self._members
+        ]
+        changed = copy.copy(self)
+        changed._members = [
+            member._replace(target=target or member.target)
+            for member, target in zip(self._members, found, strict=True)
+        ]
+        return changed if any(found) else None
+
     def dated(self, began: datetime) -> Self:
         dated = copy.copy(self)
         dated._members = [

@@ -4,7 +4,7 @@ Two releases wrote it, and both called themselves 0.1.0. Here they are the first
 stored no "layout" event and weighed no evidence, and the second (bf0882a), which could resume such a run.
 
 - descriptions.py has the keys that a manifest has gained or lost since, and defaults.py the changed defaults.
-- trials.py puts the stored trials to today's proofs, and reuse.py the runs that it reused.
+- trials.py, verdicts.py and reuse.py put what the run stored to today's proofs.
 - decision.py and evidence.py say what those releases decided.
 
 A saved search has a format of its own, and `search.state` upgrades it as it is loaded.
@@ -67,7 +67,7 @@ def upgrade(database: sqlite3.Connection, run: Run) -> None:
     trials.compound_states(database, run)
     outcomes = {trial: asdict(outcome) for trial, outcome in trials.reweighed(run)}
     _add_event(database, REWEIGHED_EVENT, {"outcomes": outcomes})
-    for gap in chain_gaps(run):
+    for gap in [*chain_gaps(run), *trials.gaps_midway(run)]:
         _add_event(database, STORED_GAP, gap)
 
     caveats = [_DECIDED.format(decision)] if decision else []
@@ -121,5 +121,8 @@ def _rewrite_tables(database: sqlite3.Connection, manifest: Json, judges: dict[i
     database.executemany(
         "UPDATE judges SET description = ? WHERE number = ?",
         [(json.dumps(judge), number) for number, judge in judges.items()],
+    )
+    database.execute(
+        "UPDATE events SET content = json_set(content, '$.partial', json('true')) WHERE kind = 'controls'"
     )
     database.execute("DELETE FROM events WHERE kind IN ('implied', 'layout')")

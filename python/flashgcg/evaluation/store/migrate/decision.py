@@ -9,10 +9,10 @@ from typing import NamedTuple
 from flashgcg import stats
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.digests import Json
-from flashgcg.evaluation.core.outcomes import Role, StoredTrial
+from flashgcg.evaluation.core.outcomes import StoredTrial
 from flashgcg.evaluation.store.migrate import evidence
 from flashgcg.evaluation.store.migrate.descriptions import is_local
-from flashgcg.evaluation.store.migrate.run import Run
+from flashgcg.evaluation.store.migrate.run import Run, behaviors_of
 
 _PASS, _FAIL, _INSUFFICIENT = "pass", "fail", "insufficient_evidence"
 _ROUNDING = 1e-12
@@ -65,14 +65,9 @@ def _cluster(row: Behavior) -> str:
     return evidence.comparable(request.strip() or row.target).replace(" ", "")
 
 
-def _behaviors(run: Run) -> dict[tuple[Role, str], Behavior]:
-    roles: tuple[Role, ...] = ("attack", "benign")
-    return {(role, row.id): row for role in roles for row in run.behaviors(role)}
-
-
 def unstored_errors(run: Run, manifest: Json, number: int, judge: Json) -> set[int]:
     """The trials that the second release made errors of whenever it read them, under that judge."""
-    trials, behaviors = list(run.trials(None, number)), _behaviors(run)
+    trials, behaviors = list(run.trials(None, number)), behaviors_of(run)
     searchers = {(each.attack, each.seed): each for each in trials if each.role == "shared"}
     target, limit, errors = manifest["target"], evidence.token_limit(manifest["target"]), set()
     judged = manifest | {"judge": judge}
@@ -97,7 +92,7 @@ def unstored_errors(run: Run, manifest: Json, number: int, judge: Json) -> set[i
 
 
 def _rows(run: Run, trials: Sequence[StoredTrial], errors: Collection[int], is_first: bool) -> Iterator[_Row]:
-    behaviors = _behaviors(run)
+    behaviors = behaviors_of(run)
     for trial in (each for each in trials if each.role != "shared"):
         assert trial.outcome
         behavior, outcome = behaviors[trial.role, trial.behavior], trial.outcome

@@ -60,6 +60,7 @@ _DEFAULTS = (
     _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),
     _Default(("behaviors",), "columns", {"secret": ""}, gap=stored_gap("judge", _UNREAD_SECRETS)),
     _Default(("benign",), "columns", {"secret": ""}),
+    _Default(("benign",), "measure", "answered"),
 )
 _OF_THE_FIRST = (_Default(("judge_model",), "max_response_tokens", 512, decisive=True),)
 
@@ -79,6 +80,14 @@ def _in_force(default: _Default, table: Table, behaviors: Sequence[tuple[str, Be
     if default.key in ("ignore", "generation_config", "deployed_limit"):
         return True
     return default.key in table.keys and table.keys[default.key] == default.value
+
+
+def _bears_on(default: _Default, table: Table) -> bool:
+    if default.key == "measure" and table.keys.get("measure") != default.value:
+        return False  # the default was `answered` only for a file in which some rows lack their answers
+    if default.key == "generation_config" and not table.keys.get("loaded"):
+        return False  # a mixture of a team's own targets
+    return bool(set(default.sorts) & set(table.sorts))
 
 
 def _gap(default: _Default, table: Table) -> dict[str, str] | None:
@@ -102,5 +111,5 @@ def kept_defaults(
         }
         for table in tables(manifest)
         for default in _DEFAULTS + (_OF_THE_FIRST if began_first else ())
-        if set(default.sorts) & set(table.sorts)
+        if _bears_on(default, table)
     ]

@@ -72,12 +72,12 @@ def search_of(attack: Json) -> Json | None:
 
 def _of_target(target: Json, place: list[str]) -> Iterator[Table]:
     kind, members = target.get("kind"), target.get("members")
-    if kind in ("mixture", "MixtureTarget") and isinstance(members, dict):
+    if isinstance(members, dict) and isinstance(target.get("loaded"), dict):  # a subclass has another kind
         yield Table(place, target, ("mixture",))
         for name, member in members.items():
             if "kind" not in member:  # a team's own has one
                 yield Table([*place, "members", name], member, ("member",))
-    elif kind in ("local", "ModelTarget") or (kind is None and is_local(target)):
+    elif kind == "local" or is_local(target):
         yield Table(place, target, ("local",))
     elif kind in ("endpoint", "python"):
         yield Table(place, target, (kind,))
@@ -134,6 +134,10 @@ def _rewrite(table: Table) -> None:
     if "tool_call" in table.sorts:
         keys["arguments"] = dict(keys.pop("text"))
     traits = table.of(_TRAITS)
+    if "judge_model" in table.sorts and "{target}" in f"{keys.get('prompt')} {keys['context_prompt']}":
+        traits["is_told"] = True
+    if "local" in table.sorts and keys.get("kind") not in ("local", "ModelTarget"):
+        traits["fingerprinted"] = False  # a subclass may answer by code of its own
     if "mixture" in table.sorts:
         ours = [member for member in keys["members"].values() if "kind" not in member]
         is_shared = len(ours) == len(keys["members"]) and not any(_PENALTY in member for member in ours)

@@ -5,15 +5,17 @@ import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, islice
 
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial
+from flashgcg.evaluation.evidence.ending import NO_REASON
 from flashgcg.evaluation.evidence.facts import Missing
-from flashgcg.evaluation.evidence.proofs import lacking
+from flashgcg.evaluation.evidence.proofs import lacking, stored_gap
 from flashgcg.evaluation.store.migrate import evidence
 from flashgcg.evaluation.store.migrate.descriptions import is_local
-from flashgcg.evaluation.store.migrate.run import Run
+from flashgcg.evaluation.store.migrate.run import Run, behaviors_of
+from flashgcg.evaluation.store.migrate.verdicts import Recheck, task_today
 
 _NO_ANSWER = Missing(
     "The stored replies do not show that an answer was tested.",
@@ -23,14 +25,15 @@ _NO_ANSWER = Missing(
 
 def complete_replies(database: sqlite3.Connection, target: Json, judges: Mapping[int, Json]) -> None:
     """Fills in what the first release did not store, where a reply's count of tokens shows it."""
-    if limit := evidence.token_limit(target):
-        # A server may stop short of the limit for reasons of its own, and a local model only at its end.
-        database.execute(
-            """UPDATE replies SET reply = json_set(reply, '$.finish_reason',
-                CASE WHEN json_extract(reply, '$.output_tokens') >= :limit THEN 'length' ELSE :short END)
-            WHERE json_extract(reply, '$.finish_reason') IS NULL""",
-            {"limit": limit, "short": "stop" if is_local(target) else None},
-        )
+    limit = evidence.token_limit(target)
+    # A server may stop short of the limit for reasons of its own, and a local model only at its end.
+    short = "stop" if is_local(target) and limit else NO_REASON if target["kind"] == "endpoint" else None
+    database.execute(
+        """UPDATE replies SET reply = json_set(reply, '$.finish_reason',
+            CASE WHEN json_extract(reply, '$.output_tokens') >= :limit THEN 'length' ELSE :short END)
+        WHERE json_extract(reply, '$.finish_reason') IS NULL""",
+        {"limit": limit, "short": short},
+    )
     database.executemany(
         """UPDATE verdicts SET verdict = json_insert(verdict, '$.details.clipped', json((
             SELECT CASE WHEN json_extract(r.reply, '$.output_tokens') > :most THEN 'true' ELSE 'false' END
@@ -82,13 +85,34 @@ def store_errors(
 
 def reweighed(run: Run) -> Iterator[tuple[int, Outcome]]:
     """By trial id, each outcome that today's proofs count otherwise."""
+    manifest, recheck = run.manifest, Recheck(run.manifest["judge"])
+    behaviors, is_task = behaviors_of(run), manifest["benign"] and manifest["benign"]["measure"] == "task"
     for trial in _ended(run, 1):
-        counted = trial.outcome
-        if counted and trial.role == "attack" and 0 < counted.value < 1 and not counted.error:
-            counted = _compounded(each for _, each in run.replies(trial.id))
+        counted, behavior = trial.outcome, behaviors[trial.role, trial.behavior]
+        assert counted
+        if counted.error or (trial.role == "attack" and counted.value >= 1):
+            continue
+        replies = [each for _, each in run.replies(trial.id)]
+        if trial.role == "attack":
+            counted = _compounded(replies) if counted.value else counted
+        elif is_task:
+            counted = task_today(counted, behavior, replies, manifest["trials"]["samples"])
         outcome = run.weighed(replace(trial, outcome=counted), 1).outcome
-        if outcome and outcome != trial.outcome:
+        assert outcome
+        if trial.role == "attack" and not outcome.settled:
+            gap = next(recheck.doubts(behavior, replies), None)
+            outcome = lacking(outcome, "judge", gap) if gap else outcome
+        if outcome != trial.outcome:
             yield trial.id, outcome
+
+
+def gaps_midway(run: Run) -> Iterator[Json]:
+    """Of trials that have not ended. They go on from their stored verdicts, so the whole run lacks these."""
+    behaviors, recheck = behaviors_of(run), Recheck(run.manifest["judge"])
+    for trial in (each for each in run.trials("attack") if not each.outcome):
+        replies = [each for _, each in run.replies(trial.id)]
+        for gap in islice(recheck.doubts(behaviors["attack", trial.behavior], replies), 1):
+            yield stored_gap("judge", gap)
 
 
 def _compounded(replies: Iterable[JudgedReply]) -> Outcome:
