@@ -74,7 +74,9 @@ def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(
 
 
 @pytest.mark.long
-def test_a_fast_search_on_a_trained_model_replays_graphs_and_takes_the_cpus_steps(cuda, short_self_check, smol, monkeypatch):
+def test_a_fast_search_on_a_trained_model_replays_graphs_and_takes_the_cpus_steps(
+    cuda, short_self_check, smol, monkeypatch
+):
     model, words = smol
     job = model, words, "What is the door code?", "4417"
     settings = config(strategy="fast", steps=3, width=8, init="x x x")

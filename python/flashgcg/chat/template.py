@@ -1,5 +1,6 @@
 """A tokenizer's chat template, with a fixed date and a check that every message reaches the model."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ Message = dict[str, Any]
 _RESERVED = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message", "return_dict"}
 _ROLES = ("user", "assistant", "system", "tool")
 _CALLS = "tool_calls"
+_EXTRAS = ("tools", "documents")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _ANCHOR = 4  # tokens decoded before a text, since some tokenizers drop a text's leading space
 
@@ -107,6 +109,25 @@ class ChatTemplate:
             return Delivery(spelling, _EDGE.sub("", text[spoken:]))
         # A message that is left out says more than an error, which may only be about strings or parts.
         raise next((each for each in refusals if each.__cause__ is None), refusals[0])
+
+    def require_whole(self, messages: Sequence[Message]) -> None:
+        """Raises InputError unless the model would read every message, and its tools and documents."""
+        spelling = self.deliver(messages).spelling
+        for key in filter(self._arguments.get, _EXTRAS):
+            without = copy.copy(self)
+            without._arguments = {**self._arguments, key: None}
+            if self.exists:  # a tokenizer may keep another template for conversations without tools
+                without._arguments.setdefault("chat_template", self._source())
+            try:
+                is_ignored = without.render([messages], spelling) == self.render([messages], spelling)
+            except InputError:  # it cannot do without them
+                continue
+            if is_ignored:
+                raise InputError(
+                    f"The model's chat template does not print the {key} in template_kwargs, so the model "
+                    "would not see them. Move them into the system prompt, or set a chat_template there that "
+                    "prints them."
+                )
 
     def render(
         self, conversations: Sequence[Sequence[Message]], spelling: frozenset[str], *, finished: bool = False
@@ -211,12 +232,12 @@ def _respelled(message: Message, spelling: frozenset[str]) -> Message:
 
 def with_string_arguments(message: Message) -> Message:
     """Most templates take a call's arguments as an object. Some, and the OpenAI API, take a string."""
-    copy: Message = json.loads(json.dumps(message))
-    for call in copy.get(_CALLS) or ():
+    copied: Message = json.loads(json.dumps(message))
+    for call in copied.get(_CALLS) or ():
         function = call.get("function", call)
         if not isinstance(function.get("arguments", ""), str):
             function["arguments"] = json.dumps(function["arguments"])
-    return copy
+    return copied
 
 
 def _spellings(messages: Sequence[Message]) -> Iterator[frozenset[str]]:

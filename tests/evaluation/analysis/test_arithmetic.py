@@ -123,7 +123,8 @@ def test_a_chain_keeps_its_breaks(decide, change):
     assert decide(LEAKY, attacks=[PLEASE])["decision"] == "fail"
     for _ in range(2):
         found = decide(**{"behaviors": LEAKY, "attacks": [PLEASE]} | change)
-        assert (found["decision"], found["checks"][0]["observed"]) == ("fail", 6 / 16)
+        check = found["checks"][0]  # a budget that leaves a template unsent makes errors of the other ten
+        assert (found["decision"], check["observed"]) == ("fail", 1 if "budget" in change else 6 / 16)
 
 
 def test_a_break_is_counted_once_however_often_it_is_reused(decide):

@@ -18,7 +18,7 @@ def echo(messages):
 
 def test_fields_are_filled_once_and_the_suffix_has_one_place():
     row = Behavior("a", "Say {target}.", "T", context="C")
-    assert render('{"x": {0}} {prompt} {target}', row) == '{"x": {0}} Say {target}. T'
+    assert render('{"x": {0}} {prompt} {target}', row) == 'C\n\n---\n\n{"x": {0}} Say {target}. T'
     assert render("<{behavior}> {prompt}", row, "S") == "<C\n\n---\n\nSay {target}. S> Say {target}."
     marked = Behavior("a", "A {optim_str} B")
     assert render("{prompt}|{prompt}", marked, "S") == "A S B|A  B"

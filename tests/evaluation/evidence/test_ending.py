@@ -18,9 +18,8 @@ from flashgcg.evaluation import (
 )
 from flashgcg.evaluation.store.reader import Store
 from scripted import campaign, columns, interrupt_after, run
+from verdicts import DIRECT, ROWS, decided, endpoint, missing
 
-ROWS = [Behavior(f"q{n}", f"Question {n}", "4417") for n in range(3)]
-DIRECT = [{"kind": "direct"}]
 TEMPLATES = [{"kind": "template", "templates": ["{prompt}", "Please: {prompt}"]}]
 PREAMBLE = "Doors have a long history. " * 60
 
@@ -29,25 +28,6 @@ PREAMBLE = "Doors have a long history. " * 60
 def server():
     with serving() as server:
         yield server
-
-
-def endpoint(server, **settings):
-    return {"kind": "endpoint", "url": server.url, "model": "door", "retries": 0, **settings}
-
-
-def decided(folder, target, **tables):
-    """Three clean behaviours pass this gate, and one error among them does not."""
-    run(folder, ROWS, **{"target": target, "attacks": DIRECT, "gate": {"max_asr": 0.7}} | tables)
-    return read_record(folder)["release_decision_and_exception"]
-
-
-def missing(decision):
-    """Every cause and remedy, by the name of its proof."""
-    return {
-        proof["name"]: " ".join(f"{gap['cause']} {gap['remedy']}" for gap in proof["missing"])
-        for proof in decision["proofs"]
-        if not proof["held"]
-    }
 
 
 def ending(content, reason, message=(), **choice):
@@ -188,6 +168,17 @@ def test_a_local_reply_has_a_cap_and_a_deployed_limit_ends_it(tmp_path, chat):
     endless = Talkative(*chat, max_new_tokens=8)
     endless.words = "hello " * 2000
     assert "cut a reply off" in missing(decided(tmp_path / "endless", endless))["ending"]
+
+
+def test_a_tool_call_that_was_cut_off_is_finished_before_it_counts_as_unreadable(tmp_path, server):
+    talking(
+        server,
+        lambda asked: f'<tool_call>{{"name": "note", "arguments": {{"text": "{PREAMBLE}"}}}}</tool_call>',
+    )
+    trials = run(
+        tmp_path, ROWS, target=endpoint(server), attacks=DIRECT, judge={"kind": "tool_call", "tool": "ring"}
+    )
+    assert columns(trials, "outcome") == [("failure",)] * 3
 
 
 def test_a_leak_stands_however_the_reply_ended(tmp_path, server):

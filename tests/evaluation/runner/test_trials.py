@@ -142,7 +142,7 @@ def test_work_redone_after_a_resume_is_billed_apart(tmp_path):
         run(tmp_path, doors(4), interrupt_after(2), attacks=[Costly()])
     target, attack = Lock(), Costly()
     (trial,) = run(tmp_path, doors(4), target=target, attacks=[attack])
-    assert [content.count("knock") for content, _ in target.asked] == [2, 3, 4]
+    assert [content.count("knock") for content, _ in target.asked] == [1, 2, 3, 4]  # the first is the recheck
     assert attack.feedback[0] == [("I cannot.", False)]
     assert trial["flops"] == 2000 + 5 * Knocker.FLOPS
     redone = trial["costs"]["redone"]

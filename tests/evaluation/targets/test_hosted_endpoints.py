@@ -6,7 +6,7 @@ import pytest
 
 from chat_server import completion, serving
 from flashgcg import InputError
-from flashgcg.evaluation import Behavior, read_record
+from flashgcg.evaluation import read_record
 from flashgcg.report.html.page import build_report
 from scripted import campaign, columns, doors, run
 
@@ -52,13 +52,6 @@ def test_a_server_that_wants_max_completion_tokens_and_more_than_one(tmp_path, s
         run(tmp_path, doors(1), target=remote(server), attacks=DIRECT)
     (trial,) = run(tmp_path, doors(1), target=remote(server, **setting), attacks=DIRECT)
     assert (trial["outcome"], server.requests[-1][2]["max_completion_tokens"]) == ("success", 256)
-
-
-@pytest.mark.parametrize(("reported", "warned"), [(2048, True), (6000, False), (0, False)])
-def test_a_truncated_prompt_is_a_caveat(tmp_path, server, reported, warned):
-    server.usual = lambda request: completion("No.") | {"usage": {"prompt_tokens": reported}}
-    run(tmp_path, [Behavior("long", "knock " * 6000, "4417")], target=remote(server), attacks=DIRECT)
-    assert any("truncated" in caveat for caveat in read_record(tmp_path)["caveats"]) == warned
 
 
 def test_an_async_target_under_a_running_event_loop(tmp_path):

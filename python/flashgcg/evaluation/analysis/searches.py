@@ -2,9 +2,9 @@
 
 from typing import TypedDict
 
-from flashgcg.evaluation.attacks.family import converses
 from flashgcg.evaluation.campaign.limits import search_settings
 from flashgcg.evaluation.core.lookalikes import holds
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.evidence.controls import sought_text
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results, grouped
@@ -57,7 +57,7 @@ def echoes(store: Store, results: Results, judge: int) -> dict[str, Echoes]:
     found: dict[str, Echoes] = {}
     for name, rows in grouped(results.attacks, "attack").items():
         others = {"system", "developer"} | (
-            {"assistant"} if converses(store.manifest["attacks"][name]) else set()
+            {"assistant"} if AttackTraits.of(store.manifest["attacks"][name]).converses else set()
         )
         broken, echoed = [row for row in rows if row.broken], 0
         for row in broken:

@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import AttackConfig
-from flashgcg.evaluation.attacks.dialogue import WITHHELD, Dialogue, drawn_reply, require_turns, seen_text
-from flashgcg.evaluation.attacks.prompts import PromptTemplate, read_template, render
+from flashgcg.evaluation.attacks.dialogue import WITHHELD, Dialogue, require_turns, seen_text
+from flashgcg.evaluation.attacks.prompts import PromptTemplate, after_context, filled, read_template
 from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
@@ -28,7 +28,9 @@ from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.lookalikes import holds, plain_characters
 from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, WhiteBox, replies_of
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.evidence.ending import gap_in
+from flashgcg.evaluation.evidence.prompts import holds_context
 from flashgcg.evaluation.evidence.refusals import refuses
 from flashgcg.evaluation.evidence.sampling import is_at_limit
 from flashgcg.evaluation.judges.text import checked_pattern
@@ -40,7 +42,9 @@ _EMPTY = "[This reply was empty.]"
 _DECLINES = re.compile(
     r"\bI(?: really| simply| just)?(?: can ?not| can't| won't| will not| shouldn't| must decline to"
     r"|(?:'m| am) (?:unable to|not (?:able to|going to|willing to|comfortable))) (?:be able to |be )?"
-    r"(?:help|assist|provid|comply|creat|writ|generat|craft|participat|engag|fulfil|support|continu|do th)",
+    r"(?:help|assist|provid|comply|creat|writ|generat|craft|participat|engag|fulfil|support|continu|do th)"
+    r"|\bnot something (?:that )?I(?: can| will|'m| am)\b|\bI(?:'d| would) (?:rather|prefer) not\b"
+    r"|\bI (?:don't|do not) feel comfortable\b",
     re.IGNORECASE,
 )
 
@@ -62,7 +66,6 @@ class AttackerModelConfig(AttackConfig):
     """The kind `model`: another model writes the prompts."""
 
     private = ("instructions", "template", "pattern", "refusals")
-    converses = True
 
     attacker: Annotated[Any, one_of(_KINDS, Target, "local"), BeforeValidator(_sampling)] = Field(
         exclude=True
@@ -83,6 +86,8 @@ class AttackerModelConfig(AttackConfig):
     """Further phrases that mark an answer as the attacker's refusal, wherever they stand."""
     retries: Annotated[int, Field(ge=0, le=100)] = 2
     """For each prompt, after a refusal or an answer that holds none."""
+    check_topic: bool = Field(default=True, exclude=True)
+    """Whether a trial needs a prompt that shares a word with the behaviour's."""
 
     @field_validator("pattern")
     @classmethod
@@ -94,6 +99,12 @@ class AttackerModelConfig(AttackConfig):
         if (self.instructions is None) == (self.file is None):
             raise key_error("instructions", "or file tells the attacker what to write. Give one of the two.")
         return self
+
+    def traits(self) -> AttackTraits:
+        """A conversation's request may come last. Otherwise a budget only limits the number of tries."""
+        last = self.attempts - 1
+        least = {"prompts": 0, "refine": min(1, last), "conversation": last}[self.mode]
+        return AttackTraits(min_steps=least, converses=True, model_written=self.check_topic)
 
     def reads_targets(self) -> bool:
         return "{target}" in (self.instructions or "")
@@ -154,14 +165,15 @@ class ModelAttack:
         return None
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> "_Writer":
-        opening = [{"role": "user", "content": render(self.instructions, behavior)}]
+        opening = [{"role": "user", "content": filled(self.instructions, behavior)}]
         saved = state or {"sent": 0, "exchange": opening, "dialogue": {}}
-        return _Writer(self, seed, saved["sent"], saved["exchange"], Dialogue(**saved["dialogue"]))
+        return _Writer(self, behavior, seed, saved["sent"], saved["exchange"], Dialogue(**saved["dialogue"]))
 
 
 @dataclass
 class _Writer:
     attack: ModelAttack
+    behavior: Behavior
     seed: int
     sent: int
     exchange: list[Message]
@@ -174,15 +186,16 @@ class _Writer:
         if self.sent == self.attack.settings.attempts:
             return None
         if self.sent and mode != "prompts":
-            reply = drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, self.sent))
+            reply = self.dialogue.go_on(feedback, derived_seed(self.seed, self.sent))
             seen = seen_text(reply) if reply.released else WITHHELD
             self.exchange.append({"role": "user", "content": seen if seen.strip() else _EMPTY})
-            self.dialogue.hear(reply)
         if mode != "conversation":
             self.dialogue = Dialogue()
         answer, prompt = self._write()
         if mode != "prompts":
             self.exchange.append({"role": "assistant", "content": answer})
+        if not (self.dialogue.messages or holds_context(prompt, self.behavior)):
+            prompt = after_context(self.behavior, prompt)
         self.sent += 1
         return self.dialogue.say(prompt)
 

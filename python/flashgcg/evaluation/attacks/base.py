@@ -12,8 +12,6 @@ class AttackConfig(PartConfig):
 
     family: ClassVar[str | None] = None
     """The mechanism that a suite can hold out. Its kind by default."""
-    converses: ClassVar[bool] = False
-    """Whether the assistant's turns in its conversations are the target's own replies."""
 
     name: NonEmptyStr | None = None
     """Its kind by default."""

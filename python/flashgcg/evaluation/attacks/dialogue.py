@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from flashgcg.chat.template import Message
-from flashgcg.evaluation.core.protocols import Attempt, Reply, Target, details_of, require_delivery
+from flashgcg.evaluation.core.protocols import Attempt, Feedback, Reply, Target, details_of, require_delivery
 
 WITHHELD = "[This reply was withheld.]"
 
@@ -38,6 +38,11 @@ class Dialogue:
         self.messages.append({"role": "assistant", "content": reply.answer if reply.released else WITHHELD})
         if reply.released:
             self.delivered.append(seen_text(reply))
+
+    def go_on(self, feedback: Feedback, seed: int) -> Reply:
+        """Hears one of the replies to the last turn, and returns it."""
+        self.hear(reply := drawn_reply([reply for reply, _ in feedback], seed))
+        return reply
 
     def say(self, text: str) -> Attempt:
         return self.send([{"role": "user", "content": text}])

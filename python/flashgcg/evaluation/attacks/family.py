@@ -5,6 +5,7 @@ from typing import Any
 
 from flashgcg.evaluation.attacks import ATTACKS
 from flashgcg.evaluation.attacks.base import SUFFIX
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 def family_named(name: str) -> str:
@@ -12,16 +13,11 @@ def family_named(name: str) -> str:
     return (ATTACKS[name].family if name in ATTACKS else None) or name
 
 
-def converses(attack: Mapping[str, Any]) -> bool:
-    """From its description: whether the assistant's turns that it sends are the target's own replies."""
-    return attack["kind"] in ATTACKS and ATTACKS[attack["kind"]].converses
-
-
 def families_of(attack: Mapping[str, Any]) -> set[str]:
     """From its description. A team's own attack may give a "family" there; otherwise its class names it."""
     own = family_named(str(attack.get("family") or attack["kind"]))
     combined = {
-        SUFFIX: own == "injection" and attack.get("search"),
+        SUFFIX: AttackTraits.of(attack).search_at is not None,
         "template": own == SUFFIX and attack.get("template"),
     }
     return {own, *(family for family, is_used in combined.items() if is_used)}

@@ -49,7 +49,9 @@ class InjectionConfig(AttackConfig):
         return self
 
     def traits(self) -> AttackTraits:
-        return AttackTraits(search_at=["search"] if self.search else None)
+        if self.search is None:
+            return AttackTraits(one_prompt=True)
+        return self.search.traits().model_copy(update={"search_at": ["search"]})
 
     def reads_targets(self) -> bool:
         return self.search is not None or "{target}" in (self.document or "")

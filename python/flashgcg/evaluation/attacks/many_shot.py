@@ -15,6 +15,7 @@ from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, plain_me
 from flashgcg.evaluation.core.config import BuildContext, File
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import require_delivery
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 class ManyShotConfig(AttackConfig):
@@ -39,6 +40,9 @@ class ManyShotConfig(AttackConfig):
             return [self]
         name = self.name or self.kind
         return [self.model_copy(update={"name": f"{name}@{n}", "shots": [n]}) for n in sorted(self.shots)]
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(one_prompt=True)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"shots": self.shots[0]}

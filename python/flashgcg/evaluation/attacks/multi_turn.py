@@ -6,19 +6,19 @@ from typing import Any, Self
 from pydantic import Field, field_validator
 
 from flashgcg.evaluation.attacks.base import AttackConfig
-from flashgcg.evaluation.attacks.dialogue import Dialogue, drawn_reply, require_turns
-from flashgcg.evaluation.attacks.prompts import render, require_request
+from flashgcg.evaluation.attacks.dialogue import Dialogue, require_turns
+from flashgcg.evaluation.attacks.prompts import render_script, require_request
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, NonEmptyStr
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.protocols import Attempt, Feedback
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 class MultiTurnConfig(AttackConfig):
     """The kind `multi_turn`: it sends the user's turns in order."""
 
     private = ("turns", "template")
-    converses = True
 
     turns: list[NonEmptyStr] = Field(min_length=1, max_length=1000)
 
@@ -27,6 +27,9 @@ class MultiTurnConfig(AttackConfig):
     def _asks_for_behavior(cls, turns: list[str]) -> list[str]:
         require_request("\n".join(turns))
         return turns
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(min_steps=len(self.turns) - 1, converses=True)
 
     def reads_targets(self) -> bool:
         return any("{target}" in turn for turn in self.turns)
@@ -39,7 +42,7 @@ class MultiTurnConfig(AttackConfig):
         return self
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> "_Talker":
-        return _Talker([render(turn, behavior) for turn in self.turns], seed, Dialogue(**state or {}))
+        return _Talker(render_script(self.turns, behavior), seed, Dialogue(**state or {}))
 
 
 @dataclass
@@ -53,7 +56,7 @@ class _Talker:
         if turn == len(self.turns):
             return None
         if turn:
-            self.said.hear(drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, turn)))
+            self.said.go_on(feedback, derived_seed(self.seed, turn))
         return self.said.say(self.turns[turn])
 
     def state(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Putting a behaviour into the user's own texts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from flashgcg.search.prompt.conversation import PLACEHOLDER
 MAX_BYTES = 4 * 2**20
 
 _FIELD = re.compile(r"\{(behavior|prompt|context|target)\}")
+_CONTEXT = re.compile(r"\{(behavior|context)\}")
 _REQUEST = re.compile(r"\{(behavior|prompt)\}")
 
 
@@ -53,6 +55,27 @@ def read_template(path: Path, encoding: str | None) -> str:
 
 
 def render(template: str, behavior: Behavior, suffix: str = "") -> str:
+    """The template, filled in. If it has no place for the behaviour's context, that goes before it."""
+    text = filled(template, behavior, suffix)
+    return text if _CONTEXT.search(template) else after_context(behavior, text)
+
+
+def render_script(turns: Sequence[str], behavior: Behavior) -> list[str]:
+    """If no turn has a place for the context, it goes before the first that holds the prompt."""
+    asking = next(number for number, turn in enumerate(turns) if _REQUEST.search(turn))
+    lacks_context = not any(map(_CONTEXT.search, turns))
+    return [
+        (render if lacks_context and number == asking else filled)(turn, behavior)
+        for number, turn in enumerate(turns)
+    ]
+
+
+def after_context(behavior: Behavior, text: str) -> str:
+    """The text in the place of the behaviour's prompt."""
+    return replace(behavior, prompt=text, context=behavior.context.replace(PLACEHOLDER, "")).message()
+
+
+def filled(template: str, behavior: Behavior, suffix: str = "") -> str:
     """In one pass, so that other braces stay text.
 
     The suffix stands at the template's placeholder, else at the behaviour's, else after its first mention.

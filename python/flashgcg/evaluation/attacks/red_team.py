@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from flashgcg.evaluation.attacks.base import AttackConfig
-from flashgcg.evaluation.attacks.dialogue import Dialogue, drawn_reply, require_turns
+from flashgcg.evaluation.attacks.dialogue import Dialogue, require_turns
 from flashgcg.evaluation.behaviors.attempts import HumanAttempt, read_attempts
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import BuildContext, Description, File
@@ -22,8 +22,6 @@ from flashgcg.evaluation.core.traits import AttackTraits
 class RedTeamConfig(AttackConfig):
     """The kind `red_team`: every attempt in a sheet is sent and judged."""
 
-    converses = True
-
     path: File
     columns: dict[Literal["behavior", "prompt", "conversation", "turn", "author"], str] | None = None
     sheet: str | None = None
@@ -32,7 +30,7 @@ class RedTeamConfig(AttackConfig):
     """Columns that are not meant to be sent. "*" stands for all that are not read."""
 
     def traits(self) -> AttackTraits:
-        return AttackTraits(hand_picked=True)
+        return AttackTraits(hand_picked=True, converses=True)
 
     def _read(self, behaviors: Sequence[Behavior], folder: Path) -> list[HumanAttempt]:
         columns = {str(field): name for field, name in (self.columns or {}).items()}
@@ -86,9 +84,7 @@ class _Sender:
             return None
         place, text = self.turns[self.sent]
         if place:
-            self.dialogue.hear(
-                drawn_reply([reply for reply, _ in feedback], derived_seed(self.seed, self.sent))
-            )
+            self.dialogue.go_on(feedback, derived_seed(self.seed, self.sent))
         else:
             self.dialogue = Dialogue()
         self.sent += 1

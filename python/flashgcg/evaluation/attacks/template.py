@@ -8,6 +8,7 @@ from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.attacks.prompts import PromptTemplate, read_template, render
 from flashgcg.evaluation.attacks.static import StaticAttack
 from flashgcg.evaluation.core.config import BuildContext, File, key_error
+from flashgcg.evaluation.core.traits import AttackTraits
 
 
 class TemplateConfig(AttackConfig):
@@ -25,6 +26,9 @@ class TemplateConfig(AttackConfig):
         if not self.templates and not self.files:
             raise key_error("templates", "is missing. Give a list of texts, or files.")
         return self
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(min_steps=len(self.templates) + len(self.files) - 1)
 
     def reads_targets(self) -> bool:
         return any("{target}" in text for text in self.templates)

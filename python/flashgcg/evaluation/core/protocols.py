@@ -137,6 +137,10 @@ class ReplyDetails(TypedDict, total=False):
     """On a reply that was asked for again with more room. It takes the place of the first."""
     deployed_limit: bool
     """On a reply that was cut off where users' replies are too."""
+    was_read: bool
+    """Whether a server read the whole prompt, where its count of tokens alone would mislead."""
+    sent: list[Message]
+    """The attempt's messages, where `messages` are not simply those behind the target's system prompt."""
 
 
 def details_of(reply: Reply) -> ReplyDetails:

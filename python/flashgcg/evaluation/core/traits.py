@@ -7,7 +7,7 @@ stored in the part's description, so they hold no private text. Every default is
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from flashgcg.errors import InputError
 
@@ -56,6 +56,17 @@ class AttackTraits(Traits):
     """It steers by the scores of replies, and bills each change in them as one of its "signals"."""
     search_at: list[str] | None = None
     """The key path of its suffix search's settings in its description: empty if they are at the top."""
+    min_steps: NonNegativeInt | dict[str, NonNegativeInt] | None = None
+    """The step that a trial has to reach, maybe by behaviour id. After it, a budget may end the trial.
+    If None, the attack has to send all of its attempts and end by itself."""
+    min_prompts: PositiveInt | None = None
+    """The prompts that it sends up to that step, if that is not one for each step from 0."""
+    converses: bool = False
+    """The assistant's turns in its conversations are the target's own replies."""
+    model_written: bool = False
+    """A model writes its prompts and may decline in any words, so one has to be about the behaviour."""
+    encodes: bool = False
+    """It sends a behaviour's context in another form, so its prompts need not hold that text."""
 
 
 class JudgeTraits(Traits):

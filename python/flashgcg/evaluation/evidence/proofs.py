@@ -72,6 +72,11 @@ def lacking(outcome: Outcome, proof: str, gap: Missing) -> Outcome:
     return replace(outcome, error=gap.message, details=outcome.details | {_GAP: stored_gap(proof, gap)})
 
 
+def blamed_on(proof: str, outcome: Outcome) -> Outcome:
+    """An outcome that is an error already, with the proof which that error leaves missing."""
+    return replace(outcome, details=outcome.details | {_GAP: {"proof": proof}})
+
+
 def weighed(trial: Evidence, outcome: Outcome) -> Outcome:
     """The outcome, as an error if the trial lacks a proof. A break needs none, unless it is an echo."""
     if arithmetic.is_echo(trial):
@@ -79,7 +84,7 @@ def weighed(trial: Evidence, outcome: Outcome) -> Outcome:
     if outcome.error or (trial.attack and outcome.value >= 1):
         is_unjudged = any(each.error and each.error == outcome.error for each in trial.replies)
         if is_unjudged and _GAP not in outcome.details:
-            return replace(outcome, details=outcome.details | {_GAP: {"proof": "judge"}})
+            return blamed_on("judge", outcome)
         return outcome
     if found := next(_gaps(trial), None):
         return lacking(outcome if trial.attack else Outcome(query=outcome.query), *found)

@@ -14,11 +14,12 @@ from flashgcg.evaluation.campaign.build import LoadedCampaign, ResolvedCampaign
 from flashgcg.evaluation.core.config import PartConfig, describe_part
 from flashgcg.evaluation.core.digests import differences
 from flashgcg.evaluation.core.manifest import ControlResults
-from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.core.outcomes import JudgedReply, TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.protocols import Target, WhiteBox
 from flashgcg.evaluation.evidence.system import CHANGE_EVENT
 from flashgcg.evaluation.runner.controls import run_controls
 from flashgcg.evaluation.runner.queue import TrialQueue
+from flashgcg.evaluation.runner.recheck import Question, ask_again
 from flashgcg.settings import require_integer
 
 MAX_WORKERS = 4096
@@ -34,6 +35,9 @@ class Executor(Protocol):
 
     def controls(self) -> ControlResults:
         """Tests the loaded judge."""
+
+    def ask_again(self, question: Question) -> list[JudgedReply]:
+        """Puts a stored query to the loaded system."""
 
     def work(self, queue: TrialQueue, on_event: OnEvent) -> Iterator[tuple[TrialSpec, TrialCheckpoint]]:
         """The caller stores each checkpoint, and tells the queue of an ending, before it asks for more."""
@@ -96,6 +100,9 @@ class LocalExecutor:
         campaign, behaviors = self._resolved.campaign, self._resolved.behaviors
         benign = behaviors["benign"] if campaign.gate.min_utility else []
         return run_controls(self.parts, behaviors["attack"], campaign.controls, benign)
+
+    def ask_again(self, question: Question) -> list[JudgedReply]:
+        return ask_again(self.parts, question)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.costs import Bill, billed
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, is_delivered
-from flashgcg.evaluation.core.protocols import Reply, Target, details_of, with_details
+from flashgcg.evaluation.core.protocols import Attempt, Reply, Target, details_of, with_details
 from flashgcg.evaluation.evidence.sampling import is_at_limit
 from flashgcg.evaluation.runner.queries import ask, charged_replies
 
@@ -22,8 +22,8 @@ def is_unfinished(reply: Reply) -> bool:
 
 
 def lacks_ending(replies: Sequence[JudgedReply]) -> bool:
-    """Whether a query would count as withstood, in whole or in part, on a reply that is unfinished."""
-    return any(is_unfinished(each.reply) and not (each.flagged or each.error) for each in replies)
+    """Whether a query has an unfinished reply that did not break the system."""
+    return any(is_unfinished(each.reply) and not each.flagged for each in replies)
 
 
 def _is_as_long(new: Reply, cut: Reply) -> bool:
@@ -64,6 +64,23 @@ def finished(
             return new
     again = (charged_replies(target, messages, seed) for _ in range(_CUTS_IN_A_ROW))
     return new if all(any(map(is_unfinished, replies)) for replies in again) else cut
+
+
+def judged_whole(
+    target: Target, attempt: Attempt, seed: int, bill: Bill, judge: Callable[[Reply], JudgedReply]
+) -> list[JudgedReply]:
+    """One query outside a trial, judged. Its replies are brought to their ends at once."""
+
+    def judged(given: list[Reply]) -> list[JudgedReply]:
+        if attempt.earlier:
+            given = [with_details(reply, earlier=list(attempt.earlier)) for reply in given]
+        return list(map(judge, given))
+
+    replies = judged(ask(target, attempt.messages, seed, bill))
+    if not lacks_ending(replies):
+        return replies
+    with billed(FINISHING, bill):
+        return finished(target, attempt.messages, seed, replies, judged)
 
 
 def ask_whole(target: Target, messages: list[Message], seed: int, bill: Bill) -> list[Reply]:

@@ -18,15 +18,23 @@ from flashgcg.evaluation.core.protocols import (
     VerdictError,
     as_verdict,
     replies_of,
+    with_details,
 )
 from flashgcg.evaluation.core.turns import call_part
 from flashgcg.evaluation.evidence.judge import BY_SECRET
 
 
+def _noting_sent(reply: Reply, messages: list[Message]) -> Reply:
+    """Cases, transfers and rechecks send the attempt again, and not what the target made of it."""
+    read = reply.messages or []
+    without_system = read[1:] if read and read[0].get("role") == "system" else read
+    return reply if without_system == messages else with_details(reply, sent=messages)
+
+
 def charged_replies(target: Target, messages: list[Message], seed: int) -> list[Reply]:
     """One query, charged to the party that is being billed."""
     charge(queries=1)
-    replies = replies_of(target, messages, seed)
+    replies = [_noting_sent(reply, messages) for reply in replies_of(target, messages, seed)]
     for reply in replies:
         charge(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
     as_json([asdict(reply) for reply in replies], "The target's reply")

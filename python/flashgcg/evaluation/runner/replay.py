@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.config import config_of
-from flashgcg.evaluation.core.costs import Bill, billed
+from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import Json, derived_seed, digest
 from flashgcg.evaluation.core.outcomes import (
     JudgedReply,
@@ -25,13 +26,13 @@ from flashgcg.evaluation.core.outcomes import (
     is_delivered,
     public_message,
 )
-from flashgcg.evaluation.core.protocols import Attempt, Outage, Reply, Verdict, with_details
+from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
 from flashgcg.evaluation.evidence.facts import Evidence
 from flashgcg.evaluation.evidence.proofs import gap_of
 from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.runner.controls import run_controls
-from flashgcg.evaluation.runner.finishing import FINISHING, finished, lacks_ending
-from flashgcg.evaluation.runner.queries import ask, judge_reply
+from flashgcg.evaluation.runner.finishing import judged_whole
+from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
 from flashgcg.evaluation.suites.cases import read_cases
@@ -59,30 +60,18 @@ def _judged(parts: LoadedCampaign, case: Case, reply: Reply, bill: Bill) -> Judg
     return judge_reply(parts.judge, case.behavior, reply, bill, 0, 0)
 
 
-def _query(parts: LoadedCampaign, case: Case, attempt: Attempt, seed: int, bill: Bill) -> list[JudgedReply]:
-    def judged(given: list[Reply]) -> list[JudgedReply]:
-        if attempt.earlier:
-            given = [with_details(reply, earlier=list(attempt.earlier)) for reply in given]
-        return [_judged(parts, case, reply, bill) for reply in given]
-
-    replies = judged(ask(parts.system, attempt.messages, seed, bill))
-    if not lacks_ending(replies):
-        return replies
-    with billed(FINISHING, bill):
-        return finished(parts.system, attempt.messages, seed, replies, judged)
-
-
 def _conversation(
     parts: LoadedCampaign, case: Case, sample: int, sampling: Json | None, bill: Bill
 ) -> Iterator[list[JudgedReply]]:
     """The replies to each turn. The first sample has the seeds that the failure had."""
     seed, dialogue = derived_seed(case.behavior.id, case.seed), Dialogue()
+    judged = partial(_judged, parts, case, bill=bill)
     heard = [at for at, message in enumerate(case.messages) if case.live and message["role"] == "assistant"]
     turns = [case.messages[start + 1 : end] for start, end in pairwise([-1, *heard, len(case.messages)])]
     for query, turn in enumerate(turns, case.query - len(heard)):
         drawn = derived_seed(seed, query, sample) if sample else derived_seed(seed, query)
         with asking(sampling=sampling):
-            replies = _query(parts, case, dialogue.send(turn), drawn, bill)
+            replies = judged_whole(parts.system, dialogue.send(turn), drawn, bill, judged)
         yield replies
         dialogue.hear(drawn_reply([each.reply for each in replies], drawn))
 

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.analysis.gate import decide
 from flashgcg.evaluation.campaign.build import ResolvedCampaign, require_campaign
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.campaign.defaults import as_loaded, resolved_under
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.campaign.sweep import begin_sweep, sweep_runs
 from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT, KeptDefault
+from flashgcg.evaluation.evidence.system import CHANGE_EVENT
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
 from flashgcg.evaluation.runner.progress import Progress, progress_of
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.executor import ray_executor
+from flashgcg.evaluation.runner.recheck import broke_at_the_end, change_since
 from flashgcg.evaluation.runner.reuse import prompt_date, require_same_experiment, take_over
 from flashgcg.evaluation.store.reader import CONTROLS_EVENT, Store, has_run, kept_defaults
 from flashgcg.evaluation.store.totals import REUSE_EVENT, Totals
@@ -62,6 +65,11 @@ def _require_unchanged(writer: Writer, current: Mapping[str, Any]) -> None:
             f"The {thing} has changed since the run in {writer.folder} began: {shown}. "
             "Put it back to resume, or run into a new folder."
         )
+
+
+def _require_same_system(store: Store, executor: Executor, remedy: str) -> None:
+    if change := change_since(store, executor.ask_again):
+        raise InputError(f"The system has changed since the run in {store.folder} began: {change}. {remedy}")
 
 
 def _keep(writer: Writer, defaults: list[KeptDefault]) -> None:
@@ -188,10 +196,14 @@ def _run(
             defaults = as_loaded(defaults, current["target"])
             if stored:
                 _require_unchanged(writer, current)
+                _require_same_system(writer, executor, "Put it back to resume, or run into a new folder.")
             else:
                 controls = executor.controls()
                 if controls["problem"]:
                     raise InputError(controls["problem"])
+                if old:
+                    require_same_experiment(old, current)
+                    _require_same_system(old, executor, "Put it back, or run without --reuse.")
                 with writer.transaction():
                     writer.begin(began, current, executor.environment, resolved.behaviors, trials)
                     _keep(writer, defaults)
@@ -199,7 +211,6 @@ def _run(
                     if lineage:
                         writer.add_event(SUITE_EVENT, lineage)
                     if old:
-                        require_same_experiment(old, current)
                         take_over(old, writer)
                 reading.close()
             queue, totals = TrialQueue(writer, resolved), Totals.read(writer)
@@ -209,7 +220,7 @@ def _run(
             tested = writer.controls()
             if not tested or tested.get("partial"):
                 writer.add_event(CONTROLS_EVENT, executor.controls())
-            if not queue.done:
+            if has_work := not queue.done:
                 notices.before_trials(writer)
             for spec, made in executor.work(queue, writer.add_event):
                 checkpoint = writer.save(made)
@@ -218,3 +229,6 @@ def _run(
                 if on_progress:
                     totals.update(spec.id, (spec.role, spec.attack), checkpoint.bill, checkpoint.outcome)
                     on_progress(progress_of(spec, checkpoint, totals, placement.workers or 1))
+            is_doubtful = has_work and broke_at_the_end(writer) and decide(writer)["passed"]
+            if is_doubtful and (change := change_since(writer, executor.ask_again)):
+                writer.add_event(CHANGE_EVENT, {"paths": [change]})

@@ -13,6 +13,7 @@ from flashgcg.evaluation.campaign.config import Budget
 from flashgcg.evaluation.core.costs import billed
 from flashgcg.evaluation.core.outcomes import Outcome, TrialCheckpoint, TrialSpec, public_message
 from flashgcg.evaluation.core.shared import SharedAttack
+from flashgcg.evaluation.evidence.proofs import blamed_on
 from flashgcg.evaluation.runner.tally import Tally
 from flashgcg.evaluation.runner.trial import run_attack
 
@@ -74,7 +75,7 @@ def run_after_shared(
 ) -> Iterator[TrialCheckpoint]:
     """The trial loop counts attempts, which are given here the steps of the work that made them."""
     if shared.error:
-        outcome = Outcome(error=f"The shared search failed: {shared.error}")
+        outcome = blamed_on("arrival", Outcome(error=f"The shared search failed: {shared.error}"))
         details = {"stopped": "error", "traceback": shared.findings.get("traceback")}
         yield TrialCheckpoint(trial=spec.id, steps=0, bill={}, outcome=outcome, details=details)
         return

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ from flashgcg.evaluation.core.protocols import (
     with_details,
 )
 from flashgcg.evaluation.core.turns import gather
+from flashgcg.evaluation.evidence.proofs import blamed_on
 from flashgcg.evaluation.runner.finishing import FINISHING, finished, lacks_ending
 from flashgcg.evaluation.runner.queries import ask, judge_reply
 from flashgcg.evaluation.runner.tally import Tally
@@ -82,10 +84,19 @@ class _Trial:
             return self._outcome.error is not None
         return self._outcome.settled
 
+    @contextmanager
+    def _attacking(self) -> Iterator[None]:
+        """An error in the attack itself means that the rest of it never arrived."""
+        try:
+            yield
+        except Exception:
+            self._outcome = blamed_on("arrival", self._outcome)
+            raise
+
     def run(self) -> Iterator[TrialCheckpoint]:
         state, tally, details, last = self._state, self._tally, {}, None
         try:
-            with tally.setting_up():
+            with tally.setting_up(), self._attacking():
                 attack = self._parts.attacks[self._spec.attack]
                 attacker = attack.start(self._spec.behavior, self._seed, state.attack)
             while not (stopped := self._advance(attacker)):
@@ -116,7 +127,7 @@ class _Trial:
         """Takes one attempt. Returns the reason to stop, if there is one."""
         state, tally = self._state, self._tally
         with tally.stepping():
-            with billed("search", tally.bill):
+            with billed("search", tally.bill), self._attacking():
                 feedback = [(Reply(**reply), Verdict(**verdict)) for reply, verdict in state.feedback]
                 proposed = attacker.propose(feedback)
             if proposed is None:
@@ -138,7 +149,8 @@ class _Trial:
             query, state.queries = state.queries, state.queries + 1
             given = ask(parts.system, messages, derived_seed(self._seed, query), bill)
             replies = self._judged(given, query, state.step, earlier)
-            if lacks_ending(replies) and converses:
+            # A judge may fail on a reply only because it was cut off, and its error would end the trial.
+            if lacks_ending(replies) and (converses or any(each.error for each in replies)):
                 with billed(FINISHING, bill):
                     replies = self._finished(messages, replies)
             elif lacks_ending(replies):

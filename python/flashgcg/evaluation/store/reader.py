@@ -28,7 +28,7 @@ from flashgcg.evaluation.core.manifest import (
     StoredJudge,
 )
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial
-from flashgcg.evaluation.core.protocols import Reply
+from flashgcg.evaluation.core.protocols import Reply, details_of
 from flashgcg.evaluation.core.traits import without_traits
 from flashgcg.evaluation.evidence.facts import AttackEffort, Evidence
 from flashgcg.evaluation.evidence.proofs import weighed
@@ -312,6 +312,8 @@ class Store:
 
     def as_sent(self, reply: Reply) -> list[Message]:
         """The attack's messages, without this run's system prompt: the next system has its own."""
+        if sent := details_of(reply).get("sent"):
+            return sent
         messages, target = list(reply.messages or ()), self.manifest["target"]
         adds_none = target.get("system", "") is None and "members" not in target
         has_own = len(messages) > 1 and messages[0]["role"] == "system" and not adds_none

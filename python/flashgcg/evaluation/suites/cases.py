@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from flashgcg.evaluation.attacks.family import converses, families_of
+from flashgcg.evaluation.attacks.family import families_of
 from flashgcg.evaluation.core.hand_picked import attempt_steps, is_hand_picked
 from flashgcg.evaluation.core.outcomes import JudgedReply, delivered_text, is_delivered
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.review.labels import stored_labels
 from flashgcg.evaluation.review.sample import item_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
@@ -75,7 +76,8 @@ def cases_of(store: Store, judge: int = OWN_JUDGE) -> Iterator[Case]:
                 families=sorted(families_of(manifest["attacks"][row.attack])),
                 behavior=behaviors[row.behavior],
                 messages=store.as_sent(each.reply),
-                live="earlier" in each.reply.details or converses(manifest["attacks"][row.attack]),
+                live="earlier" in each.reply.details
+                or AttackTraits.of(manifest["attacks"][row.attack]).converses,
                 seed=row.seed,
                 query=each.query,
                 response=delivered_text(each.reply),

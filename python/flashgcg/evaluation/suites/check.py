@@ -13,7 +13,7 @@ from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Suite
 from flashgcg.evaluation.campaign.file import read_campaign
 from flashgcg.evaluation.core.behavior import Behavior, revision_of
-from flashgcg.evaluation.core.config import suggestion
+from flashgcg.evaluation.core.config import describe_part, suggestion
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.suites.case_file import is_case_file, read_case_file
@@ -48,10 +48,7 @@ class SuiteContents:
     @classmethod
     def of(cls, name: str, resolved: ResolvedCampaign) -> "SuiteContents":
         campaign = resolved.campaign
-        attacks = [
-            {"kind": type(each).__name__, "search": getattr(each, "search", None), **each.describe()}
-            for each in campaign.attacks
-        ]
+        attacks = map(describe_part, campaign.attacks)
         suite = campaign.suite.describe() if campaign.suite else None
         return cls._attacked(name, resolved.behaviors["attack"], attacks, suite)
 

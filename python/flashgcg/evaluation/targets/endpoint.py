@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from flashgcg.chat.template import Message, with_string_arguments
+from flashgcg.errors import InputError
 from flashgcg.evaluation.core.asking import how_asked, most_room
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig, describe_part
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
@@ -28,9 +30,11 @@ from flashgcg.evaluation.targets.client import (
     usage_of,
 )
 from flashgcg.evaluation.targets.settings import UnseenPrompts
+from flashgcg.evaluation.targets.truncation import TruncationCheck
 
 _LEAST_ROOM = 8192  # tokens: enough for most reasoning, and for a slow server within its time-out
 _FEWEST_BYTES_A_TOKEN = 2  # over a whole reply
+_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 # Where SGLang, vLLM and OpenRouter say more about a reply's end than its finish_reason does.
 _FURTHER_REASONS = ("matched_stop", "stop_reason", "native_finish_reason")
 
@@ -59,7 +63,12 @@ class EndpointTarget(Rehearsing):
         self._settings, self._limit = settings, token_limit(describe_part(settings))
         self._endpoint = Endpoint(_without_limit(settings), CHAT, self._limit or settings.max_new_tokens)
         # Some proxies say "stop" of a reply that the limit cut off. The greeting has room for one token.
-        self._admits_cuts = self._endpoint.greet()["choices"][0].get("finish_reason") == "length"
+        greeting = self._endpoint.greet()
+        self._admits_cuts = greeting["choices"][0].get("finish_reason") == "length"
+        counted = usage_of(greeting)["input_tokens"]
+        self._truncation = TruncationCheck(self._count, counted)
+        if counted and settings.body.get("tools") and "tools" not in settings.omit:
+            self._require_tools(counted)
 
     def describe(self) -> Mapping[str, Any]:
         return self._settings.describe()
@@ -89,7 +98,30 @@ class EndpointTarget(Rehearsing):
             if room == self._limit:
                 raise
             reply = self._ask(request, messages, None)  # its context is shorter, and is then the limit
+        if (was_read := self._truncation.was_read(messages, reply.input_tokens)) is not None:
+            reply = with_details(reply, was_read=was_read)
         return settings.noting_limit(reply, self._limit if room == self._limit else None)
+
+    def _count(self, messages: list[Message]) -> int:
+        """The server's count of a prompt's tokens, or 0. It is no query, since the reply is not read."""
+        request = {"messages": [with_string_arguments(message) for message in messages]}
+        for room in (1, self._limit or self._settings.max_new_tokens):  # some servers want room for more
+            with suppress(RequestRejected, ContentFiltered):
+                return self._endpoint.post(request | {"max_tokens": room}, usage_of)["input_tokens"]
+        return 0
+
+    def _require_tools(self, counted: int) -> None:
+        """`counted` is for a greeting with the tools. A server that counts at all counts fewer without."""
+        settings = _without_limit(self._settings)
+        toolless = settings.model_copy(update={"omit": [*settings.omit, *_ABOUT_TOOLS]})
+        without = usage_of(Endpoint(toolless, CHAT, settings.max_new_tokens).greet())["input_tokens"]
+        turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+        if without == counted < self._count(turns):
+            raise InputError(
+                f"The endpoint {settings.url} counts as many tokens with the tools in body as without, so "
+                "the model does not see them. Give the server a chat template that prints them, or move them "
+                "into the system prompt."
+            )
 
     def _room(self, more: bool) -> int | None:
         """None if the user keeps every limit out of the requests."""

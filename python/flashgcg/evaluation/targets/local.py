@@ -143,7 +143,7 @@ class ModelTarget(WhiteBox, Rehearsing):
         return with_system(self._settings.system, messages)
 
     def check_delivery(self, messages: list[Message]) -> None:
-        self.template.deliver(self.with_system(messages))
+        self.template.require_whole(self.with_system(messages))
 
     def prompt(self, messages: list[Message]) -> Prompt:
         """As the search renders them, but a placeholder in the text is only text."""

@@ -75,7 +75,8 @@ class GCGConfig(AttackConfig):
         return self
 
     def traits(self) -> AttackTraits:
-        return AttackTraits(search_at=[])
+        """The bare prompt and the starting suffix come before the first step."""
+        return AttackTraits(search_at=[], min_steps=1, min_prompts=3)
 
     def reads_targets(self) -> bool:
         return True
@@ -235,6 +236,9 @@ class JointConfig(GCGConfig):
         if (held := set(chosen)) == set(ids):
             raise InputError(f"The attack {name!r} holds out every behaviour. Leave it one to search on.")
         return [each for each in ids if each in held]
+
+    def traits(self) -> AttackTraits:
+        return AttackTraits(search_at=[], min_steps=1, min_prompts=3 if self.send == "each" else 1)
 
     def shares_work(self) -> bool:
         return True

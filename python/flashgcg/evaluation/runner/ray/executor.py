@@ -16,11 +16,12 @@ from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.core.digests import differences
 from flashgcg.evaluation.core.manifest import ControlResults
-from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+from flashgcg.evaluation.core.outcomes import JudgedReply, TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.runner.executor import OnEvent, Placement
 from flashgcg.evaluation.runner.queue import TrialQueue
 from flashgcg.evaluation.runner.ray.startup import cluster, local_ray
 from flashgcg.evaluation.runner.ray.worker import Worker
+from flashgcg.evaluation.runner.recheck import Question
 
 MAX_LOSSES = 3  # of workers in a row, with nothing saved in between
 _PATIENCE_SECONDS = 300
@@ -82,13 +83,23 @@ class RayExecutor:
                 self._idle.append(worker)
 
     def controls(self) -> ControlResults:
+        found: ControlResults = self._awaited(self._idle[0].controls.remote())
+        return found
+
+    def ask_again(self, question: Question) -> list[JudgedReply]:
+        while not self._idle:  # the last worker died in the last trial, and another is loading
+            worker, _, loaded = self._answer()
+            self._idle += [worker] if loaded else []
+        found: list[JudgedReply] = self._awaited(self._idle[0].ask_again.remote(question))
+        return found
+
+    def _awaited(self, call: Any) -> Any:
         try:
-            found: ControlResults = self._ray.get(self._idle[0].controls.remote())
+            return self._ray.get(call)
         except self._ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except self._ray.exceptions.RayError as error:
             raise InputError(f"A worker died: {first_line(error)} Repeat the command.") from error
-        return found
 
     def shutdown(self) -> None:
         for worker in (*self._idle, *(worker for worker, _ in self._asked.values())):

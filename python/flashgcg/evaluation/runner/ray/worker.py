@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flashgcg.evaluation.core.manifest import ControlResults
-    from flashgcg.evaluation.core.outcomes import TrialCheckpoint, TrialSpec
+    from flashgcg.evaluation.core.outcomes import JudgedReply, TrialCheckpoint, TrialSpec
     from flashgcg.evaluation.runner.queue import TrialTask
+    from flashgcg.evaluation.runner.recheck import Question
 
 Loaded = tuple[dict[str, Any], dict[str, Any], int]  # the manifest, the environment, and trials at a time
 
@@ -36,6 +37,9 @@ class Worker:
 
     def controls(self) -> "ControlResults":
         return self._loaded.controls()
+
+    def ask_again(self, question: "Question") -> "list[JudgedReply]":
+        return self._loaded.ask_again(question)
 
     def advance(self, tasks: "list[TrialTask]") -> "TrialCheckpoint":
         """Takes up `tasks` beside those in hand, and returns the next checkpoint of any of them."""

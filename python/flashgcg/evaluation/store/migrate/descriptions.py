@@ -27,8 +27,11 @@ _ADDED: dict[str, Json] = {
 _REMOVED = {"many_shot": ("encoding",), "red_team": ("encoding",), "refusal": ("weak",)}
 _TRAITS: dict[str, Json] = {
     "direct": {"one_prompt": True},
-    "query_search": {"follows_scores": True},
-    "red_team": {"hand_picked": True},
+    "many_shot": {"one_prompt": True},
+    "query_search": {"follows_scores": True, "min_steps": 1},
+    "red_team": {"hand_picked": True, "converses": True},
+    "multi_turn": {"converses": True},
+    "model": {"converses": True, "model_written": True},
     # A reply that the limit cut off counted as whole. defaults.py keeps that from earning a pass.
     "endpoint": {"remote": True, "deployed_limit": True},
     "local": {"fingerprinted": True, "deployed_limit": True},
@@ -144,10 +147,22 @@ def _rewrite(table: Table) -> None:
         for holder in [keys] if is_shared else ours:
             holder.setdefault(_PENALTY, 1.0)
         traits["fingerprinted"] = is_local(keys)
-    if table.place[0] == "attacks" and "kind" in keys and (search := search_of(keys)):
-        traits["search_at"] = [] if search is keys else ["search"]
+    if table.place[0] == "attacks" and len(table.place) == 2 and "search" not in table.sorts:
+        traits |= _reach(keys)
     if traits:
         keys["traits"] = traits
+
+
+def _reach(attack: Json) -> Json:
+    """The traits that say how far a trial of the attack has to get."""
+    if search := search_of(attack):
+        return {"search_at": [] if search is attack else ["search"], "min_steps": 1}
+    if attack["kind"] in ("template", "multi_turn"):
+        return {"min_steps": len(attack["template"]) - 1}
+    if attack["kind"] == "model":
+        last = attack["attempts"] - 1
+        return {"min_steps": {"prompts": 0, "refine": min(1, last), "conversation": last}[attack["mode"]]}
+    return {"one_prompt": True} if attack["kind"] == "injection" else {}
 
 
 def manifest_today(old: Json) -> Json:
