@@ -18,7 +18,6 @@ from datetime import date
 from pathlib import Path
 
 import systems
-
 from chat_server import completion, serving
 from flashgcg import evaluation
 
