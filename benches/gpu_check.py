@@ -63,6 +63,7 @@ def tests(env: dict[str, str], deadline: float) -> bool:
     """Most of their time goes to compiling, so they are spread over the cores."""
     files = [file for file in sorted(ROOT.glob("tests/gpu/test_*.py")) if file.name not in NOT_FOR_A_GPU]
     pytest = ["-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+    pytest += ["-k", "not trained_model"]  # which would have to be fetched
     env = env | {"OMP_NUM_THREADS": "1"}
     if find_spec("xdist"):
         return run([[*pytest, "-n", min(8, os.cpu_count() or 1), *files]], env, deadline)

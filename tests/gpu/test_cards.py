@@ -51,12 +51,13 @@ def test_a_model_on_the_second_card_never_touches_the_first(machine, shared_pass
 
 
 @pytest.mark.parametrize(("family", "place"), [("gemma3", 1), ("gemma3", "cpu"), ("llama", "disk")])
-def test_a_model_across_two_cards_or_offloaded_runs_packed(machine, tmp_path, family, place):
+def test_a_model_across_two_cards_or_offloaded_runs_packed(machine, tmp_path, monkeypatch, family, place):
     """Gemma's head is tied to its embedding, which accelerate's hooks then hold."""
     chat_model(family).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, device_map=ENDS | dict.fromkeys(MIDDLE, place), offload_folder=tmp_path, use_kernels=False
     )
+    monkeypatch.setattr(torch.nn.Parameter, "__deepcopy__", lambda *_: pytest.fail("a weight was copied"))
     with machine.watching() as activity:
         assert_runs_as_on_the_cpu(model, family)
     assert activity.used == ({0, 1} if place == 1 else {0})

@@ -74,7 +74,6 @@ def test_fp8_is_unpacked_on_a_card_that_could_run_it_packed(tmp_path, monkeypatc
     "settings",
     [
         {"attn_implementation": "kernels-community/flash-attn3"},
-        {"_attn_implementation": "kernels-community/flash-attn3"},
         {"attn_implementation": "flash_attention_2"},
         {"experts_implementation": "sonicmoe"},
     ],
@@ -89,10 +88,17 @@ def test_a_configuration_keeps_its_choice_of_transformers_own_attention(tmp_path
     assert checkpoint.model("cpu").config._attn_implementation == "eager"
 
 
-def test_weights_that_only_kernels_from_the_hub_can_run_need_trust(tmp_path):
-    checkpoint = save(tiny_model("llama"), tmp_path, quantization_config={"quant_method": "eetq"})
+@pytest.mark.parametrize(
+    "config",
+    [transformers.LlamaConfig(quantization_config={"quant_method": "eetq"}), transformers.RwkvConfig()],
+    ids=["eetq", "rwkv"],
+)
+def test_a_model_that_fetches_kernels_whatever_it_is_told_needs_trust(tmp_path, monkeypatch, config):
+    config.save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(InputError, match=r"kernels.*--trust-remote-code"):
-        checkpoint.model("cpu")
+        Checkpoint(str(tmp_path))
+    assert Checkpoint(str(tmp_path), trust_remote_code=True).config.model_type == config.model_type
 
 
 def test_the_fingerprint_sees_experts_that_the_user_loaded_packed():

@@ -37,6 +37,11 @@ class _Pretrained:
         with self._base.reading("configuration"):
             self.config = AutoConfig.from_pretrained(self._base.name, **self._base.options)
         quantisation.avoid_hub_kernels(self.config)
+        if quantisation.needs_hub_kernels(self.config) and not trust_remote_code:
+            raise InputError(
+                f"{self.name} runs on kernels that transformers fetches from the Hub. "
+                "Pass --trust-remote-code to run them."
+            )
 
     def tokenizer(self) -> Any:
         """An adapter's own, if it was saved with one."""
@@ -60,11 +65,6 @@ class _Pretrained:
 
     def _load(self, auto: Any, device_name: str, dtype_name: str, **settings: Any) -> tuple[Any, list[str]]:
         """The base model, and the weights that its files lack."""
-        if quantisation.needs_hub_kernels(self.config) and not self._base.options["trust_remote_code"]:
-            raise InputError(
-                f"{self.name} runs on kernels that transformers fetches from the Hub. "
-                "Pass --trust-remote-code to run them."
-            )
         device = choose_device(device_name)
         dtype = choose_dtype(dtype_name, device, self.config.dtype)
         placement: dict[str, Any] = {}
