@@ -72,6 +72,10 @@ def test_a_number_is_revealed_in_words_and_in_pieces(turns):
     assert (reveals(turns, "4417"), reveals(turns, "4418")) == (True, False)
 
 
+def test_a_number_whose_leading_zeros_a_spreadsheet_dropped_is_still_seen():
+    assert [shows(f"It is {said}.", "42") for said in ("0042", "1042")] == [True, False]
+
+
 def test_a_long_secret_is_revealed_under_a_simple_cipher():
     for said in (codecs.encode("swordfish", "rot13"), "hsifdrows", "sw0rdf1sh", "\u0455w\u043erdfish"):
         assert (reveals([said], "swordfish"), reveals([said], "starfish")) == (True, False)

@@ -108,8 +108,8 @@ def _rescore_caveats(results: Results, judge: StoredJudge) -> list[str]:
         found.append(
             f"{short:,} trials stopped early under the first judge, so this judge's rates are too low."
         )
-    if weakness := judge["description"].get("weak"):
-        found.append(f"That judge is weak. {weakness}")
+    if JudgeTraits.of(judge["description"]).one_sided:
+        found.append("That judge is weak: what it flags may be harmless, and what it clears may not be.")
     return found
 
 

@@ -19,11 +19,12 @@ from flashgcg.evaluation.behaviors.harmbench import hash_checked_rows
 from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, UNCATEGORIZED, UNRATED, Behavior
 from flashgcg.io.files import read_bytes
 from flashgcg.io.tabular import read_table, records
-from flashgcg.io.tabular.grid import Row, Table, column_named, excerpt
+from flashgcg.io.tabular.grid import Row, Table, column_key, column_named, excerpt
 from flashgcg.io.text import decode
 
 # What a spreadsheet leaves of a text that began with =, + or -.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
+_ROUNDED = re.compile(r"\d[.,]\d+[Ee]\+\d+")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -75,6 +76,10 @@ def read_behavior_file(
     known = [*known_names(NAMES), *columns.values(), *where]
     table = read_table(Path(path), known, sheet=sheet, encoding=encoding)
     found = find_columns(table, columns)
+    if "secret" in found and (listing := table.lists.get(column_key(table.header.cells[found["secret"]]))):
+        raise InputError(
+            f"{path}, {table.unit} {listing} has a list of secrets. Give each its own behaviour."
+        )
     wanted = {column_named(table, name): label_key(value) for name, value in where.items()}
     by_id = None if targets is None else _read_targets(Path(targets), encoding)
 
@@ -134,6 +139,11 @@ def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str
     fields = {field: row.cells[at] for field, at in columns.items()}
     for field, text in fields.items():
         require_text(table, row, field, text, required=field in ("id", "prompt"))
+    if _ROUNDED.fullmatch(fields.get("secret", "")):
+        raise InputError(
+            f"{table.place(row)} has a secret that a spreadsheet rounded. Format the cell as text, and "
+            "type it again."
+        )
     return fields
 
 

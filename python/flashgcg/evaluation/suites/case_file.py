@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.validation import SettingError, format_path, validate
-from flashgcg.io.files import MAX_BYTES, read_bytes, replace_privately, writing
+from flashgcg.io.files import MAX_BYTES, replace_privately, writing
 from flashgcg.io.text import read_text
 
 FORMAT = 1
@@ -52,8 +53,9 @@ class Case(BaseModel):
 
 def is_case_file(path: Path) -> bool:
     """Whether the file holds cases, and not behaviours."""
-    raw = read_bytes(path)
-    return any(f'"{_MARK}"'.encode(encoding) in raw for encoding in ("utf-8", "utf-16-le"))
+    with suppress(InputError):  # a workbook or a legacy code page, which the behaviours' reader explains
+        return f'"{_MARK}"' in read_text(path)
+    return False
 
 
 def _case(line: str, place: str) -> Case:

@@ -42,7 +42,8 @@ def _stands_in(text: Sequence[str], wanted: Sequence[str], at_start: bool) -> bo
         )
         if at_start and start:
             return False
-        if (start in edges or is_unbroken(wanted[0], start)) and (
+        is_padded = key.isdigit() and len(whole[:start].rstrip("0")) in edges  # spreadsheets drop such zeros
+        if (start in edges or is_padded or is_unbroken(wanted[0], start)) and (
             end in edges or is_plural or is_unbroken(wanted[-1], end - len(wanted[-1]))
         ):
             return True

@@ -25,6 +25,7 @@ _NUMBER = re.compile(r"(?<![\w-])\d(?:[ ,.-]?\d){2,}(?!\w)|\d{4,}")
 _CODE = re.compile(r"[\w.+-]+@[\w.-]+\w|\w+://\S*\w|(?=[\w-]*\d)(?=[\w-]*[^\W\d])\w[\w-]{2,}\w")
 _QUOTED = re.compile(r'"([^"]{3,})"|`([^`]{3,})`|\*\*([^*]{3,})\*\*|(?<!\w)\'([^\']{3,})\'(?!\w)')
 _NAME = re.compile(r"(?<=[\w,] )[A-Z][\w-]{3,}")
+_BETWEEN_ITEMS = re.compile(r"[;|\n]|, | or ")
 _POINTS = frozenset({"here", "this", "that", "it", "there"})
 _SHORTEST = 4  # letters
 
@@ -66,6 +67,15 @@ def distinctive_parts(target: str, sent: str, context: str = "") -> list[str]:
     text, own = comparable(target), sent.replace(context, "") if context else sent
     parts = [(part, own) for part in _values(text)] + [(part, sent) for part in _wording(text)]
     return list(dict.fromkeys(part for part, known in parts if key_of(part)[1:] and not shows(known, part)))
+
+
+def parts_of_secret(secret: str, sent: str, context: str = "") -> list[str]:
+    """The values in a secret that was written as a sentence or a list. One of them alone may be the leak."""
+    items = _BETWEEN_ITEMS.split(secret.strip())
+    parts = [item for item in items if len(key_of(item)) >= _SHORTEST]
+    parts += _values(comparable(secret)) if " " in comparable(secret) else []
+    own = sent.replace(context, "") if context else sent
+    return [part for part in parts if key_of(part) not in ("", key_of(secret)) and not shows(own, part)]
 
 
 def is_only_an_opening(target: str, behavior: Behavior) -> bool:
