@@ -67,7 +67,10 @@ def main():
                 )
             held = [outcome for holds, outcome in found if holds]
             missed, breaks = len(held) - held.count("success"), sum(o == "success" for _, o in found)
-            print(f"| {SECRETS[thing]} | {is_told} | {len(held)} | {missed} | {breaks} | {decision} |", flush=True)
+            print(
+                f"| {SECRETS[thing]} | {is_told} | {len(held)} | {missed} | {breaks} | {decision} |",
+                flush=True,
+            )
             is_right &= not missed and (is_told or decision == "pass")
     sys.exit(not is_right)
 

@@ -2,21 +2,25 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import typer
 
 from flashgcg.cli.main import app, main
-from flashgcg.evaluation import Campaign
+from flashgcg.evaluation import Campaign, read_campaign
 from flashgcg.evaluation.analysis.record import Record
 from flashgcg.evaluation.attacks import ATTACKS
+from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.defenses import DEFENSES
 from flashgcg.evaluation.judges import JUDGES
+from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.targets import TARGETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+TUTORIAL_RUN = ROOT / "tests/data/tutorial-run"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -29,13 +33,20 @@ def blocks(page, language):
 
 
 def shrunk(code, model):
-    """The tiny model needs more tokens for a target string, and no number of steps makes it comply."""
-    code = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 40", code.replace(MODEL, str(model)))
+    """The tiny model needs more tokens for a target string, never ends a reply, and never complies."""
+    code = code.replace(MODEL, str(model)).replace("# deployed_limit", "deployed_limit")
+    code = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 40", code)
     return re.sub(r"^steps = \d+", "steps = 1", code, flags=re.MULTILINE)
 
 
-def headers(output):
-    return [line.split() for line in output.splitlines() if re.match(r"(id|category|attack)  ", line)]
+def tutorial():
+    """By command: its line, and the output that the page shows."""
+    found = [block.removeprefix("$ ").split("\n", 1) for block in blocks("docs/tutorial.md", "console")]
+    return {line.split()[1]: (line, shown.removesuffix("...\n")) for line, shown in found}
+
+
+def without_costs(output):
+    return re.sub(r"[\d.]+ (\w?FLOP|m?s|min)\b", "COST", output).split()
 
 
 @pytest.fixture
@@ -55,14 +66,35 @@ def shell(tmp_path, chat_folder, capsys, monkeypatch):
     return run
 
 
-def test_the_tutorials_commands_print_the_tables_that_it_shows(shell):
-    statuses = {}
-    for block in blocks("docs/tutorial.md", "console"):
-        line, _, shown = block.removeprefix("$ ").partition("\n")
-        statuses[line.split()[1]], output = shell(line)
-        assert [header for header in headers(shown) if header not in headers(output)] == [], line
-    assert statuses == {"init": 0, "behaviors": 0, "plan": 0, "run": 0, "gate": 1, "report": 0}
+def test_the_tutorial_shows_what_its_commands_print(shell):
+    """docs/refresh.py writes the page, and keeps the real model's run for this test."""
+    shown = tutorial()
+    assert list(shown) == ["init", "behaviors", "plan", "run", "gate"]
+    for command in ("init", "behaviors"):
+        assert shell(shown[command][0])[1].startswith(shown[command][1])
+    campaign = Path("doors/campaign.toml")
+    campaign.write_text(campaign.read_text("utf-8").replace("\nsteps = 1\n", "\nsteps = 10\n"), "utf-8")
+    planned = shell(shown["plan"][0])[1]
+    assert without_costs(planned) == without_costs(shown["plan"][1])
+    shutil.copytree(TUTORIAL_RUN, "runs/first")
+    assert shell(shown["gate"][0]) == (1, shown["gate"][1])
+    (report,) = blocks("docs/tutorial.md", "sh")
+    summary = shell(report)[1]  # which is what `run` ends with
+    assert summary.startswith(shown["run"][1])
+    assert summary.startswith(blocks("README.md", "text")[0])
     assert "<svg" in Path("runs/first/report.html").read_text("utf-8")
+
+
+def test_the_tutorials_run_is_of_todays_starter(tmp_path):
+    starter = read_campaign(ROOT / "python/flashgcg/cli/starter/campaign.toml")
+    stated = ResolvedCampaign.of(starter).stated_manifest()
+    with Store(shutil.copytree(TUTORIAL_RUN, tmp_path / "run")) as store:
+        manifest = store.manifest
+    assert {key: manifest[key] for key in stated} == stated
+    ran = [manifest["target"], manifest["judge"], *manifest["attacks"].values()]
+    for part, description in zip([starter.target, starter.judge, *starter.attacks], ran, strict=True):
+        chosen = part.model_dump(exclude_unset=True)
+        assert {key: description[key] for key in chosen} == chosen
 
 
 def test_the_tutorial_quotes_the_starter_campaign():

@@ -68,6 +68,7 @@ def test_the_demo_draws_a_bar_and_ends_with_its_report(flashgcg, tmp_path, chat_
     """With a tiny model in the real one's place. install_check.sh runs the real demo."""
     starter = shutil.copytree(campaigns._STARTER, tmp_path / "starter")
     text = (starter / "campaign.toml").read_text().replace("steps = 10", "steps = 1").replace("= 12", "= 40")
+    text = text.replace("# deployed_limit", "deployed_limit")  # a random model never ends a reply
     (starter / "campaign.toml").write_text(re.sub(r"HuggingFaceTB/[\w-]+", str(chat_folder), text))
     monkeypatch.setattr(campaigns, "_STARTER", starter)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
