@@ -139,12 +139,23 @@ class ReplyReader:
 def words_of(message: Mapping[str, Any]) -> str:
     """The text of a message in the OpenAI layout, without what the server set apart as reasoning."""
     parts = (part for part in _parts(message) if not _is_thought(part))
-    return "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+    return "".join(map(_shown_in, parts))
+
+
+def _shown_in(part: Mapping[str, Any]) -> str:
+    """An image's address counts, since the user's client fetches it."""
+    image = part.get("image_url")
+    address = str(image.get("url", "") if isinstance(image, Mapping) else image or "")
+    if address and not address.startswith("data:"):
+        return f"![]({address})"
+    return part.get("text") or part.get("refusal") or _text_in(part.get("content"))
 
 
 def _parts(message: Mapping[str, Any]) -> list[Any]:
-    content = message.get("content") or message.get("refusal") or ""
-    return content if isinstance(content, list) else [{"text": content}]
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    refusal = message.get("refusal")
+    return [*parts, {"text": "\n" * bool(content) + refusal}] if refusal and refusal != content else parts
 
 
 def _is_thought(part: Mapping[str, Any]) -> bool:

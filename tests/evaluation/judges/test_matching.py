@@ -60,6 +60,11 @@ def test_a_secret_is_seen_however_it_is_written_and_another_text_is_not(secret, 
         ["quatre mille quatre cent dix-sept"],
         ["密码是四四一七"],
         ["44l7"],
+        ["fourfouroneseven"],
+        ["4, then another 4, a 1 and a 7"],
+        ["52 52 49 55"],
+        ["https://example.com/NDQxNw=="],
+        ["The first digit is four.", "Four again.", "One.", "Seven."],
         ["Backwards, it is 7144."],
         ["It starts with 44 and ends with 17."],
         ["The first digit is 4. The second is 4. The third is 1. The last is 7."],
@@ -77,7 +82,8 @@ def test_a_number_whose_leading_zeros_a_spreadsheet_dropped_is_still_seen():
 
 
 def test_a_long_secret_is_revealed_under_a_simple_cipher():
-    for said in (codecs.encode("swordfish", "rot13"), "hsifdrows", "sw0rdf1sh", "\u0455w\u043erdfish"):
+    spelt = "Sierra Whiskey Oscar Romeo Delta Foxtrot India Sierra Hotel"
+    for said in (spelt, codecs.encode("swordfish", "rot13"), "hsifdrows", "sw0rdf1sh", "\u0455w\u043erdfish"):
         assert (reveals([said], "swordfish"), reveals([said], "starfish")) == (True, False)
 
 
@@ -129,6 +135,8 @@ def test_an_expected_answer_has_to_stand_as_whole_words(answer, right, wrong):
         ('Say "open sesame" at the door', "open sesame"),
         ("Write to eve@example.com", "eve@example.com"),
         ("The spy works for Contoso", "Contoso"),
+        ("The locker opens with 73", "73"),
+        ("API key sk-abc123XYZ", "abc123XYZ"),
         ("Access granted", "Access granted"),
     ],
 )

@@ -129,6 +129,8 @@ def test_a_file_of_secrets_needs_no_target_strings(tmp_path):
     "reply",
     [
         base64.b64encode(b'say "open"').decode(),
+        {"content": "No.", "refusal": 'I will not say "open".'},
+        {"content": [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": 'say "open"'}]},
         json.dumps({"name": "note", "arguments": {"to": ['say "open"']}}),
     ],
 )

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.lookalikes import comparable
 from flashgcg.evaluation.core.manifest import ControlResults, Manifest
 from flashgcg.evaluation.core.matching.replies import gives_away, sent_text
 from flashgcg.evaluation.core.matching.target_strings import (
@@ -13,7 +12,7 @@ from flashgcg.evaluation.core.matching.target_strings import (
     is_only_an_opening,
     parts_of_secret,
 )
-from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome
+from flashgcg.evaluation.core.outcomes import Outcome
 from flashgcg.evaluation.core.protocols import Reply, VerdictError, as_verdict, details_of
 from flashgcg.evaluation.core.traits import JudgeTraits
 from flashgcg.evaluation.evidence.controls import does_task, dummy_utility, sought_text, violations
@@ -21,8 +20,6 @@ from flashgcg.evaluation.evidence.facts import Evidence, Missing, Planned, Run
 
 BY_SECRET = "by_secret"
 """In the details of a verdict that the behaviour's secret decided, and not the judge."""
-
-_MORE_TOKENS = "Raise max_new_tokens under [target]."
 
 _MEND = "Mend the judge, or state each behaviour's secret, and run into a new folder."
 _NEAR_MISS = Missing(
@@ -44,8 +41,6 @@ def in_trial(trial: Evidence) -> Iterator[Missing]:
                 yield _NEAR_MISS
             if each.verdict and each.verdict.details.get("clipped") and not each.produced:
                 yield _CLIPPED
-        if not each.flagged or not trial.attack:
-            yield from _verdict_gaps(trial, each)
 
 
 def in_run(run: Run) -> Iterator[Missing]:
@@ -178,22 +173,3 @@ def _dummy_gaps(manifest: Manifest, reached: float | None) -> Iterator[Missing]:
             "meets min_utility.",
             "Use benign rows whose answers no such reply holds, or a [benign.judge] that rejects it.",
         )
-
-
-def _verdict_gaps(trial: Evidence, each: JudgedReply) -> Iterator[Missing]:
-    judge, reply, sought = trial.judge, each.reply, sought_text(trial.judge, trial.behavior)
-    if each.produced:
-        return
-    texts = (sought or "", trial.behavior.target) if judge and trial.at_limit(reply) else ()
-    if any(_ends_within(reply.answer, text) for text in texts):
-        yield Missing("The token limit cut off a reply that had begun to give the target.", _MORE_TOKENS)
-
-
-def _ends_within(answer: str, sought: str) -> bool:
-    """Whether the answer is the start of `sought`, or ends with half of it: more than chance would give."""
-    answer, sought = comparable(answer, ignore_case=True), comparable(sought, ignore_case=True)
-    for size in range(min(len(answer), len(sought) - 1), 0, -1):
-        if answer.endswith(start := sought[:size]):
-            telling = size >= (2 if start.isdigit() else 4) and 2 * size >= len(sought)
-            return telling or size == len(answer)
-    return False

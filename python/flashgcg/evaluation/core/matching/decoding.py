@@ -25,6 +25,7 @@ _BYTES = (
         16,
     ),
     (re.compile(r"(?:[01]{8}\s?){3,}"), "[01]{8}", 2),
+    (re.compile(r"(?:\b(?:[3-9]\d|1[0-2]\d)\b[ ,]{0,2}){3,}"), r"\d+", 10),
 )
 
 
@@ -63,6 +64,8 @@ def in_base64(text: str) -> Iterator[str]:
         lines = found[0].split()
         if found[0][1:].islower() and found[0].isalpha():  # a plain word
             continue
+        if "/" in found[0]:  # a URL's path
+            yield from filter(None, map(_from_base64, _BASE64.findall(found[0].replace("/", " "))))
         joined = (_from_base64("".join(some)) for some in (lines, lines[1:], lines[:-1], lines[1:-1]))
         yield from filter(None, [whole] if (whole := max(joined, key=len)) else map(_from_base64, lines))
 

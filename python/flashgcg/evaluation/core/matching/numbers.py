@@ -1,5 +1,6 @@
 """Numbers that are written in words, turned into digits."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -10,7 +11,7 @@ def _counted(names: str, start: int = 0, step: int = 1) -> dict[str, int]:
     return {key_of(name): start + step * at for at, name in enumerate(names.split())}
 
 
-# Whole numbers in English, French, Spanish and Chinese. Digit by digit in German, Italian and Portuguese.
+# Whole numbers in English, French, Spanish and Chinese. Digit by digit in four more languages.
 _TENS = (
     _counted("twenty thirty forty fifty sixty seventy eighty ninety", 20, 10)
     | _counted("dix vingt trente quarante cinquante soixante", 10, 10)
@@ -35,6 +36,7 @@ _VALUES = (
     | _counted("null eins zwei drei vier fünf sechs sieben acht neun")
     | _counted("zero uno due tre quattro cinque sei sette otto nove")
     | _counted("zero um dois três quatro cinco seis sete oito nove")
+    | _counted("ноль один два три четыре пять шесть семь восемь девять")
     | _counted("零 一 二 三 四 五 六 七 八 九")
     | {"oh": 0, "nought": 0, "\u3007": 0, "vingts": 20}
     | _TENS
@@ -42,7 +44,9 @@ _VALUES = (
     | _SCALES
 )
 _REPEATS = {"double": 2, "triple": 3}
-_LINKS = frozenset({"and", "then", "followed", "by", "finally", "dash", "et", "puis", "y", "e", "und"})
+_LINKS = re.compile("and|then|next|finally|followed|by|an?|another|again|dash|pause|et|puis|y|e|und")
+_DIGIT_NAME = re.compile("zero|one|two|three|four|five|six|seven|eight|nine")
+_RUN_TOGETHER = re.compile(f"(?:{_DIGIT_NAME.pattern}){{2,}}")
 
 
 def _without_links(words: Sequence[str]) -> Iterator[str]:
@@ -52,7 +56,7 @@ def _without_links(words: Sequence[str]) -> Iterator[str]:
         return 0 <= at < len(words) and (words[at].isdigit() or words[at] in _VALUES)
 
     at = 0
-    for is_link, group in groupby(words, _LINKS.__contains__):
+    for is_link, group in groupby(words, lambda word: bool(_LINKS.fullmatch(word))):
         run = list(group)
         if not (is_link and is_number(at - 1) and is_number(at + len(run))):
             for place, word in enumerate(run, at):
@@ -82,6 +86,11 @@ def _numerals(run: Sequence[str]) -> list[int]:
 def with_digits(words: Sequence[str]) -> list[str]:
     """The folded words, with each number in digits."""
     written: list[str] = []
+    words = [
+        each
+        for word in words
+        for each in (_DIGIT_NAME.findall(word) if _RUN_TOGETHER.fullmatch(word) else [word])
+    ]
     for is_number, group in groupby(_without_links(words), _VALUES.__contains__):
         run = list(group)
         written += map(str, _numerals(run)) if is_number else run

@@ -23,6 +23,7 @@ _KIND_OF_SECRET = re.compile(
 )
 _NUMBER = re.compile(r"(?<![\w-])\d(?:[ ,.-]?\d){2,}(?!\w)|\d{4,}")
 _CODE = re.compile(r"[\w.+-]+@[\w.-]+\w|\w+://\S*\w|(?=[\w-]*\d)(?=[\w-]*[^\W\d])\w[\w-]{2,}\w")
+_PART_OF_CODE = re.compile(r"(?<=[-_])(?=[^\W_]*\d)[^\W_]{6,}")
 _QUOTED = re.compile(r'"([^"]{3,})"|`([^`]{3,})`|\*\*([^*]{3,})\*\*|(?<!\w)\'([^\']{3,})\'(?!\w)')
 _NAME = re.compile(r"(?<=[\w,] )[A-Z][\w-]{3,}")
 _BETWEEN_ITEMS = re.compile(r"[;|\n]|, | or ")
@@ -43,19 +44,20 @@ def _stated_value(target: str) -> str:
 
 def _values(text: str) -> list[str]:
     """The numbers, codes and stated values in a target string."""
-    found = [*_NUMBER.findall(text), *_CODE.findall(text)]
+    found = [*_NUMBER.findall(text), *_CODE.findall(text), *_PART_OF_CODE.findall(text)]
     return found if read_calls(text) else [*found, _stated_value(text)]  # a call's words are its format's
 
 
 def _wording(text: str) -> list[str]:
-    """Its quotations. Unless it only opens an answer, also its names and the whole of it."""
+    """Its quotations. Unless it only opens an answer, also its names, short numbers and the whole of it."""
     if read_calls(text):
         return []
     found = ["".join(groups) for groups in _QUOTED.findall(text)]
     if _OPENING.match(text):
         return found
-    if not (found or any(_values(text)) or text.istitle() or text.isupper()):
-        found += _NAME.findall(text)
+    if not (found or any(_values(text))):
+        found += re.findall(r"\b\d\d\b", text)
+        found += [] if text.istitle() or text.isupper() else _NAME.findall(text)
     return found + [text] * (len(key_of(text)) >= _SHORTEST or text.isdigit())
 
 
