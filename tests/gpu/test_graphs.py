@@ -121,11 +121,19 @@ def windowed(cuda):
     return chat_model("gemma3", num_hidden_layers=2, layer_types=kinds).to(cuda)
 
 
+@pytest.fixture(scope="module")
+def searched():
+    """A result holds no tensors, so it outlives the pretend GPU of the test that made it."""
+    return []
+
+
 @pytest.fixture
-def plain_search(windowed, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(graphs, "_PLAIN_CALLS", 999)
-        return search(windowed)
+def plain_search(windowed, monkeypatch, searched):
+    if not searched:
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "_PLAIN_CALLS", 999)
+            searched.append(search(windowed))
+    return searched[0]
 
 
 def test_replays_give_and_bill_what_plain_launches_do(windowed, plain_search, monkeypatch):
