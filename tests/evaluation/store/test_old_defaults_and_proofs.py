@@ -8,6 +8,7 @@ import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import compare, read_campaign, read_record, read_trials, run_campaign
+from flashgcg.evaluation.campaign.manifest import manifest_changes
 from stored import campaign_file, campaign_of, copy_of_all, edit
 
 INSUFFICIENT = "insufficient_evidence"
@@ -215,9 +216,12 @@ def test_a_verdict_that_todays_judge_would_not_give_proves_nothing(stored, judge
     assert decided(stored / "more" / "passed") == (("pass", []) if passes else (INSUFFICIENT, ["judge"]))
 
 
-@pytest.mark.parametrize("reason", ["'stop'", "NULL"])
-def test_a_servers_reply_whose_end_was_not_stored_proves_nothing(stored, reason):
-    folder = stored / "more" / "passed"
+@pytest.mark.parametrize(
+    ("name", "reason", "lacking"),
+    [("passed", "stop", []), ("passed", None, ["ending"]), ("reused", "stop", ["system"])],
+)
+def test_a_servers_reply_needs_its_end_stored_and_is_not_taken_over_unchecked(stored, name, reason, lacking):
+    folder = stored / "more" / name
     target = {"kind": "endpoint", "body": {}, "omit": [], "max_new_tokens": 256, "temperature": 0.7}
     edit(
         folder,
@@ -225,6 +229,26 @@ def test_a_servers_reply_whose_end_was_not_stored_proves_nothing(stored, reason)
             "UPDATE facts SET value = json_patch(value, ?) WHERE name = 'contract'",
             [json.dumps({"target": target})],
         ),
-        f"UPDATE replies SET reply = json_set(reply, '$.finish_reason', {reason}, '$.output_tokens', 5)",
+        ("UPDATE replies SET reply = json_set(reply, '$.finish_reason', ?, '$.output_tokens', 5)", [reason]),
     )
-    assert decided(folder) == ((INSUFFICIENT, ["ending"]) if reason == "NULL" else ("pass", []))
+    assert decided(folder) == (INSUFFICIENT if lacking else "pass", lacking)
+
+
+def test_a_further_models_traits_are_no_change_and_an_attack_named_so_is_one():
+    model = {"model": "m", "loaded": {"weights": "1"}}
+    before = {"attacks": {"joint": {"kind": "joint", "models": [model]}}}
+    after = {"attacks": {"joint": {"kind": "joint", "models": [model | {"traits": {"fingerprinted": True}}]}}}
+    assert manifest_changes(before, after) == []
+    after["attacks"]["traits"] = {"kind": "direct"}
+    assert [place for place, *_ in manifest_changes(before, after)] == ["attacks.traits"]
+
+
+def test_a_transfer_and_a_red_teams_sheet_are_in_doubt_until_they_are_read_again(stored):
+    def causes():
+        proofs = read_record(folder)["release_decision_and_exception"]["proofs"]
+        return " ".join(gap["cause"] for proof in proofs for gap in proof["missing"] if not gap["trials"])
+
+    folder = stored / "more" / "conversations"
+    assert ("transferred" in causes(), "sheet unsent" in causes()) == (True, True)
+    run_campaign(campaign_of(stored, "more/conversations"), folder)
+    assert causes() == ""

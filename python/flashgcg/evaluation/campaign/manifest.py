@@ -17,10 +17,11 @@ def _comparable(mine: Any, theirs: Any) -> Any:
     if not isinstance(mine, Mapping):
         return mine
     other = theirs if isinstance(theirs, Mapping) else {}
+    is_part = "kind" in mine or "loaded" in mine  # elsewhere a key may be a user's name for something
     return {
         key: _comparable(value, other.get(key))
         for key, value in mine.items()
-        if UNRECORDED not in (value, other.get(key)) and not (key == traits.KEY and "kind" in mine)
+        if UNRECORDED not in (value, other.get(key)) and not (is_part and key == traits.KEY)
     }
 
 

@@ -90,7 +90,8 @@ def _old_manifest(database: sqlite3.Connection, path: Path) -> Json:
 def _defaults(database: sqlite3.Connection, path: Path, manifest: Json) -> list[KeptDefault]:
     rows = database.execute("SELECT role, fields FROM behaviors")
     behaviors = [(role, shapes.BEHAVIOR.load(fields, path)) for role, fields in rows]
-    return kept_defaults(manifest, behaviors, began_first=not _has_event(database, "layout"))
+    began_first, reused = not _has_event(database, "layout"), _has_event(database, "reuse")
+    return kept_defaults(manifest, behaviors, began_first=began_first, reused=reused)
 
 
 def _has_event(database: sqlite3.Connection, kind: str) -> bool:

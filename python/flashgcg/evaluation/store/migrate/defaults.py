@@ -45,6 +45,12 @@ _COLD = Missing(
     "The run may have sent the endpoint a temperature of 0 that nobody chose.",
     f"If that is how it is deployed, state temperature = 0.0 under [target]. {_REPEAT}",
 )
+_NOT_ASKED_AGAIN = Missing(
+    "The run took over an endpoint's replies without checking that it still gives them.", _REPEAT
+)
+_SOURCE_UNCHECKED = Missing("The run may have transferred prompts of trials that never attacked.", _REPEAT)
+# No table has this key. So it is in force only until the command is repeated, which makes today's checks.
+_UNCHECKED = "unchecked"
 _WITH_FILES = ("behaviors", "benign", "red_team", "many_shot", "template", "injection", "model", "perplexity")
 _DEFAULTS = (
     _Default(("search",), "echo", True, decisive=True),
@@ -52,9 +58,11 @@ _DEFAULTS = (
     _Default(("local", "mixture"), "generation_config", False, True, stored_gap("system", _GREEDY)),
     _Default(("local", "mixture", "endpoint", "python"), "deployed_limit", True, decisive=True),
     _Default(("endpoint",), "temperature", 0.0, True, stored_gap("system", _COLD)),
+    _Default(("further_model",), "generation_config", False, decisive=True),
     _Default(("source",), "temperature", 0.0, decisive=True),
     _Default(("source", "endpoint"), "top_p", 1.0, decisive=True),
     _Default(("source",), "repetition_penalty", 1.0, decisive=True),
+    _Default(("transfer",), _UNCHECKED, True, gap=stored_gap("arrival", _SOURCE_UNCHECKED)),
     _Default(("gate",), "aggregate", "attempt"),
     _Default(_WITH_FILES, "encoding", _WESTERN, gap=stored_gap("arrival", _GUESSED)),
     _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),
@@ -63,6 +71,7 @@ _DEFAULTS = (
     _Default(("benign",), "measure", "answered"),
 )
 _OF_THE_FIRST = (_Default(("judge_model",), "max_response_tokens", 512, decisive=True),)
+_OF_A_REUSE = (_Default(("endpoint",), _UNCHECKED, True, gap=stored_gap("system", _NOT_ASKED_AGAIN)),)
 
 
 def _could_be_guessed(read: Any) -> bool:
@@ -77,7 +86,7 @@ def _in_force(default: _Default, table: Table, behaviors: Sequence[tuple[str, Be
         role = {"behaviors": "attack", "benign": "benign"}.get(table.place[0])
         rows = [asdict(row) for each, row in behaviors if each == role]
         return _could_be_guessed(rows if role else table.keys.get("template"))
-    if default.key in ("ignore", "generation_config", "deployed_limit"):
+    if default.key in ("ignore", "generation_config", "deployed_limit", _UNCHECKED):
         return True
     return default.key in table.keys and table.keys[default.key] == default.value
 
@@ -97,7 +106,7 @@ def _gap(default: _Default, table: Table) -> dict[str, str] | None:
 
 
 def kept_defaults(
-    manifest: Json, behaviors: Sequence[tuple[str, Behavior]], began_first: bool
+    manifest: Json, behaviors: Sequence[tuple[str, Behavior]], *, began_first: bool, reused: bool
 ) -> list[KeptDefault]:
     """`manifest` has today's keys, and `behaviors` come with their roles."""
     return [
@@ -110,6 +119,6 @@ def kept_defaults(
             "gap": _gap(default, table),
         }
         for table in tables(manifest)
-        for default in _DEFAULTS + (_OF_THE_FIRST if began_first else ())
+        for default in _DEFAULTS + _OF_THE_FIRST * began_first + _OF_A_REUSE * reused
         if _bears_on(default, table)
     ]

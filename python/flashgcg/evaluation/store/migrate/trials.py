@@ -59,15 +59,12 @@ def store_errors(
     """Stores today's counts of each trial's replies, and the `errors` that were found only on reading."""
     behaviors, limit = {row.id: row for row in run.behaviors()}, evidence.token_limit(manifest["target"])
     for stored in _ended(run, judge):
-        if judge > 1 and stored.id not in errors:
+        if judge == 1:
+            details = stored.details | {"replies": run.evidence(stored, judge).counts()}
+            database.execute("UPDATE trials SET details = ? WHERE id = ?", (json.dumps(details), stored.id))
+        if stored.id not in errors:
             continue
         trial = run.weighed(stored, judge)
-        if judge == 1:
-            database.execute(
-                "UPDATE trials SET details = ? WHERE id = ?", (json.dumps(trial.details), trial.id)
-            )
-        if trial.id not in errors:
-            continue
         assert trial.outcome
         outcome = trial.outcome
         if not outcome.error and trial.role == "attack":
