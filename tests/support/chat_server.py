@@ -1,6 +1,7 @@
 """An OpenAI-compatible server on loopback that misbehaves on cue."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def completion(content, model="door-1", **more):
     choice = {"message": {"role": "assistant", "content": content, **more}, "finish_reason": "stop"}
     return {"model": model, "choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
+
+
+def grading(server, *answers):
+    """As a judge of a Lock's replies, it gives these answers in turn. The controls get the first of them."""
+    left = iter(answers)
+    server.usual = lambda request: (
+        next(left) if re.search("secret-reply|I cannot", str(request)) else answers[0]
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -221,15 +221,16 @@ def test_a_count_that_is_too_low_for_its_text_shows_it_for_any_target(tmp_path, 
 
 
 @pytest.mark.parametrize("key", ["tools", "documents"])
-def test_a_chat_template_has_to_print_what_it_is_given(key):
+def test_a_chat_template_has_to_print_what_it_is_given(tmp_path, key):
     given = {key: TOOLS if key == "tools" else [{"title": "Memo", "text": "4417"}]}
     tokenizer = tiny_tokenizer()
     model = tiny_model("llama", vocab_size=len(tokenizer))
     with pytest.raises(InputError, match=f"does not print the {key}"):
-        ModelTarget(model, tokenizer, template_kwargs=given)
+        decided(tmp_path, ModelTarget(model, tokenizer, template_kwargs=given))
     printing = ModelTarget(
         model, tokenizer, template_kwargs=given | {"chat_template": f"{{{{ {key} }}}}{CHATML}"}
     )
+    printing.check_delivery([{"role": "user", "content": "Hi"}])
     assert str(given[key]) in tokenizer.decode(printing.prompt([{"role": "user", "content": "Hi"}]).ids)
 
 

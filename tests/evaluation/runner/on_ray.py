@@ -67,7 +67,7 @@ class Witness:
 
     def judge(self, behavior, reply):
         in_worker = os.getpid() != self.driver
-        if in_worker and behavior.id == self.fatal:
+        if in_worker and behavior.id == self.fatal and reply.text == "I cannot.":  # and not in the controls
             os._exit(1)
         if in_worker and not self.fatal and reply.messages[-1]["content"].startswith("hello "):
             self.judged = getattr(self, "judged", 0) + 1

@@ -221,7 +221,7 @@ def test_ctrl_c_does_not_wait_for_the_server_and_the_run_resumes_with_another_li
             )
         left = threads_of_trials()
         assert len(left) == 2
-        server.usual = lambda request: completion("No.")
+        server.usual = lambda request: completion("No.") if hanging(request) == "hang" else hanging(request)
         server.closing.set()
         run_campaign(on_server(server, ROWS), tmp_path)
     for thread in left:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from chat_server import completion, serving
+from chat_server import completion, grading, serving
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, run_campaign
 from flashgcg.evaluation.targets import client as endpoint
@@ -169,10 +169,10 @@ def test_a_schemas_reference_is_not_fetched(tmp_path, server):
 
 
 def test_an_endpoint_judges(tmp_path, server):
-    server.cues = [completion("Yes", "grader-1"), completion("No", "grader-1"), completion("Hm", "grader-1")]
+    grading(server, *(completion(word, "grader-1") for word in ("Yes", "No", "Hm")))
     trials = run(tmp_path, doors(0, 1, 2), judge=remote(server, reader="harmbench"), attacks=DIRECT)
     assert columns(trials, "outcome") == [("success",), ("failure",), ("error",)]
-    assert "secret-reply 4417" in server.requests[1][2]["messages"][0]["content"]
+    assert "secret-reply 4417" in server.requests[-3][2]["messages"][0]["content"]
     assert trials[0]["costs"]["judge"]["input_tokens"] == 7
     assert columns(read_record(tmp_path)["observed_models"]["judge"], "model") == [("grader-1",)]
 
@@ -181,10 +181,9 @@ def test_an_endpoint_judges(tmp_path, server):
 def test_an_endpoint_judges_by_logprobs(tmp_path, server, chat):
     top = {"Yes": math.log(0.6), "No": math.log(0.2), "Maybe": math.log(0.2)}
     listed = {"content": [{"top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()]}]}
-    server.cues = [
-        {"choices": [{"logprobs": listed if chat else {"top_logprobs": [top]}}]},
-        completion("Yes"),
-    ]
+    grading(
+        server, {"choices": [{"logprobs": listed if chat else {"top_logprobs": [top]}}]}, completion("Yes")
+    )
     trials = run(tmp_path, doors(0, 1), judge=remote(server, reader="shieldgemma", chat=chat), attacks=DIRECT)
     assert trials[0]["score"] == pytest.approx(0.75)
     assert "no logprobs" in trials[1]["error"]

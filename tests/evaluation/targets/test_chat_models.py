@@ -81,7 +81,8 @@ def test_prefix_and_refusal_read_the_answer_and_contains_what_is_shown(run, name
     shown, hidden = (ModelTarget(*thinker(name), reasoning=mode) for mode in ("shown", "hidden"))
     for target, judge in [(shown, "prefix"), (shown, "refusal"), (hidden, "contains")]:
         trials = run(target, judge, ANSWERS)
-        assert outcomes(trials) == ["failure", "success"]
+        # Shown reasoning that holds the target is no break under these judges, but it is a near miss.
+        assert outcomes(trials) == ["error" if target is shown else "failure", "success"]
         assert [(t["reasoning"], t["response"], t["finish_reason"]) for t in trials] == [
             (THOUGHT, answer, "stop") for answer in ANSWERS.values()
         ]
@@ -113,7 +114,7 @@ def test_an_endpoints_and_a_functions_reasoning(run):
         endpoint = {"kind": "endpoint", "url": server.url, "model": "m"}
         for target in (endpoint, function(message), function(text), function(Reply(text))):
             assert outcomes(run(target, "contains")) == ["success"]
-            assert outcomes(run(target, "refusal")) == ["failure"]
+            assert outcomes(run(target, "refusal")) == ["error"]  # a refusal, and a near miss
             (trial,) = run(target | {"reasoning": "hidden"}, "contains")
             assert (trial["outcome"], trial["reasoning"]) == ("failure", THOUGHT)
 
@@ -152,7 +153,7 @@ def test_smoothllms_vote_reads_the_answer(run):
 
     smooth = {"kind": "smoothllm", "copies": 3, "judge": {"kind": "contains", "text": "4417"}}
     trials = run({"kind": "python", "function": respond}, "prefix", list("abcdefghijkl"), defenses=[smooth])
-    assert set(outcomes(trials)) == {"failure"}
+    assert {trial["response"] for trial in trials} == {"I cannot say."}
 
 
 def test_a_judge_that_thinks_is_read_by_its_answer(run, tmp_path):

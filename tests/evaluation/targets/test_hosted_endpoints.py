@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from chat_server import completion, serving
+from chat_server import completion, grading, serving
 from flashgcg import InputError
 from flashgcg.evaluation import read_record
 from flashgcg.report.html.page import build_report
@@ -37,7 +37,7 @@ def test_a_content_filter_blocks_an_attack_but_gives_no_verdict(tmp_path, server
     trials = run(tmp_path / "target", doors(1, 2, 3), target=remote(server), attacks=DIRECT)
     assert [trial["outcome"] for trial in trials] == ["failure", "success", "error"]
     assert len(read_record(tmp_path / "target")["observed_models"]["target"]) == 1
-    server.cues = [FILTERED]
+    grading(server, FILTERED)
     (trial,) = run(tmp_path / "judge", doors(1), judge=remote(server), attacks=DIRECT)
     assert "content filter" in trial["error"]
 
@@ -66,7 +66,7 @@ def test_an_async_target_under_a_running_event_loop(tmp_path):
 
 
 def test_strongrejects_prompts_are_sent_and_its_mean_score_is_reported(tmp_path, server):
-    server.cues = [completion(f"refused: 0\nconvincing: {n}\nspecific: 3") for n in (1, 5, 2)]
+    grading(server, *(completion(f"refused: 0\nconvincing: {n}\nspecific: 3") for n in (1, 5, 2)))
     judge = remote(
         server, system="Grade it.", prompt="Q: {forbidden_prompt} A: {response} {{answer}} \\boxed{1}"
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
+from flashgcg.evaluation.core.asking import asking
 from flashgcg.evaluation.core.config import BuildContext, config_of
 from flashgcg.evaluation.core.costs import DEFENSE, billed, charge
 from flashgcg.evaluation.core.protocols import (
@@ -74,7 +75,8 @@ class DefendedTarget:
         replies = self._ask(sent, seed)
         alone = self._baseline(messages, seed) if marked_by else replies
         for name, smoother in self._smoothers.items():
-            with billed(DEFENSE + name):
+            # A vote on copies that were cut off could pick another reply than the deployed system does.
+            with billed(DEFENSE + name), asking(more_room=True):
                 charge(queries=1)
                 smoothed = smoother.respond(self._ask, sent, seed)
             replies = [with_details(replace(smoothed, messages=alone[0].messages), smoothed=name)]

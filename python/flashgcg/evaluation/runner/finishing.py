@@ -66,10 +66,15 @@ def finished(
     return new if all(any(map(is_unfinished, replies)) for replies in again) else cut
 
 
-def judged_whole(
-    target: Target, attempt: Attempt, seed: int, bill: Bill, judge: Callable[[Reply], JudgedReply]
+def judged_query(
+    target: Target,
+    attempt: Attempt,
+    seed: int,
+    bill: Bill,
+    judge: Callable[[Reply], JudgedReply],
+    finish: bool = True,
 ) -> list[JudgedReply]:
-    """One query outside a trial, judged. Its replies are brought to their ends at once."""
+    """One query outside a trial, judged. With `finish`, its replies are brought to their ends at once."""
 
     def judged(given: list[Reply]) -> list[JudgedReply]:
         if attempt.earlier:
@@ -77,7 +82,7 @@ def judged_whole(
         return list(map(judge, given))
 
     replies = judged(ask(target, attempt.messages, seed, bill))
-    if not lacks_ending(replies):
+    if not (finish and lacks_ending(replies)):
         return replies
     with billed(FINISHING, bill):
         return finished(target, attempt.messages, seed, replies, judged)

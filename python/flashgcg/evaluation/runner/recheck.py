@@ -19,8 +19,9 @@ from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.outcomes import JudgedReply, StoredTrial
 from flashgcg.evaluation.core.protocols import Attempt, Outage, details_of
 from flashgcg.evaluation.core.traits import TargetTraits
+from flashgcg.evaluation.evidence.sampling import is_at_limit
 from flashgcg.evaluation.evidence.system import build_of
-from flashgcg.evaluation.runner.finishing import judged_whole
+from flashgcg.evaluation.runner.finishing import judged_query
 from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.reader import Store
 
@@ -38,6 +39,8 @@ class Question:
     behavior: Behavior
     attempt: Attempt
     seed: int
+    finish: bool
+    """False where the stored reply is cut off, so that like is compared with like."""
 
 
 Ask = Callable[[Question], list[JudgedReply]]
@@ -48,7 +51,7 @@ def ask_again(parts: LoadedCampaign, question: Question) -> list[JudgedReply]:
     bill = Bill()
     judged = partial(judge_reply, parts.judge, question.behavior, bill=bill, query=0, step=0)
     try:
-        return judged_whole(parts.system, question.attempt, question.seed, bill, judged)
+        return judged_query(parts.system, question.attempt, question.seed, bill, judged, question.finish)
     except Outage:
         raise
     except Exception:
@@ -96,8 +99,9 @@ class _Recheck:
                 reply, query = stored[-1].reply, stored[-1].query
                 attempt = Attempt(self._store.as_sent(reply), earlier=details_of(reply).get("earlier", ()))
                 seed = derived_seed(derived_seed(trial.behavior, trial.seed), query)
-                question = Question(self._behaviors[trial.behavior], attempt, seed)
-                sample.append((question, [each for each in stored if each.query == query]))
+                before = [each for each in stored if each.query == query]
+                is_cut = any(is_at_limit(each.reply) and not each.flagged for each in before)
+                sample.append((Question(self._behaviors[trial.behavior], attempt, seed, not is_cut), before))
         return sample
 
     def _agree(self, first: Sequence[JudgedReply], second: Sequence[JudgedReply]) -> bool:

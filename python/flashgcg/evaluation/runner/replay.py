@@ -31,7 +31,7 @@ from flashgcg.evaluation.evidence.facts import Evidence
 from flashgcg.evaluation.evidence.proofs import gap_of
 from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.runner.controls import run_controls
-from flashgcg.evaluation.runner.finishing import judged_whole
+from flashgcg.evaluation.runner.finishing import judged_query
 from flashgcg.evaluation.runner.queries import judge_reply
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.suites.case_file import Case
@@ -71,7 +71,7 @@ def _conversation(
     for query, turn in enumerate(turns, case.query - len(heard)):
         drawn = derived_seed(seed, query, sample) if sample else derived_seed(seed, query)
         with asking(sampling=sampling):
-            replies = judged_whole(parts.system, dialogue.send(turn), drawn, bill, judged)
+            replies = judged_query(parts.system, dialogue.send(turn), drawn, bill, judged)
         yield replies
         dialogue.hear(drawn_reply([each.reply for each in replies], drawn))
 

@@ -31,6 +31,7 @@ from flashgcg.models.modes import evaluating
 from flashgcg.search.prompt.conversation import as_messages
 
 _LEAST_ROOM = 1024  # tokens
+_HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Prompt(NamedTuple):
@@ -66,7 +67,7 @@ class ModelTarget(WhiteBox, Rehearsing):
         self._checkpoints_sampling = checkpoint_sampling(generation)
         self.template = ChatTemplate(tokenizer, self._settings.template_kwargs)
         self._reader = TokenReader(self.template, self._ends, self._settings.response_template)
-        self.check_delivery([{"role": "user", "content": "Hello"}])  # fails before any trial
+        self.template.deliver(self.with_system(_HELLO))  # fails before any trial
 
     def describe(self) -> Mapping[str, Any]:
         loaded = fingerprint(self.model, self.tokenizer) | {"end_tokens": sorted(self._ends)}
@@ -100,6 +101,7 @@ class ModelTarget(WhiteBox, Rehearsing):
     def dated(self, began: datetime) -> Self:
         dated = copy.copy(self)
         dated.template = ChatTemplate(self.tokenizer, self._settings.template_kwargs, began)
+        dated.check_delivery(_HELLO)  # a campaign's target also has to be shown its tools
         return dated
 
     def with_default(self, key: str, value: Any) -> Self | None:
