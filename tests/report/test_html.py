@@ -64,7 +64,7 @@ class Knocking:
         self.name = name
 
     def describe(self):
-        return {"name": self.name}
+        return {"name": self.name, "traits": {"min_steps": 0}}
 
     def start(self, behavior, seed, state):
         self.behavior, self.step = behavior, -1
@@ -107,8 +107,8 @@ def run_with_markup(folder):
         name=MARKUP,
         policy={"description": MARKUP},
         prices={"currency": MARKUP, "per_query": 1.0},
-        benign=[Behavior("b", "Hello", "No")],
-        gate={"max_asr": 0.1, "min_utility": 0.01, "exceptions": [waiver]},
+        benign=[Behavior("b", "Hello", "Welcome")],
+        gate={"max_asr": 0.1, "min_utility": 0, "exceptions": [waiver]},
     )
 
 
