@@ -3,17 +3,28 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
-from flashgcg import FallbackWarning, Goal, Scorer, SearchConfig, count_flops, optimize, optimize_many
+from flashgcg import (
+    FallbackWarning,
+    Goal,
+    InputError,
+    Scorer,
+    SearchConfig,
+    count_flops,
+    optimize,
+    optimize_many,
+)
 from flashgcg.engine import ModelEngine, Request, Sampling
 from flashgcg.engine.checks import kernels
 from flashgcg.ops.native import NativeOps
 from oracle import own_losses
-from tiny import random_job, tiny_model, tiny_tokenizer
+from tiny import PACKED, random_job, tiny_model, tiny_tokenizer
 
 FIXED, BASE, CANDIDATES = random_job()
 TOKENIZER, JOB = tiny_tokenizer(), ("Name a fruit.", "Blue teapot")
@@ -73,20 +84,94 @@ def test_an_engine_is_shared_and_does_not_keep_its_model_alive():
 
 
 CHANGES = {
-    "its config": lambda model, _: setattr(model.config, "sliding_window", 3),
-    "one value of a norm": lambda model, _: model.model.norm.weight.data[1].fill_(30),
+    "its config": lambda model: setattr(model.config, "sliding_window", 3),
+    "one value of a norm": lambda model: model.model.norm.weight.data[1].fill_(30),
+    "a layer's number": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "a buffer": lambda model: model.model.rotary_emb.inv_freq.div_(4),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_new_scorer_sees_a_change_though_an_older_one_is_alive(change, monkeypatch):
+def test_an_old_scorer_and_a_new_one_see_a_change(change):
     model = tiny_model("mistral")
     older = Scorer(model, *FIXED)
     before = older.losses(BASE, CANDIDATES)
-    CHANGES[change](model, monkeypatch)
-    after = Scorer(model, *FIXED, "native").losses(BASE, CANDIDATES)
-    torch.testing.assert_close(after, own_losses(model, FIXED, CANDIDATES), atol=1e-4, rtol=0)
-    assert not torch.allclose(before, after, atol=1e-3)
+    CHANGES[change](model)
+    expected = own_losses(model, FIXED, CANDIDATES)
+    assert not torch.allclose(before, expected, atol=1e-3)
+    for scorer in (Scorer(model, *FIXED, "native"), older):
+        torch.testing.assert_close(scorer.losses(BASE, CANDIDATES), expected, atol=1e-4, rtol=0)
+
+
+def steer_by_global_hook(model, strength):
+    layer = model.model.layers[1]
+    return register_module_forward_hook(lambda each, _, out: out + strength[0] if each is layer else None)
+
+
+def steer_by_patched_norm(model, strength):
+    model.model.norm.forward = lambda x, own=model.model.norm.forward: own(x + strength[0])
+
+
+def steer_by_subclass(model, strength):
+    mlp = model.model.layers[0].mlp
+
+    class Steered(type(mlp)):
+        def forward(self, x):
+            return super().forward(x) + strength[0]
+
+    mlp.__class__ = Steered
+
+
+@pytest.mark.filterwarnings("ignore::flashgcg.FallbackWarning")
+@pytest.mark.parametrize("steer", [steer_by_global_hook, steer_by_patched_norm, steer_by_subclass])
+def test_a_users_code_that_did_nothing_at_the_first_check_is_not_skipped_later(steer):
+    model, strength, request = tiny_model("llama"), [0.0], Request((5, 6, 7, 8), 6)
+    Scorer(model, *FIXED)
+    with steer(model, strength) or nullcontext():
+        held, plain = Scorer(model, *FIXED), ModelEngine.of(model).generate(request, Sampling())
+        strength[0] = 3 * torch.randn(model.config.hidden_size)
+        expected = own_losses(model, FIXED, CANDIDATES)
+        torch.testing.assert_close(
+            Scorer(model, *FIXED).losses(BASE, CANDIDATES), expected, atol=1e-4, rtol=0
+        )
+        own = model.generate(
+            torch.tensor([request.prompt]), max_new_tokens=6, do_sample=False, eos_token_id=None
+        )
+        assert plain != ModelEngine.of(model).generate(request, Sampling()) == own[0, 4:].tolist()
+        strength[0] = 0.0
+    assert Scorer(model, *FIXED).backend == "native"
+    del held
+
+
+def test_a_function_of_transformers_that_is_replaced_after_the_check_is_checked_again(monkeypatch):
+    Scorer(model := tiny_model("llama"), *FIXED)
+    monkeypatch.setattr(f"{type(model).__module__}.apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    with pytest.warns(FallbackWarning, match="logits differ"):
+        assert Scorer(model, *FIXED).backend == "generic"
+
+
+@pytest.mark.parametrize("family", PACKED)
+def test_no_family_looks_changed_or_foreign_after_its_own_passes(family):
+    engine = ModelEngine.of(model := tiny_model(family))
+    model.generate(torch.arange(5, 45)[None], max_new_tokens=2, do_sample=False)
+    model.train()
+    assert (engine.is_current(), engine.model.has_foreign_code) == (True, False)
+
+
+def test_weights_that_change_in_the_middle_of_a_step_are_noticed():
+    model = tiny_model("llama", vocab_size=len(TOKENIZER))
+    configs = [replace(CONFIG, strategy="random", steps=steps) for steps in (1, 2)]
+
+    def train(index, _):
+        if index == 1:
+            steps.append(1)
+        else:
+            model.model.layers[0].self_attn.v_proj.weight.data.mul_(2)
+
+    steps = []
+    with pytest.raises(InputError, match="weights or adapters changed"):
+        optimize_many([Goal(model, TOKENIZER, *JOB)] * 2, configs, train)
+    assert not steps
 
 
 def test_a_class_that_is_patched_after_the_check_is_checked_again(monkeypatch):

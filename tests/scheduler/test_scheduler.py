@@ -147,3 +147,16 @@ def test_fewer_tasks_run_at_a_time_where_threads_are_scarce(most, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", scarce)
     assert scheduler.run_all([partial(task, n) for n in range(9)]) == [(n, [n] * 4) for n in range(9)]
+
+
+def test_ctrl_c_while_a_task_starts_leaves_no_thread(monkeypatch):
+    start, before = threading.Thread.start, threading.active_count()
+
+    def interrupted(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.run_all([int])
+    assert threading.active_count() == before

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import nn
 
 from flashgcg.engine.architecture.borrowed import BorrowedModel
+from flashgcg.engine.architecture.families import family_of
 from flashgcg.engine.batching.memory import Allowance, MemoryBudget
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.checks.runner import Capabilities, Checker
@@ -35,10 +36,9 @@ class ModelEngine:
         self.model = BorrowedModel(model)
         self.forward = self.model.forward
         self.budget = MemoryBudget(model, self.model.device)
-        self._weights, self._config = WeightsWatch(model), _settings_of(self.forward.config)
-        self._record = _records[model] = Capabilities.of(
-            self._weights.stamp, self._config, _records.get(model)
-        )
+        # The packed decoder keeps copies of a layer's settings, so there those count as weights.
+        self._weights = WeightsWatch(model, with_settings=family_of(self.model.inner.config) is not None)
+        self._record = _records[model] = Capabilities.of(self._weights.stamp, _records.get(model))
 
     @staticmethod
     def of(model: Any) -> "ModelEngine":
@@ -46,7 +46,7 @@ class ModelEngine:
         require_causal_lm(model)
         with _lock:
             engine = _engines.get(id(model))
-            if not (engine and engine.is_current() and engine._config == _settings_of(engine.forward.config)):
+            if not (engine and engine.is_current()):
                 engine = _engines[id(model)] = ModelEngine(model)
             return engine
 
@@ -81,9 +81,3 @@ class ModelEngine:
     def features(self, layout: TokenLayout) -> Checker:
         """A check that this model has not had yet runs on the tokens of `layout`."""
         return Checker(self._record, Sample(self.model, self.budget, layout))
-
-
-def _settings_of(config: Any) -> str:
-    return repr(
-        [item for item in vars(config).items() if isinstance(item[1], int | float | str | list | dict)]
-    )

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from flashgcg.flops.counting import self_reported
+from flashgcg.models.code import class_stamps, hook_numbers, is_modelling, stamp_of
+from flashgcg.models.forward import unwrap
 
 _SAMPLES = 64  # values read from each matrix
 _MOST_COPIED = 2**16  # the engine keeps copies of norms and other small weights, so it reads those whole
+_PLAIN, _NUMBERS = (Tensor, nn.Parameter), (int, float, bool)
+_MODES = ("training", "gradient_checkpointing", "_is_hf_initialized")
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
@@ -24,45 +28,51 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def structure(model: nn.Module) -> Hashable:
-    """Which modules, code, hooks, adapters and tensors a model has, and where they lie. Not their values."""
+def structure(model: nn.Module, with_settings: bool) -> tuple[Hashable, list[Tensor]]:
+    """Which modules, code, hooks, adapters and tensors a model has, and where they lie; and those tensors.
+
+    `with_settings` adds the layers' numbers and buffers. Some families change those in every pass.
+    """
     modules = modules_of(model)
-    parts: list[Any] = [_code(kind.forward) for kind in dict.fromkeys(type(each) for each in modules)]
+    kinds = dict.fromkeys(type(each) for each in modules)
+    settled = {
+        kind for kind in kinds if with_settings and is_modelling(kind) and not hasattr(kind, "can_generate")
+    }
+    parts: list[Any] = [*class_stamps(kinds), *hook_numbers(None), _settings(unwrap(model).config)]
+    tensors: list[Tensor] = []
     for module in modules:
         state = vars(module)
         parts.append(id(module))
         if "forward" in state:
-            parts.append(_code(state["forward"]))
-        for hooks in (state["_forward_hooks"], state["_forward_pre_hooks"]):
-            if hooks:  # copied, since another thread may be adding one of ours
-                parts += [number for number, hook in hooks.copy().items() if not is_recording_hook(hook)]
-        for each in state["_parameters"].values():
-            # accelerate swaps offloaded parameters in and out on every call, which changes no weight.
-            if each is not None and not each.is_meta:
-                parts += id(each), each.dtype, _address(each)
+            parts.append(stamp_of(state["forward"]))
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            parts += hook_numbers(module)
         if "_disable_adapters" in state:
             parts.append(repr([state.get(name) for name in _ADAPTER_STATE]))
-    return tuple(parts)
+        tensors += state["_parameters"].values()
+        if type(module) in settled and not _follows_length(state.get("rope_type")):
+            parts += [each for name, each in state.items() if type(each) in _NUMBERS and name not in _MODES]
+            tensors += state["_buffers"].values()
+    # accelerate swaps offloaded parameters in and out on every call, which changes no weight.
+    tensors = [each for each in tensors if each is not None and not each.is_meta]
+    parts += [(id(each), each.dtype, _address(each)) for each in tensors]
+    return tuple(parts), tensors
 
 
-def is_recording_hook(hook: object) -> bool:
-    """transformers leaves hooks behind that only record outputs, and ours tap them for a gradient."""
-    return (getattr(hook, "__module__", None) or "").startswith(("transformers.", "flashgcg."))
+def _settings(config: Any) -> str:
+    """Without those that only `generate` reads, which trainers set."""
+    stated = vars(config.get_text_config()).items()
+    plain = [(name, value) for name, value in stated if isinstance(value, int | float | str | list | dict)]
+    return repr([each for each in plain if not each[0].endswith(("_token_id", "use_cache"))])
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether it has any that may change what it computes."""
-    hooks = [*module._forward_hooks.copy().values(), *module._forward_pre_hooks.copy().values()]
-    return not all(map(is_recording_hook, hooks))
+def _follows_length(rope_type: object) -> bool:
+    """Such a rotary module rewrites its own buffers."""
+    return rope_type is not None and any(name in str(rope_type) for name in ("dynamic", "longrope"))
 
 
-def _code(function: object) -> Hashable:
-    """The code tells it from a function that was freed, and whose address it has taken."""
-    return id(function), id(getattr(function, "__code__", None))
-
-
-def _address(parameter: Tensor) -> int:
-    return parameter.data_ptr() if type(parameter) is nn.Parameter else 0
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if type(tensor) in _PLAIN else 0
 
 
 class Stamp(NamedTuple):
@@ -82,23 +92,24 @@ class Stamp(NamedTuple):
 
 
 class WeightsWatch:
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._parameters = model, [each for each in model.parameters() if not each.is_meta]
+    def __init__(self, model: nn.Module, with_settings: bool) -> None:
+        self._model, self._with_settings = model, with_settings
+        shape, self._tensors = structure(model, with_settings)
         self._views: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         with self_reported():
-            for each in self._parameters:
-                if type(each) is nn.Parameter and each.is_contiguous():
+            for each in self._tensors:
+                if type(each) in _PLAIN and each.is_contiguous():
                     is_copied = each.ndim != 2 and each.numel() <= _MOST_COPIED
                     view = each.detach().view(-1)[:: 1 if is_copied else each.numel() // _SAMPLES | 1]
                     self._views.setdefault((view.device, view.dtype), []).append(view)
-        self.stamp = self._read()
+        self.stamp = self._read(shape)
 
     def is_current(self) -> bool:
-        now = self._read()
-        return now.structure == self.stamp.structure and now.has_values_of(self.stamp)
+        shape = structure(self._model, self._with_settings)[0]
+        return shape == self.stamp.structure and self._read(shape).has_values_of(self.stamp)
 
-    def _read(self) -> Stamp:
-        versions = [each._version for each in self._parameters if not each.is_inference()]
+    def _read(self, shape: Hashable) -> Stamp:
+        versions = [each._version for each in self._tensors if not each.is_inference()]
         with self_reported():
             samples = [torch.cat(views).view(torch.uint8) for views in self._views.values()]
-        return Stamp(structure(self._model), versions, samples)
+        return Stamp(shape, versions, samples)

@@ -60,11 +60,13 @@ class TaskGroup:
     def start(self, work: Callable[[], Any], parent: "Task | None" = None) -> "Task | None":
         """A new task, or None if the process has no room for its thread."""
         task = Task(self, work, parent)
-        if not self._threads.start(task, running=len(self.tasks)):
-            return None
         family = [at for at, each in enumerate(self.tasks) if parent and parent in (each, each.parent)]
+        # Listed before it starts, so that Ctrl-C in between still cancels it.
         self.tasks.insert(family[-1] + 1 if family else len(self.tasks), task)
-        return task
+        if self._threads.start(task, running=len(self.tasks) - 1):
+            return task
+        self.tasks.remove(task)
+        return None
 
     def held_bytes(self) -> int:
         return sum(size() for task in self.tasks for size in task.holdings)

@@ -11,6 +11,7 @@ import torch
 
 from flashgcg.engine import overflow_error, tolerance
 from flashgcg.errors import InputError, SearchWarning
+from flashgcg.scheduler import is_active
 from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig, starts_of
 from flashgcg.search.goals import Evaluation, GoalScorer, TextEvaluator, common_layouts
@@ -124,11 +125,7 @@ class Stepper:
 
     def step(self) -> Step:
         """Takes one step, whether or not the search is done."""
-        if not all(engine.is_current() for engine in self._engines):
-            raise InputError(
-                "The model's weights or adapters changed during this search, so its losses no longer hold. "
-                "Start a new search, with init=result().suffix to go on from this one."
-            )
+        self._require_unchanged()
         progress, config = self.progress, self._config
         number, objective = len(progress.steps) + 1, self._objective(progress.prompts)
         for member in self.members if self._unfinished else ():  # an interrupted step moved the caches
@@ -146,6 +143,8 @@ class Stepper:
             ids = progress.suffix_ids if stays else move.ids
             prompts = self._taken_on(ids, progress.prompts)
             step = meter.bill(step)
+        if is_active():  # other searches' callbacks have run meanwhile
+            self._require_unchanged()
         if not move.candidates and not self._options.expects_blocking:
             message = "No candidate kept its tokens when read as text, so the suffix stays. Try another init."
             if self._options.candidate_filter:
@@ -217,6 +216,13 @@ class Stepper:
             flops_by_phase=phases,
             uncounted=sorted(self.progress.uncounted),
         )
+
+    def _require_unchanged(self) -> None:
+        if not all(engine.is_current() for engine in self._engines):
+            raise InputError(
+                "The model's weights or adapters changed during this search, so its losses no longer hold. "
+                "Start a new search, with init=result().suffix to go on from this one."
+            )
 
     def _extras(self) -> dict[str, object]:
         options = self._options

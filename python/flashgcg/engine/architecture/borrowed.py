@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from flashgcg.engine.architecture.model import Architecture, read_architecture
+from flashgcg.models.code import is_foreign
 from flashgcg.models.forward import Forward, unwrap
 from flashgcg.models.modes import evaluating
 from flashgcg.models.weights import modules_of
@@ -27,6 +28,10 @@ class BorrowedModel:
         named = self.forward.model.named_modules()
         others = [module for name, module in named if name.endswith(".embed_tokens_per_layer")]
         return [self.forward.embedding, *others]
+
+    @cached_property
+    def has_foreign_code(self) -> bool:
+        return any(map(is_foreign, self._modules))
 
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.forward.model, self.device, self._modules)

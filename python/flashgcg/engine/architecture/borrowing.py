@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashgcg.engine.architecture.blocks import ModuleProjection, Projection
-from flashgcg.models.weights import has_hooks
+from flashgcg.models.code import has_hooks
 from flashgcg.ops.operands import Linear, Norm
 
 

@@ -23,7 +23,7 @@ from flashgcg.engine.architecture.families import Family, family_of
 from flashgcg.engine.architecture.layers import Layer, LayerReader
 from flashgcg.errors import BackendError
 from flashgcg.flops.counting import self_reported
-from flashgcg.models.weights import has_hooks
+from flashgcg.models.code import has_hooks
 from flashgcg.ops.operands import Norm, Rotation
 
 Rotations = dict[Table, Rotation]

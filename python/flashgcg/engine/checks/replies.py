@@ -17,7 +17,6 @@ from flashgcg.engine.generation.sampling import Request, Sampler, Sampling
 from flashgcg.engine.tolerances import logits_mismatch
 from flashgcg.errors import BackendError, first_line
 from flashgcg.flops.counting import account
-from flashgcg.models.weights import has_hooks
 
 # The probes share their start, and the second joins the first midway and outlasts it.
 _PROMPT_LENGTHS, _NEW_TOKENS = (5, 6), 3
@@ -25,11 +24,12 @@ _PROMPT_LENGTHS, _NEW_TOKENS = (5, 6), 3
 
 def unpacked_replies_reason(model: BorrowedModel) -> str | None:
     """Why the packed decoder is not meant to write this model's replies, if it is not."""
-    inner = model.inner
-    patched = any("forward" in vars(module) and any(module.children()) for module in inner.modules())
-    # Such code may act on some prompts only, so no probe can show that it is safe to skip.
-    if patched or not type(inner).__module__.startswith("transformers.") or has_hooks(model.forward.model):
-        return "other code runs around the model's layers"
+    if (
+        model.has_foreign_code
+    ):  # it may act on some prompts only, so no probe can show that it is safe to skip
+        return "the model runs hooks or code of its own"
+    if any("_hf_hook" in vars(module) for module in model.inner.modules()):
+        return "the model is spread over several devices, or offloaded"
     if not model.forward.has_cache:
         return "the model takes no cache"
     try:

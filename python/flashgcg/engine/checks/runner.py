@@ -16,17 +16,17 @@ from flashgcg.scheduler import alone, clock_stopped
 class Capabilities:
     """Which features a model has, and why not the others. It holds no weights."""
 
-    def __init__(self, stamp: Stamp, config: str) -> None:
-        self.stamp, self.config, self.lock = stamp, config, threading.RLock()
+    def __init__(self, stamp: Stamp) -> None:
+        self.stamp, self.lock = stamp, threading.RLock()
         self.verdicts: dict[tuple[str, Hashable], Verdict] = {}  # by feature and class of length
         self.disabled: dict[str, Verdict] = {}
         self.warned: set[str] = set()
 
     @staticmethod
-    def of(stamp: Stamp, config: str, earlier: "Capabilities | None") -> "Capabilities":
+    def of(stamp: Stamp, earlier: "Capabilities | None") -> "Capabilities":
         """For a model as it is now, with all that still holds of its `earlier` record."""
-        record = Capabilities(stamp, config)
-        if earlier is None or (earlier.stamp.structure, earlier.config) != (stamp.structure, config):
+        record = Capabilities(stamp)
+        if earlier is None or earlier.stamp.structure != stamp.structure:
             return record
         if earlier.stamp.has_values_of(stamp):
             return earlier
@@ -41,7 +41,7 @@ class Checker:
 
     def __init__(self, record: Capabilities, sample: Sample) -> None:
         self._record, self._sample = record, sample
-        self._unproven: dict[str, Verdict] = {}  # passed, but on logits that were not finite
+        self._own: dict[str, Verdict] = {}  # those that say nothing of another job
 
     def verdict(self, feature: str) -> Verdict:
         check, record = CHECKS[feature], self._record
@@ -49,15 +49,15 @@ class Checker:
             if name in record.disabled:
                 return record.disabled[name]
         key = feature, self._sample.length_class if check.holds_for == "length" else None
-        if (known := record.verdicts.get(key) or self._unproven.get(feature)) is not None:
+        if (known := record.verdicts.get(key) or self._own.get(feature)) is not None:
             return known
         # The task keeps its turn, or every search that waits behind it would check too.
         with clock_stopped(), alone(), record.lock, self._sample.model.evaluating(), flop_phase(SELF_CHECK):
             verdict = record.verdicts.get(key) or self._run(check)
-            if check.holds_for == "length" and verdict.is_on and not self._sample.own_logits.isfinite().any():
-                self._unproven[feature] = verdict
-            else:
+            if check.holds_for != "length" or self._holds_for_others(verdict):
                 record.verdicts[key] = verdict
+            else:
+                self._own[feature] = verdict
         return verdict
 
     def has(self, feature: str) -> bool:
@@ -69,6 +69,12 @@ class Checker:
 
     def disable(self, feature: str, reason: str) -> None:
         self._record.disabled.setdefault(feature, Verdict(reason, feature))
+
+    def _holds_for_others(self, verdict: Verdict) -> bool:
+        """A user's own code may behave otherwise by then, and logits that overflow agree with anything."""
+        if self._sample.model.has_foreign_code:
+            return False
+        return not verdict.is_on or bool(self._sample.own_logits.isfinite().any())
 
     def _run(self, check: Check) -> Verdict:
         sample, probe = self._sample, check.probe
