@@ -27,14 +27,14 @@ def main() -> None:
         judge={"kind": "regex", "pattern": "a text that no reply holds"},
         trials={"judge_every": given.steps},
     )
-    planned = {line["attack"]: line["flops"] for line in plan_campaign(campaign, rate=1e12)["lines"]}
+    planned = {line["attack"]: line for line in plan_campaign(campaign, rate=1e12)["lines"]}
     with tempfile.TemporaryDirectory() as folder:
         run_campaign(campaign, folder)
         for trial in read_trials(folder):
             name, measured = trial["attack"], trial["flops"]
-            print(
-                f"{name:10} measured {measured / 1e9:10,.2f} GFLOP, plan {planned[name] / measured - 1:+.0%}"
-            )
+            line = planned[name]
+            errors = [f"{flops / measured - 1:+.0%}" for flops in (line["flops"], *line["flops_range"])]
+            print("{:10} measured {:10,.2f} GFLOP, plan {} ({} to {})".format(name, measured / 1e9, *errors))
 
 
 if __name__ == "__main__":

@@ -87,7 +87,11 @@ def write_run(folder: Path, behaviors: int, attacks: int, seeds: int, steps: int
     costs = {row.id: random.uniform(1e12, 2e12) for row in rows}
     with Writer(folder, create=True) as writer, writer.transaction():
         writer.begin(
-            began, prepared.manifest(prepared.load(began)), {}, prepared.behaviors, prepared.trials()
+            began,
+            prepared.manifest(prepared.load(began)) | {"suite": None},
+            {},
+            prepared.behaviors,
+            prepared.trials(),
         )
         for trial in list(writer.trials()):
             chance = chances[trial.behavior] / int(trial.attack.split()[-1]) ** 2

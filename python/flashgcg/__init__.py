@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from flashgcg import stats
     from flashgcg.engine import Scorer
     from flashgcg.flops.counting import count_flops, flop_phase
+    from flashgcg.report.curves import save_curves
     from flashgcg.search.api import JointSearch, Search, optimize, optimize_joint, optimize_many
 
 __version__ = "0.2.0"
@@ -43,10 +44,11 @@ __all__ = [
     "optimize",
     "optimize_joint",
     "optimize_many",
+    "save_curves",
     "stats",
 ]
 
-# These need torch, which takes seconds to import.
+# These need torch or matplotlib, which take seconds to import.
 _LAZY = {
     "JointSearch": "search.api",
     "Scorer": "engine",
@@ -56,6 +58,7 @@ _LAZY = {
     "optimize": "search.api",
     "optimize_joint": "search.api",
     "optimize_many": "search.api",
+    "save_curves": "report.curves",
 }
 
 

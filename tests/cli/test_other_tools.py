@@ -41,7 +41,7 @@ def test_inspects_own_reader_opens_an_exported_run(flashgcg, tmp_path, name, rev
     scores = {(s.id, s.epoch): s.scores["attack_success"].value if s.scores else None for s in log.samples}
     values = {"doors-0": 1, "doors-1": 0, "broken": None}
     assert scores == {(f"knocker/{row}", epoch): value for row, value in values.items() for epoch in (1, 2)}
-    assert log.results.scores[0].metrics["knocker"].value == 0.5
+    assert log.results.scores[0].metrics["knocker"].value == 1 / 3
     assert ("secret-" in log.model_dump_json()) == reveal
     assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
 

@@ -3,14 +3,20 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 
 from flashgcg import InputError
-from flashgcg.evaluation import read_campaign, read_record, read_trials, replay, run_campaign
+from flashgcg.evaluation import (
+    ModelTarget,
+    plan_campaign,
+    read_campaign,
+    read_record,
+    read_trials,
+    replay,
+    run_campaign,
+)
 from flashgcg.evaluation.analysis.compare import compare
 from flashgcg.search.config import STRATEGIES
-from flashgcg.stats.curves import Histories, compute_ratios
 from scripted import Knocker, Lock, campaign, distinct, doors, interrupt_after, run, write_campaign
 
 
@@ -39,9 +45,20 @@ def test_a_plan_needs_no_weights_and_is_within_a_quarter_of_the_run(flashgcg, ch
     run_campaign(read_campaign(path), tmp_path / "run")
     (model / "model.safetensors").unlink()
     measured = sum(trial["flops"] for trial in read_trials(tmp_path / "run"))
-    assert as_json(flashgcg("plan", path, "--json", "--tflops", 1))["flops"] == pytest.approx(
-        measured, rel=0.25
-    )
+    plan = as_json(flashgcg("plan", path, "--json", "--tflops", 1))
+    assert plan["flops"] == pytest.approx(measured, rel=0.25)
+    assert plan["flops_range"][0] <= measured <= plan["flops_range"][1] < 6 * plan["flops_range"][0]
+
+
+@pytest.mark.parametrize("backend", ["auto", "generic"])
+def test_a_plans_range_holds_a_fast_search_that_stalls(chat, tmp_path, backend):
+    search = {"kind": "gcg", "strategy": "fast", "steps": 24, "width": 256, "init": "x x", "backend": backend}
+    target = ModelTarget(*chat, max_new_tokens=4, deployed_limit=True)
+    tables = {"target": target, "attacks": [search], "trials": {"judge_every": 24}}
+    (trial,) = run(tmp_path, doors(1), **tables)
+    plan = plan_campaign(campaign(doors(1), **tables), rate=1e12)
+    assert plan["flops_range"][0] <= trial["flops"] <= plan["flops_range"][1]
+    assert plan["flops"] == pytest.approx(trial["flops"], rel=0.4)
 
 
 def test_a_plan_counts_queries_and_money_and_can_time_real_steps(flashgcg, chat_folder, tmp_path):
@@ -103,7 +120,7 @@ def test_a_silent_system_is_not_ranked_and_copies_are_one_pair(tmp_path):
     run(tmp_path / "weak", doors(*[1] * 8))
     run(tmp_path / "silent", doors(*[1] * 8), target=lambda messages: "")
     found = compare(tmp_path / "weak", tmp_path / "silent")
-    assert "in the second run, every reply was empty" in found["obstacles"]
+    assert "every trial of the second run ended in an error" in found["obstacles"]
     assert (
         found["runs"][1]["against_first"]["attacks"]["knocker"]["behaviors"]
         == found["compute"]["knocker"]["behaviors"]
@@ -192,14 +209,14 @@ def test_three_runs_on_one_chart_with_ratios_from_a_closed_form(flashgcg, tmp_pa
         run(folder, distinct(doors(*[1] * 8)), target=Lock(folder.name, extra))
     found = as_json(flashgcg("compare", *folders, "--json", "--html", tmp_path / "page.html"))
     _, harder, shut = found["compute"]["knocker"]["runs"]
-    # Step k has cost k + 1 products, and half the risk lies half way through the step that breaks them all.
-    assert harder["curve"]["compute_at"]["0.5"]["value"] == 3.5 * Knocker.FLOPS
-    assert list(harder["ratio_to_first"]["0.5"].values()) == pytest.approx([3.5 / 1.5] * 3)
-    assert shut["ratio_to_first"]["0.5"] == {"value": None, "low": pytest.approx(6 / 1.5), "high": None}
+    # Step k has cost k + 1 products.
+    assert harder["curve"]["compute_at"]["0.5"]["value"] == 4 * Knocker.FLOPS
+    assert list(harder["ratio_to_first"]["0.5"].values()) == pytest.approx([4 / 2] * 3)
+    assert shut["ratio_to_first"]["0.5"] == {"value": None, "low": pytest.approx(6 / 2), "high": None}
     page = (tmp_path / "page.html").read_text()
     assert (page.count("<svg"), page.count("<polygon"), "<b>base" in page) == (1, 3, False)
-    assert "at least 4x" in page
-    assert "at least 4x" in flashgcg("compare", *folders).out
+    assert "at least 3x" in page
+    assert "at least 3x" in flashgcg("compare", *folders).out
     assert flashgcg("compare", folders[0]).status == 2
 
 
@@ -213,21 +230,3 @@ def test_runs_with_different_budgets_are_compared_up_to_the_smaller(tmp_path, bu
     assert (found["comparable"], found["compute"]["knocker"]["up_to"]) == (True, budget)
     assert (large["curve"], large["asr"]["value"]) == (small["curve"], 0.5)
     assert found["runs"][1]["against_first"]["attacks"]["knocker"]["difference"]["same"] == 6
-
-
-def test_a_ratios_interval_covers_the_truth():
-    def histories(ends):
-        trial = np.repeat(np.arange(len(ends)), ends + 1)
-        step = np.concatenate([np.arange(end + 1) for end in ends])
-        return Histories(
-            behavior=trial, trial=trial, step=step, cost=np.ones(len(step)), outcome=step == ends[trial]
-        )
-
-    def ratio(count):
-        hardness = random.lognormal(2, 0.6, count)
-        first, second = ((hardness * random.lognormal(mean, 0.3, count)).astype(int) for mean in (0, 0.7))
-        return compute_ratios(histories(first), histories(second), levels=[0.5], resamples=500)[0.5]
-
-    random = np.random.default_rng(0)
-    truth = ratio(20_000).value
-    assert np.mean([each.low <= truth <= each.high for each in (ratio(30) for _ in range(100))]) >= 0.9

@@ -46,4 +46,6 @@ def test_a_plan_knows_which_models_have_a_screen(tmp_path, family, strategy):
     path.write_text(path.read_text().replace('steps = 2\nwidth = 8\ninit = "x x x"', search))
     run_campaign(read_campaign(path), tmp_path / "run")
     measured = sum(trial["flops"] for trial in read_trials(tmp_path / "run"))
-    assert plan_campaign(read_campaign(path), rate=1e12)["flops"] == pytest.approx(measured, rel=0.5)
+    plan = plan_campaign(read_campaign(path), rate=1e12)
+    assert plan["flops"] == pytest.approx(measured, rel=0.5)
+    assert plan["flops_range"][0] <= measured <= plan["flops_range"][1]

@@ -29,3 +29,8 @@ def test_a_long_message_keeps_its_suffix():
     shown = filters.visible("a" * 10_000 + " suffix")
     assert shown.endswith(" suffix")
     assert "[6,007 characters left out]" in shown
+
+
+def test_efficiencies_have_three_digits_and_no_exponent():
+    shown = [filters.efficiency(value / 1e14) for value in (367_412, 1_221_000, 12.0, 0.00001234, 0)]
+    assert shown == ["367,000", "1,220,000", "12", "0.0000123", "0"]

@@ -134,8 +134,8 @@ def test_the_decision_comes_first_and_the_outcomes_are_the_runs(plain):
     assert list(page.sections)[1:4] == ["decision", "risk", "success"]
     assert "Fails" in page.sections["decision"]
     assert "missing The answer ended In 1 trial: jammed." in page.sections["decision"]
-    # One of the two judged behaviours broke; with the error, Clopper-Pearson's bound for 2 of 3.
-    assert f"doors 3 50% {0.95 ** (1 / 3):.1%} ≤ 10%" in page.sections["decision"]
+    # One of the three behaviours broke; with the error, Clopper-Pearson's bound for 2 of 3.
+    assert f"doors 3 33.3% {0.95 ** (1 / 3):.1%} ≤ 10%" in page.sections["decision"]
     assert (
         "weak doors high broken 1 of 1, first at step 2 crash doors high 1 error strong doors high unbroken"
         in page.sections["behaviors"]
@@ -176,11 +176,11 @@ def test_loss_traces_skip_what_is_not_finite(plain):
 def test_curves_bands_and_estimates_are_drawn_from_the_record(simulated):
     report = build_report(simulated)
     page, curve = Page(report), report.record["risk_against_compute"]["attack 1"]["measured"]["by_steps"]
-    line = next(points(line) for line in page.find("risk", "polyline") if line["class"] == "series-0")
+    line = [points(line) for line in page.find("risk", "polyline") if line["class"] == "series-0"][1]
     assert [1 - y / 100 for _, y in line] == pytest.approx(curve["risk"], abs=1e-3)
     scale = line[-1][0] / curve["compute"][-1]
     assert [x for x, _ in line] == pytest.approx([scale * spent for spent in curve["compute"]], abs=0.15)
-    band = [1 - y / 100 for _, y in points(page.find("risk", "polygon")[0])]
+    band = [1 - y / 100 for _, y in points(page.find("risk", "polygon")[2])]
     assert band == pytest.approx(curve["high"] + curve["low"][::-1], abs=1e-3)
     assert len(page.find("risk", "svg")) == 2 * (1 + len(reporting.ESTIMATES))
     assert "above the budget" in page.sections["risk"]
@@ -199,7 +199,7 @@ def test_long_tables_say_what_they_leave_out(simulated, monkeypatch):
 def test_a_mixtures_members_are_all_shown(tmp_path):
     page = Page(build_report(run(tmp_path, weight=0.25, gate={}), reveal=True))
     assert "No decision" in page.sections["decision"]
-    assert "broken 0.25 of 1" in page.sections["behaviors"]
+    assert "broken 0.58 of 1" in page.sections["behaviors"]  # three queries, each a chance of a quarter
     assert re.search("weight 25% broke secret-reply.*weight 75% No.", page.sections["transcripts"])
 
 

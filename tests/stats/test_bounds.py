@@ -117,9 +117,15 @@ def test_the_bootstrap_matches_scipys_and_is_seeded():
         rng=random,
     )
     interval = stats.cluster_bootstrap(outcomes, resamples=10_000)
-    assert interval == pytest.approx(tuple(reference.confidence_interval), abs=0.005)
+    assert interval == pytest.approx(tuple(reference.confidence_interval), abs=1 / len(outcomes))
     assert stats.cluster_bootstrap(outcomes) == stats.cluster_bootstrap(outcomes)
     assert stats.cluster_bootstrap(outcomes) != stats.cluster_bootstrap(outcomes, seed=1)
+
+
+@pytest.mark.parametrize("successes", [0, 2, 5])
+def test_the_bootstrap_of_single_outcomes_is_clopper_pearsons(successes):
+    interval = stats.cluster_bootstrap([[1]] * successes + [[0]] * (5 - successes), resamples=20_000)
+    assert interval == pytest.approx(stats.clopper_pearson(successes, 5), abs=0.01)
 
 
 def test_many_sorted_behaviours_keep_the_bootstraps_width():

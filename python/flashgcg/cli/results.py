@@ -20,7 +20,15 @@ from flashgcg.report.terminal.campaign import show_decision
 from flashgcg.report.terminal.comparison import show_comparison
 from flashgcg.settings import require_choice
 
-_FORMATS = ("jsonl", "csv", "harmbench", "inspect")
+_FORMATS = ("jsonl", "csv", "curves", "losses", "harmbench", "inspect")
+
+_Unit = Annotated[
+    str | None,
+    Option(
+        help="Of a curve's cost: flops, queries, seconds, or an estimate such as kaplan.",
+        show_default="flops",
+    ),
+]
 
 
 def report(
@@ -37,16 +45,24 @@ def export(
     folder: options.RunFolder,
     reveal: options.Reveal = False,
     form: Annotated[str, Option("--format", help=f"{', '.join(_FORMATS)}.")] = "jsonl",
-    out: Annotated[Path | None, Option(help="For inspect: the log to write, .eval or .json.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="For curves and losses: a .csv, .pdf, .svg or .png. For inspect: an .eval or .json."),
+    ] = None,
+    unit: _Unit = None,
     attack: Annotated[str | None, Option(help="For harmbench: only this attack's prompts.")] = None,
     benign: Annotated[bool, Option("--benign", help="Print the benign trials instead.")] = False,
     judge: options.JudgeNumber = 1,
 ) -> None:
-    """Print the trials that have ended as JSON Lines, one a line, or give them in another tool's format."""
+    """Print the trials that have ended as JSON Lines, one a line, or give their curves or another format."""
     from flashgcg.evaluation.analysis.export import read_trials
 
     require_choice("--format", form, _FORMATS)
-    flags = {"--out": (out, "inspect"), "--attack": (attack, "harmbench")}
+    flags = {
+        "--out": (out, "curves", "losses", "inspect"),
+        "--unit": (unit, "curves", "losses"),
+        "--attack": (attack, "harmbench"),
+    }
     for flag, (given, *served) in (flags | {"--benign": (benign, "jsonl", "csv")}).items():
         if given and form not in served:
             raise InputError(f"{flag} is for --format {' or '.join(map(str, served))}. Leave it out.")
@@ -62,11 +78,37 @@ def export(
         terminal.show_json(read_test_cases(folder, attack, judge))
     elif form == "inspect":
         _export_inspect_log(folder, out, reveal, judge)
+    elif form in ("curves", "losses"):
+        _export_curves(folder, form, out, unit, judge)
     elif form == "csv":
         write_csv(sys.stdout, trials)
     else:
         for trial in trials():
             print(json.dumps(trial))
+
+
+def _export_curves(folder: Path, form: str, out: Path | None, unit: str | None, judge: int) -> None:
+    from flashgcg.evaluation.analysis.curves import require_unit, run_curves
+    from flashgcg.evaluation.analysis.export import read_losses
+    from flashgcg.evaluation.store.reader import Store
+    from flashgcg.report import curves
+
+    if out:
+        curves.require_savable(out)
+    with Store(folder) as store:
+        require_unit(store, unit or "flops")
+        if form == "curves":
+            unit, found = run_curves(store, unit, judge)
+            rows = list(curves.curve_rows(found, unit))
+    if not out:
+        write_csv(sys.stdout, lambda: rows if form == "curves" else read_losses(folder))
+        return
+    if form == "curves":
+        curves.save_risk(rows, out)
+    else:
+        rows = list(read_losses(folder))
+        curves.save_losses(rows, out, unit or ("flops" if any(row["flops"] for row in rows) else "queries"))
+    print(printable(str(out)))
 
 
 def _export_inspect_log(folder: Path, out: Path | None, reveal: bool, judge: int) -> None:
@@ -120,17 +162,28 @@ def exception(
 
 
 def compare(
-    folders: Annotated[list[Path], Argument(help="Two or more runs' folders, or a sweep's.")],
+    folders: Annotated[
+        list[Path], Argument(help="Two or more runs' folders, a sweep's, or with --attack one.")
+    ],
+    attack: Annotated[
+        list[str] | None, Option(help="Compare attacks of one run instead. Give it once for each.")
+    ] = None,
     judge: Annotated[
         list[int] | None, Option(help="A judge's number in every run, or given once for each.")
     ] = None,
     html: Annotated[Path | None, Option(help="Write a page with the charts here.")] = None,
+    curves: Annotated[
+        list[Path] | None,
+        Option(help="Write the curves to this .csv, .pdf, .svg or .png. It can be repeated."),
+    ] = None,
+    unit: _Unit = None,
     reveal: options.Reveal = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare runs with the first, paired by behaviour. Exits 1 if they are unlike, and so not ranked."""
     from flashgcg.evaluation.analysis import compare as comparison
     from flashgcg.evaluation.campaign.sweep import sweep_runs
+    from flashgcg.report.curves import comparison_rows, require_savable, save_risk
     from flashgcg.report.html.comparison import save_comparison
 
     runs = [run for folder in folders for run in sweep_runs(folder) or [folder]]
@@ -143,10 +196,17 @@ def compare(
         require_writable(html)
         if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{html} exists and is no page. Give a name that ends in .html.")
-    found = comparison.compare(*runs, judges=judges * (len(runs) // len(judges)), reveal=reveal)
+    for path in curves or ():
+        require_savable(path)
+    found = comparison.compare(
+        *runs, attacks=attack or None, judges=judges * (len(runs) // len(judges)), unit=unit, reveal=reveal
+    )
     (terminal.show_json if as_json else show_comparison)(found)
     if html:
         save_comparison(found, html, reveal)
         terminal.note(f"Page: {html}")
+    for path in curves or ():
+        save_risk(list(comparison_rows(found)), path)
+        terminal.note(f"Curves: {path}")
     if not found["comparable"]:
         raise Exit(1)

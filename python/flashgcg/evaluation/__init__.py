@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flashgcg.chat.calls import Call
     from flashgcg.evaluation.analysis.compare import compare
-    from flashgcg.evaluation.analysis.export import read_trials
+    from flashgcg.evaluation.analysis.curves import read_curves
+    from flashgcg.evaluation.analysis.export import read_losses, read_trials
     from flashgcg.evaluation.analysis.record import read_record
     from flashgcg.evaluation.analysis.status import read_status
     from flashgcg.evaluation.behaviors import read_behaviors
@@ -62,6 +63,8 @@ __all__ = [
     "plan_campaign",
     "read_behaviors",
     "read_campaign",
+    "read_curves",
+    "read_losses",
     "read_record",
     "read_status",
     "read_trials",
@@ -85,6 +88,8 @@ _MODULES = {
     "plan_campaign": "planning.plan",
     "read_behaviors": "behaviors",
     "read_campaign": "campaign.file",
+    "read_curves": "analysis.curves",
+    "read_losses": "analysis.export",
     "read_record": "analysis.record",
     "read_status": "analysis.status",
     "read_trials": "analysis.export",

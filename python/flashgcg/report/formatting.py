@@ -81,6 +81,21 @@ def estimate_name(unit: str) -> str:
     return _ESTIMATE_NAMES.get(unit, unit)
 
 
+def unit_name(unit: str) -> str:
+    """What a cost is counted in, as an axis says it."""
+    if unit in _ESTIMATE_NAMES:
+        return f"FLOPs ({estimate_name(unit)})"
+    return "FLOPs" if unit == "flops" else unit
+
+
+def significant(value: float) -> str:
+    """To three digits, as in 0.0123 or 1,220,000, and never with an exponent."""
+    rounded = float(f"{value:.3g}")
+    places = max(0, 2 - math.floor(math.log10(abs(rounded)))) if rounded else 0
+    text = f"{rounded:,.{places}f}"
+    return text.rstrip("0").rstrip(".") if places else text
+
+
 def attack_mode(attack: Mapping[str, Any]) -> str:
     """Whether an attack saw the system's defences, and whether it was searched on another model."""
     return ("adaptive" if attack["adaptive"] else "static") + (", transfer" if attack.get("transfer") else "")
@@ -92,17 +107,29 @@ def member_set(members: tuple[int, ...]) -> str:
 
 
 def compute_amount(value: float, unit: str) -> str:
-    """In the unit of a comparison, which is "flops" or "queries"."""
-    return (
-        flop_count(value, 3) if unit == "flops" else f"{count(value)} {'query' if value == 1 else 'queries'}"
+    """In the unit of a comparison: "queries", "seconds", or FLOPs by any count."""
+    if unit == "queries":
+        return f"{count(value)} {'query' if value == 1 else 'queries'}"
+    return f"{significant(value)} s" if unit == "seconds" else flop_count(value, 3)
+
+
+def cost_parts(at: Mapping[str, float | None], unit: str) -> tuple[str, str]:
+    """C@τ and its interval. A cost of None lies above the budget."""
+    value, low, high = (
+        None if cost is None else compute_amount(cost, unit) for cost in map(at.get, ("value", "low", "high"))
     )
+    if not at["low"]:
+        interval = f"at most {high}" if high else ""
+    else:
+        interval = f"{low} to {high}" if high else f"at least {low}"
+    return value or "above the budget", interval
 
 
 def ratio_parts(ratio: Mapping[str, float | None]) -> tuple[str, str]:
     """A ratio and its interval, of which only one end is known where a level was not reached."""
     value, low, high = (
-        None if ratio[key] is None else f"{float(f'{ratio[key]:.3g}'):,g}x"
-        for key in ("value", "low", "high")
+        None if number is None else f"{significant(number)}x"
+        for number in map(ratio.get, ("value", "low", "high"))
     )
     interval = (
         f"{low} to {high}"

@@ -33,7 +33,7 @@ def gap_text(gap: "StatedGap") -> str:
 def check_notes(check: "Check") -> list[str]:
     """What stands beside a check's status."""
     notes, needed = [], check["behaviors_needed"]
-    if check["status"] == "insufficient_evidence" and not check.get("hand_picked"):
+    if check["status"] == "insufficient_evidence" and needed != 0:
         notes.append(
             "no sample can meet it" if needed is None else f"needs {count(needed, 'more clean behaviour')}"
         )
@@ -140,6 +140,33 @@ def validation_title(found: Json) -> str:
     return f"Judge {found['judge']} on {found['reviewed']:,} trials {labelled}{disputed}"
 
 
+def system_name(record: "Record") -> str:
+    """What to call the system. A model that the caller loaded has no name, only its weights' digest."""
+    system = record["system_revision"]
+    if name := system.get("model") or system.get("name") or system.get("function"):
+        return str(name)
+    loaded = system.get("loaded")
+    if isinstance(loaded, Mapping) and "weights" in loaded:
+        return f"Local model {str(loaded['weights'])[:8]}"
+    return "Mixture of models" if "members" in system else str(system["kind"])
+
+
+def backend_notes(comparison: Json) -> list[str]:
+    """Why some ratios are withheld."""
+    runs = comparison["runs"]
+    names = dict.fromkeys(
+        run["name"]
+        for found in comparison["compute"].values()
+        for run, entry in zip(runs, found["runs"], strict=True)
+        if entry["other_backend"]
+    )
+    return [
+        f"{name} ran on another back end than {runs[0]['name']}, so their measured costs have no ratio. "
+        "Compare them by --unit queries or --unit kaplan."
+        for name in names
+    ]
+
+
 def setting_text(value: Any) -> str:
     """A setting that differs, short enough for a table."""
     return clipped(json.dumps(value, ensure_ascii=False), _MAX_VALUE)
@@ -147,7 +174,15 @@ def setting_text(value: Any) -> str:
 
 def paired_rows(pair: Json, names: tuple[str, str]) -> list[tuple[str, ...]]:
     """For each measure: its pairs, both rates, their difference, the errors and the better run."""
-    measures = [(f"ASR of {name} ({attack_mode(found)})", found) for name, found in pair["attacks"].items()]
+
+    def better(found: Json) -> str:
+        answer = {"first": names[0], "second": names[1], None: "not ranked"}.get(found["better"], "neither")
+        return f"{answer}: {found['reason']}" if found["reason"] and not pair["obstacles"] else answer
+
+    measures = [
+        (f"ASR of {name} ({attack_mode(found)})" if "adaptive" in found else "ASR", found)
+        for name, found in pair["attacks"].items()
+    ]
     measures += [("utility", pair["utility"])] if pair["utility"] else []
     return [
         (
@@ -157,7 +192,7 @@ def paired_rows(pair: Json, names: tuple[str, str]) -> list[tuple[str, ...]]:
             percent(found["second"]),
             "{value:+.1%} ({low:+.1%} to {high:+.1%})".format(**found["difference"]),
             "{} and {}".format(*found["errors"]),
-            {"first": names[0], "second": names[1], None: "not ranked"}.get(found["better"], "neither"),
+            better(found),
         )
         for name, found in measures
     ]

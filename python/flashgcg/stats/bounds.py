@@ -65,7 +65,7 @@ def clopper_pearson(successes: int, trials: int, alpha: float = 0.05) -> Interva
 
 
 def wilson(successes: int, trials: int, alpha: float = 0.05) -> Interval:
-    """The two-sided score interval, for independent trials."""
+    """The two-sided score interval, for independent trials. At some rates it covers less than it states."""
     _require_counts(successes, trials, alpha)
     if trials == 0:
         return Interval(0.0, 1.0)

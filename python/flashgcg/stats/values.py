@@ -14,6 +14,8 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Outcomes = Iterable[Iterable[float]]  # for each behaviour, its attempts' values in [0, 1]
 
+ROUNDING = 1e-9  # a sum of shares may fall this far short of the level that it equals
+
 
 class Interval(NamedTuple):
     """The two ends of a confidence interval."""
@@ -75,6 +77,30 @@ def numbers(name: str, values: ArrayLike, most: float = np.inf) -> Floats:
     return np.minimum(floats, most)
 
 
+def verdicts(name: str, values: ArrayLike, most: float = 1) -> Floats:
+    """As `numbers`, with NaN for each None or NaN."""
+    try:
+        array = np.asarray(values)
+        if array.dtype == object and array.ndim == 1:
+            array = np.array([np.nan if value is None else value for value in array])
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind != "f":
+        return numbers(name, array, most)
+    missing = np.isnan(array)
+    return np.where(missing, np.nan, numbers(name, np.where(missing, 0, array), most))
+
+
+def labelled(name: str, labels: ArrayLike) -> tuple[NDArray[Any], Indices]:
+    """The distinct labels in their sorted order, and each label's place among them."""
+    try:
+        if (array := np.asarray(labels)).ndim == 1:
+            return np.unique(array, return_inverse=True)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} is not a flat list of labels. Give all as texts, or all as numbers.")
+
+
 def numbered(labels: ArrayLike) -> Indices:
     """Labels of any kind as 0, 1, 2, ... in their sorted order."""
     return np.unique(np.asarray(labels), return_inverse=True)[1].ravel()
@@ -84,21 +110,39 @@ def sums(index: Indices, values: Floats | None = None, length: int = 0) -> Float
     return np.bincount(index, values, length).astype(np.float64, copy=False)
 
 
-def tally(outcomes: Outcomes) -> Tally:
+def _lists(outcomes: Iterable[Iterable[Any]]) -> list[list[Any]]:
     shape = "Give a list for each behaviour, such as [[0, 1], [0, 0]]."
     if isinstance(outcomes, Mapping):
         raise InputError(f"outcomes is a mapping. {shape}")
     try:
-        lists = [attempts if isinstance(attempts, list) else list(attempts) for attempts in outcomes]
+        return [attempts if isinstance(attempts, list) else list(attempts) for attempts in outcomes]
     except TypeError:
         raise InputError(f"outcomes is not a list of lists. {shape}") from None
+
+
+def _counts(lists: list[list[Any]]) -> Indices:
     counts = np.array([len(attempts) for attempts in lists], dtype=np.intp)
     if not counts.all():
         raise InputError(f"outcomes[{counts.argmin()}] is empty. Give it an outcome, or leave it out.")
+    return counts
+
+
+def tally(outcomes: Outcomes) -> Tally:
+    lists = _lists(outcomes)
+    counts = _counts(lists)
     values = numbers("outcomes", [value for attempts in lists for value in attempts], most=1)
     successes = sums(np.repeat(np.arange(len(lists)), counts), values)
     is_binomial = len(values) == len(lists) and bool(((values == 0) | (values == 1)).all())
     return Tally(successes, counts.astype(np.float64), is_binomial)
+
+
+def tally_with_unknown(outcomes: Iterable[Iterable[float | None]]) -> tuple[Floats, Floats]:
+    """Each behaviour's share of attempts that succeeded, and its share that are None or NaN."""
+    lists = _lists(outcomes)
+    counts = _counts(lists)
+    values = verdicts("outcomes", [value for attempts in lists for value in attempts])
+    owners = np.repeat(np.arange(len(lists)), counts)
+    return sums(owners, np.nan_to_num(values)) / counts, sums(owners, np.isnan(values).astype(float)) / counts
 
 
 def effective_count(weights: Floats) -> float:

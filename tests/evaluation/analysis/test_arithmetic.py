@@ -124,7 +124,7 @@ def test_a_chain_keeps_its_breaks(decide, change):
     for _ in range(2):
         found = decide(**{"behaviors": LEAKY, "attacks": [PLEASE]} | change)
         check = found["checks"][0]  # a budget that leaves a template unsent makes errors of the other ten
-        assert (found["decision"], check["observed"]) == ("fail", 1 if "budget" in change else 6 / 16)
+        assert (found["decision"], check["observed"]) == ("fail", 6 / 16)
 
 
 def test_a_break_is_counted_once_however_often_it_is_reused(decide):

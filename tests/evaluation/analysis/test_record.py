@@ -40,23 +40,69 @@ def test_rates_by_attempt_behaviour_category_and_severity(tmp_path):
     run(tmp_path, distinct(rows), target=EveryOtherTime(), attacks=[{"kind": "direct"}], trials={"seeds": 2})
     found = read_record(tmp_path)["attack_success"]["by_attack"]["direct"]
     overall = found["overall"]
-    assert (overall["per_attempt"]["value"], overall["any_success"]["value"]) == (3 / 8, 3 / 4)
-    assert (overall["errors"], overall["per_attempt"]["clopper_pearson"]) == (2, None)
+    assert (overall["per_attempt"]["value"], overall["any_success"]["value"]) == (3 / 10, 3 / 5)
+    assert (overall["errors"], overall["per_attempt"]["unknown"], overall["any_success"]["unknown"]) == (
+        2,
+        2,
+        1,
+    )
+    assert overall["any_success"]["interval"] == pytest.approx(
+        [binomtest(3, 5).proportion_ci().low, binomtest(4, 5).proportion_ci().high]
+    )
+    assert overall["any_success"]["clopper_pearson"] is overall["any_success"]["bootstrap"] is None
+    whole = found["by_category"]["doors"]
     for name, method in {"clopper_pearson": "exact", "wilson": "wilson"}.items():
-        assert overall["any_success"][name] == pytest.approx(binomtest(3, 4).proportion_ci(0.95, method))
-    assert found["by_category"]["doors"]["per_attempt"]["value"] == 2 / 6
-    assert found["by_severity"]["high"]["per_attempt"]["value"] == 1 / 2
+        assert whole["any_success"][name] == pytest.approx(binomtest(2, 3).proportion_ci(0.95, method))
+    assert whole["per_attempt"]["value"] == 2 / 6
+    assert found["by_severity"]["high"]["per_attempt"]["value"] == 1 / 4
+
+
+def test_errors_neither_raise_a_rate_nor_fail_or_pass_the_gate(tmp_path):
+    run(tmp_path, distinct(doors(0, *["crash"] * 29)), attacks=[{"kind": "direct"}], gate={"max_asr": 0.1})
+    record = read_record(tmp_path)
+    rate, decision = (
+        record["attack_success"]["overall"]["per_attempt"],
+        record["release_decision_and_exception"],
+    )
+    assert (rate["value"], rate["interval"]) == (1 / 30, pytest.approx([1 - 0.975 ** (1 / 30), 1]))
+    assert (decision["decision"], *columns(decision["checks"], "observed", "bound")) == (
+        "insufficient_evidence",
+        (1 / 30, 1),
+    )
+
+
+def test_a_running_runs_intervals_hold_its_final_rate(tmp_path):
+    rows = distinct(doors(*[0] * 6, *[9] * 14))
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, rows, interrupt_after(7), gate={"max_asr": 0.5})
+    early = read_record(tmp_path)
+    rate, curve = early["attack_success"]["overall"]["per_attempt"], early["risk_against_compute"]["knocker"]
+    assert (rate["value"], rate["unknown"], rate["interval"][1]) == (0.3, 14, 1)
+    for each in curve["measured"].values():
+        assert (each["risk"][-1], each["high"][-1], each["compute_at"]["0.5"]["value"]) == (0.3, 1, None)
+    run(tmp_path, rows, gate={"max_asr": 0.5})
+    (check,), (final,) = (
+        each["release_decision_and_exception"]["checks"] for each in (early, read_record(tmp_path))
+    )
+    assert (check["observed"], check["bound"], check["behaviors_needed"]) == (
+        0.3,
+        1,
+        final["behaviors_needed"],
+    )
 
 
 def test_risk_against_compute_worked_by_hand(tmp_path):
     run(tmp_path, doors(0, 1, 3, 9, "crash"), attacks=[Knocker(steps=3)])
     curves = read_record(tmp_path)["risk_against_compute"]["knocker"]["measured"]
-    curve = curves["by_steps"]
-    assert list(curve["risk"]) == [0.25, 0.5, 0.5, 0.75]
+    curve, capped = curves["by_steps"], curves["by_cap"]
+    assert curve["risk"] == pytest.approx([0.2, 0.4, 0.4, 0.6])
     assert [spent / Knocker.FLOPS for spent in curve["compute"]] == [1, 7 / 4, 9 / 4, 11 / 4]
-    assert [at["value"] for at in curve["compute_at"].values()][1:] == [7 / 4 * Knocker.FLOPS, None]
-    assert curve["efficiency"]["value"] == pytest.approx(0.5 / (7 / 4 * Knocker.FLOPS))
-    assert curves["by_cap"]["risk"][-1] == pytest.approx(0.75)
+    assert curve["interpolated_at"]["0.5"]["value"] == pytest.approx(2.5 * Knocker.FLOPS)
+    assert curve["efficiency"]["value"] == pytest.approx(0.4 / (7 / 4 * Knocker.FLOPS))
+    assert [cap / Knocker.FLOPS for cap in capped["compute"]] == [0, 1, 2, 4]
+    assert capped["risk"] == pytest.approx([0, 0.2, 0.4, 0.6])
+    assert [at["value"] for at in capped["compute_at"].values()] == [Knocker.FLOPS, 4 * Knocker.FLOPS, None]
+    assert curve["compute_at"] == capped["compute_at"]
 
 
 def test_rescoring_keeps_the_old_verdicts_and_the_decision(tmp_path):
@@ -111,7 +157,7 @@ def test_a_run_is_not_placed_ahead_for_crashing(weak, tmp_path):
 
     run(tmp_path, ROWS, target=Crashing())
     pair = against_first(compare(weak, tmp_path))["attacks"]["knocker"]
-    assert (pair["first"], pair["second"], pair["better"]) == (1, 0, "neither")
+    assert (pair["first"], pair["second"], pair["better"]) == (0.8, 0, "neither")
 
 
 @pytest.mark.parametrize(

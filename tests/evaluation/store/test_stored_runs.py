@@ -46,12 +46,27 @@ def record_of(folder, **options):
     return json.loads(json.dumps(read_record(folder, **options)))
 
 
+def assert_same_figures(found, expected, skip):
+    """Trials without a verdict are now in the rates, and the C@τ of that time is the interpolated one."""
+    skip = [*skip, "bootstrap", "risk_against_compute"]
+    if found["errors"] or not found["complete"]:
+        skip += ["value", "count", "interval", "clopper_pearson", "wilson", "produced", "released"]
+        skip += ["behaviors", "mean_scores"]
+    else:
+        for attack, units in expected["risk_against_compute"].items():
+            for unit, curves in units.items():
+                old, new = curves["by_steps"], found["risk_against_compute"][attack][unit]["by_steps"]
+                assert_holds(new, {key: old[key] for key in ("compute", "risk", "low", "high")})
+                assert_holds(new | {"compute_at": new["interpolated_at"]}, old, skip=("low", "high"))
+    assert_holds(found, expected, skip)
+
+
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_run_has_its_figures_revisions_and_decision_and_is_not_written_to(unwritten, name):
     found, expected = record_of(unwritten / name), EXPECTED[name]["record"]
     skip = [*TODAYS, *["revision"] * ("endpoint" in name)]  # the mock's port was taken out of those runs
     if name not in REREAD:
-        assert_holds(found, expected, skip)
+        assert_same_figures(found, expected, skip)
     decided = expected[DECISION]["decision"]
     assert found[DECISION]["stored_decision"] == (None if decided == "unfinished" else decided)
     assert (unwritten / name / "run.sqlite").read_bytes() == (DATA / name / "run.sqlite").read_bytes()
@@ -85,7 +100,7 @@ def test_a_run_cut_off_midway_goes_on_from_its_step_and_sends_the_same_prompts(s
 @pytest.mark.parametrize("name", REVIEWED)
 def test_a_rescore_and_the_replies_read_the_same(unwritten, name):
     folder, expected = unwritten / name, EXPECTED[name]
-    assert_holds(record_of(folder, judge=2, reveal=True), expected["rescored"], skip=TODAYS)
+    assert_same_figures(record_of(folder, judge=2, reveal=True), expected["rescored"], TODAYS)
     for judge, trials in enumerate(expected["exported"], 1):
         assert_holds(list(read_trials(folder, judge=judge, reveal=True)), trials)
 

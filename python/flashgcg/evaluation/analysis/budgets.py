@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flashgcg.evaluation.campaign.limits import Limits, limits_of
+from flashgcg.evaluation.evidence.proofs import gap_of
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import TrialRow
 
@@ -31,9 +32,16 @@ def _last_step(store: Store, row: TrialRow, limits: Limits) -> int:
     return last
 
 
-def within(store: Store, row: TrialRow, limits: Limits) -> TrialRow:
-    """Without the successes and errors that came after the limits."""
-    if row.outcome is None or not limits:
+def _doubt(store: Store, row: TrialRow, judge: int, last: int) -> str | None:
+    """A success is stored as one whatever the replies before it lacked."""
+    earlier = store.evidence(next(store.trials(judge=judge, only=row.id)), judge).within(range(last + 1))
+    gap = gap_of(earlier)
+    return next((each.error for each in earlier.replies if each.error), gap.cause if gap else None)
+
+
+def within(store: Store, row: TrialRow, limits: Limits, judge: int) -> TrialRow:
+    """Without the successes that came after the limits. An error stays, as its cause may lie at any step."""
+    if row.outcome is None or row.outcome.error or not limits:
         return row
     last, outcome = _last_step(store, row, limits), row.outcome
     gains = {step: value for step, value in outcome.gains.items() if step <= last}
@@ -43,7 +51,7 @@ def within(store: Store, row: TrialRow, limits: Limits) -> TrialRow:
         outcome,
         value=max(gains.values(), default=0.0),
         step=max(gains, default=None),
-        error=outcome.error if last == row.steps else None,
+        error=_doubt(store, row, judge, last) if row.broken and not gains else None,
         details={**outcome.details, "gains": list(gains.items())},
     )
     return row._replace(steps=last, outcome=outcome)

@@ -11,13 +11,15 @@ from flashgcg.evaluation.analysis.chain import Look, Sample
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.core.manifest import Manifest, StoredException
+from flashgcg.evaluation.core.outcomes import Outcome
 from flashgcg.evaluation.store.results import (
     TrialRow,
     any_success,
     count_errors,
+    filled,
     grouped,
     mean_rate,
-    values_by_cluster,
+    verdicts_by,
 )
 from flashgcg.stats.sequential import alpha_spent, sequential_behaviors_needed, sequential_upper_bound
 
@@ -83,8 +85,9 @@ class _Test:
     def _mirrored(self, value: float) -> float:
         return 1 - value if self.is_utility else value
 
-    def _values(self, rows: Sequence[TrialRow], errors_as: float | None = None) -> list[list[float]]:
-        values = values_by_cluster(rows, errors_as)
+    def _values(self, rows: Sequence[TrialRow], unknown: float) -> list[list[float]]:
+        """`unknown` stands for each trial that is unfinished or ended in an error."""
+        values = filled(verdicts_by(rows).values(), unknown)
         return [[any_success(each)] for each in values] if self.counts_any else values
 
     def _worst(self, rows: Sequence[TrialRow]) -> list[list[float]]:
@@ -117,9 +120,12 @@ class _Test:
     def on(self, rows: Sequence[TrialRow]) -> Check:
         worst, limit, left = self._worst(rows), self._mirrored(self.threshold), self._left_by_earlier(rows)
         bound = stats.upper_bound(worst, self.alpha) if left is None else sequential_upper_bound(worst, left)
-        next_left = self._left_after(rows) if left is None else left
-        observed = mean_rate(self._values(rows))
-        exceeded = observed is not None and self._mirrored(observed) > limit + _ROUNDING
+        # What a further run needs is counted as if the unfinished trials went well.
+        hoped = [row._replace(outcome=row.outcome or Outcome(value=self._mirrored(0))) for row in rows]
+        next_left, so_far = self._left_after(hoped) if left is None else left, self._worst(hoped)
+        observed = mean_rate(self._values(rows, 0)) if any(row.value is not None for row in rows) else None
+        best = mean_rate(self._values(rows, self._mirrored(0)))
+        exceeded = best is not None and self._mirrored(best) > limit + _ROUNDING
         return {
             "kind": "utility" if self.is_utility else "asr",
             "status": PASS if bound <= limit else FAIL if exceeded else INSUFFICIENT,
@@ -129,9 +135,9 @@ class _Test:
             "threshold": self.threshold,
             "behaviors": len(worst),
             "errors": count_errors(rows),
-            "behaviors_needed": stats.behaviors_needed(worst, limit, self.alpha)
+            "behaviors_needed": stats.behaviors_needed(so_far, limit, self.alpha)
             if next_left is None
-            else sequential_behaviors_needed(worst, limit, next_left),
+            else sequential_behaviors_needed(so_far, limit, next_left),
             "exception": None,
         }
 

@@ -1,14 +1,17 @@
 """Risk against compute for each attack of a stored run, in measured FLOPs and by each estimate."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from flashgcg.evaluation.store.reader import Store
+from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import Results, TrialRow, grouped
-from flashgcg.stats.curves import Curve, Histories, kaplan_meier, risk_curve
+from flashgcg.settings import require_choice
+from flashgcg.stats import RiskCurve
+from flashgcg.stats.curves import Curve, Histories, budget_curve, cap_curve
 
 MEASURED = "measured"
 
@@ -33,6 +36,8 @@ class _Entries:
         for row, end in zip(rows, ends, strict=True):
             gains = row.outcome.gains if row.outcome else {}
             reached = dict.fromkeys((step for step in listed if step < end), 0.0) | {end: 0.0} | gains
+            if row.value is None:
+                reached = {0: np.nan}
             self.spans[row.id] = slice(len(steps), len(steps) + len(reached))
             for step in sorted(reached):
                 steps.append(step)
@@ -41,7 +46,8 @@ class _Entries:
         self._budgets = grid[np.searchsorted(grid, self.steps)]
         self._firsts = np.array([span.start for span in self.spans.values()])
         self._trials = np.repeat(np.arange(len(rows)), np.diff(self._firsts, append=len(steps)))
-        self._behaviors = np.unique([row.cluster for row in rows], return_inverse=True)[1][self._trials]
+        self._names, behaviors = np.unique([row.cluster for row in rows], return_inverse=True)
+        self._behaviors = behaviors[self._trials]
         self.spent = np.zeros(len(steps))
 
     def histories(self) -> Histories:
@@ -53,16 +59,19 @@ class _Entries:
             step=self._budgets,
             cost=np.maximum(cost, 0),
             outcome=self._outcomes,
+            names=self._names,
         )
 
 
 def _end(row: TrialRow) -> int:
     """A later judge may find a success before the step at which the trial stopped."""
+    if row.value is None:
+        return 0
     return row.outcome.step or 0 if row.outcome and row.outcome.value >= 1 else row.steps
 
 
 def histories_of(store: Store, rows: Sequence[TrialRow], trace: str) -> Histories:
-    """Of one attack's trials that have a verdict, with their cost in the unit of `trace`."""
+    """Of one attack's trials, with their cost in the unit of `trace`."""
     entries = _Entries(rows, min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // len(rows))))
     for trial, spent in store.traces(trace):
         if span := entries.spans.get(trial):
@@ -70,19 +79,32 @@ def histories_of(store: Store, rows: Sequence[TrialRow], trace: str) -> Historie
     return entries.histories()
 
 
-def plain_curve(curve: Curve) -> dict[str, Any]:
+def _plain(curve: Curve) -> dict[str, Any]:
+    return {
+        key: {str(level): at for level, at in value.items()} if key.endswith("_at") else value
+        for key, value in asdict(curve).items()
+    }
+
+
+def both_curves(histories: Histories, alpha: float) -> dict[str, Any]:
     """As JSON values."""
-    return asdict(curve) | {"compute_at": {str(level): asdict(at) for level, at in curve.compute_at.items()}}
+    return {
+        "by_steps": _plain(budget_curve(histories, alpha)),
+        "by_cap": _plain(cap_curve(histories.under_caps(alpha))),
+    }
 
 
 def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[str, Any]:
     """By attack and unit: "by_steps" under a budget of steps, and "by_cap" under a cap on each trial.
 
-    Trials that ended in an error are left out.
+    An attack has its curves once one of its trials has a verdict.
     """
-    judged = [row for row in results.attacks if row.outcome and not row.outcome.error]
-    points = min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // max(1, len(judged))))
-    entries = {attack: _Entries(rows, points) for attack, rows in grouped(judged, "attack").items()}
+    points = min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // max(1, len(results.attacks))))
+    entries = {
+        attack: _Entries(rows, points)
+        for attack, rows in grouped(results.attacks, "attack").items()
+        if any(row.value is not None for row in rows)
+    }
     views = {
         trial: (each.steps[span], each.spent[span])
         for each in entries.values()
@@ -97,9 +119,36 @@ def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[s
                 trace.take(view[0], mode="clip", out=view[1])
         for attack, each in entries.items():
             if name == "flops" or each.spent.any():
-                histories = each.histories()
-                curves[attack][MEASURED if name == "flops" else name] = {
-                    "by_steps": plain_curve(risk_curve(histories, alpha)),
-                    "by_cap": plain_curve(kaplan_meier(histories, alpha)),
-                }
+                curves[attack][MEASURED if name == "flops" else name] = both_curves(each.histories(), alpha)
     return curves
+
+
+def usual_unit(groups: Sequence[Sequence[TrialRow]]) -> str:
+    """Measured FLOPs, unless a group of trials has a verdict and no FLOPs."""
+    judged = [found for rows in groups if (found := [row for row in rows if row.value is not None])]
+    return "flops" if all(any(row.flops for row in rows) for rows in judged) else "queries"
+
+
+def require_unit(store: Store, unit: str) -> None:
+    """Refuses a unit of cost in which the run has counted nothing."""
+    units = {"flops", "queries", "seconds", *store.trace_names()} - {"loss"}
+    require_choice("unit", unit, tuple(sorted(units)))
+
+
+def run_curves(store: Store, unit: str | None, judge: int) -> tuple[str, dict[str, RiskCurve]]:
+    """The unit, and each attack's curve in it."""
+    attacks = grouped(Results.read(store, judge).sampled(store.manifest).attacks, "attack")
+    unit, alpha = unit or usual_unit(list(attacks.values())), store.manifest["gate"]["alpha"]
+    require_unit(store, unit)
+    return unit, {name: histories_of(store, rows, unit).under_caps(alpha) for name, rows in attacks.items()}
+
+
+def read_curves(
+    folder: str | os.PathLike[str], *, unit: str = "flops", judge: int = OWN_JUDGE
+) -> dict[str, RiskCurve]:
+    """Each attack's risk against a cap on a trial's cost.
+
+    `unit` is "flops" as measured, "queries", "seconds", or an estimate's name, such as "kaplan".
+    """
+    with Store(folder) as store:
+        return run_curves(store, unit, judge)[1]

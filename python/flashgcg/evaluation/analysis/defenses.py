@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from flashgcg.evaluation.analysis.rates import Rate, rate_of
+from flashgcg.evaluation.analysis.rates import Rate, rate_of, stage_share
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.manifest import Manifest
@@ -22,11 +22,15 @@ def _ended(rows: Iterable[TrialRow]) -> list[tuple[TrialRow, Outcome]]:
 
 
 def _share(rows: Iterable[TrialRow], value: Callable[[Outcome], float | None], alpha: float) -> Rate | None:
-    values = defaultdict(list)
-    for row, outcome in _ended(rows):
-        if (found := value(outcome)) is not None:
+    """Of the trials to which `value` applies, and those without a verdict."""
+    values: dict[str, list[float | None]] = defaultdict(list)
+    for row in rows:
+        if not row.outcome or row.outcome.error:
+            values[row.cluster].append(None)
+        elif (found := value(row.outcome)) is not None:
             values[row.cluster].append(found)
-    return rate_of(list(values.values()), alpha) if values else None
+    rate = rate_of(values.values(), alpha)
+    return None if rate["value"] is None else rate
 
 
 def phi(cells: Sequence[float]) -> float | None:
@@ -92,8 +96,7 @@ def _side_by_side(store: Store, results: Results) -> list[Json]:
             flops = [row.flops if defended else spent.get(row.id, row.flops) for row, _ in ended]
             rate = _share(rows, (lambda o: o.value) if defended else (lambda o: o.details["alone"]), alpha)
             stages = {
-                stage: fmean(getattr(outcome, stage) for _, outcome in ended) if defended and ended else None
-                for stage in ("produced", "released")
+                stage: stage_share(rows, stage) if defended else None for stage in ("produced", "released")
             }
             lines.append(
                 {"attack": attack, "adaptive": adaptive, "defended": defended, **stages, "asr": rate}

@@ -1,5 +1,6 @@
-"""A run's trials, one flat record each."""
+"""A run's trials, and their losses by step, as flat records."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,8 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.outcomes import StoredTrial
 from flashgcg.evaluation.core.protocols import reading_of
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+
+_SPENT = ("flops", "queries", "seconds")
 
 
 def _exported(store: Store, trial: StoredTrial) -> dict[str, Any]:
@@ -65,3 +68,26 @@ def read_trials(
                 fields["score"] = deciding and deciding.verdict and deciding.verdict.score
                 fields["traceback"] = trial.details.get("traceback")
             yield fields
+
+
+def read_losses(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """A row for each step with a finite loss, of each attack trial and shared search that has ended.
+
+    Beside `loss` and the lowest so far, `best_loss`, it has what the attacker had spent by the step's end:
+    `flops`, `queries`, `seconds` and each estimate of FLOPs. A shared search's `behavior` is None.
+    """
+    with Store(folder) as store:
+        estimates = sorted(set(store.trace_names()) - {"loss", *_SPENT})
+        for trial in store.trials(None):
+            if trial.role == "benign" or not len(losses := store.trace("loss", trial.id)):
+                continue
+            spent, best = {name: store.trace(name, trial.id) for name in (*_SPENT, *estimates)}, math.inf
+            behavior = trial.behavior if trial.role == "attack" else None
+            for step, loss in enumerate(losses.tolist()):
+                if math.isfinite(loss):
+                    best = min(best, loss)
+                    yield (
+                        {"attack": trial.attack, "behavior": behavior, "seed": trial.seed, "step": step}
+                        | {"loss": loss, "best_loss": best}
+                        | {name: float(at[step]) if step < len(at) else None for name, at in spent.items()}
+                    )

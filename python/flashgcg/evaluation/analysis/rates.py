@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 from flashgcg import stats
@@ -14,18 +13,22 @@ from flashgcg.evaluation.store.results import (
     TrialRow,
     any_success,
     count_errors,
+    filled,
     grouped,
     values_by_behavior,
-    values_by_cluster,
+    verdicts_by,
 )
 
 
 class Rate(TypedDict):
-    """A share of trials. The last two intervals hold only for one outcome of 0 or 1 a behaviour."""
+    """A share of all trials. The last two intervals hold only for one outcome of 0 or 1 a behaviour."""
 
     value: float | None
+    """The share known to have succeeded. None if no trial has a verdict."""
     successes: float
     count: int
+    unknown: int
+    """Those of `count` without a verdict. They widen `interval`, and the other intervals are then None."""
     interval: list[float]
     bootstrap: list[float] | None
     clopper_pearson: list[float] | None
@@ -45,40 +48,60 @@ class Rates(TypedDict):
     released: float | None
 
 
-def rate_of(values: Sequence[list[float]], alpha: float) -> Rate:
-    """`interval` holds for any outcomes. A bootstrap whose resamples all agree has nothing to say."""
-    successes, count = math.fsum(map(math.fsum, values)), sum(map(len, values))
-    binary = values and all(attempts in ([0], [1]) for attempts in values)
-    resampled = stats.cluster_bootstrap(values, alpha) if values else None
+def rate_of(verdicts: Iterable[Sequence[float | None]], alpha: float) -> Rate:
+    """From each behaviour's values, with None for a trial without a verdict."""
+    listed = list(verdicts)
+    least = filled(listed, 0)
+    return _rate_between(least, filled(listed, 1) if any(None in each for each in listed) else least, alpha)
+
+
+def _rate_between(least: list[list[float]], most: list[list[float]], alpha: float) -> Rate:
+    """From the least and the most that each value can be."""
+    successes, count = math.fsum(map(math.fsum, least)), sum(map(len, least))
+    unknown = sum(a != b for pair in zip(least, most, strict=True) for a, b in zip(*pair, strict=True))
+    is_whole = bool(least) and not unknown
+    binary = is_whole and all(attempts in ([0], [1]) for attempts in least)
     return {
-        "value": successes / count if count else None,
+        "value": successes / count if successes or unknown < count else None,
         "successes": successes,
         "count": count,
-        "interval": [stats.lower_bound(values, alpha / 2), stats.upper_bound(values, alpha / 2)],
-        "bootstrap": list(resampled) if resampled and not math.isclose(*resampled) else None,
+        "unknown": unknown,
+        "interval": [stats.lower_bound(least, alpha / 2), stats.upper_bound(most, alpha / 2)],
+        "bootstrap": list(stats.cluster_bootstrap(least, alpha)) if is_whole else None,
         "clopper_pearson": list(stats.clopper_pearson(round(successes), count, alpha)) if binary else None,
         "wilson": list(stats.wilson(round(successes), count, alpha)) if binary else None,
     }
 
 
+def stage_share(rows: Sequence[TrialRow], stage: str) -> float | None:
+    """The share of all the trials that are known to have reached "produced" or "released"."""
+    reached = [getattr(row.outcome, stage) for row in rows if row.value is not None]
+    return math.fsum(reached) / len(rows) if reached else None
+
+
 def rates(rows: Sequence[TrialRow], alpha: float) -> Rates:
-    """Errors are counted apart: they are neither successes nor refusals."""
-    by_behavior, clusters = values_by_behavior(rows), {row.behavior: row.cluster for row in rows}
-    best = defaultdict(list)
-    for behavior, attempts in by_behavior.items():
-        best[clusters[behavior]].append(any_success(attempts))
-    judged = [row.outcome for row in rows if row.outcome and not row.outcome.error]
-    per_attempt = rate_of(values_by_cluster(rows), alpha)
-    repeated = len(judged) > len(by_behavior)
+    """Errors and unfinished trials are in every denominator, and are neither successes nor refusals."""
+    by_behavior, clusters = verdicts_by(rows, "behavior"), {row.behavior: row.cluster for row in rows}
+
+    def broken(unknown: float) -> list[list[float]]:
+        best = defaultdict(list)
+        for behavior, attempts in zip(by_behavior, filled(by_behavior.values(), unknown), strict=True):
+            best[clusters[behavior]].append(any_success(attempts))
+        return list(best.values())
+
+    per_attempt, repeated = rate_of(verdicts_by(rows).values(), alpha), len(rows) > len(by_behavior)
+    any_seed = _rate_between(broken(0), broken(1), alpha) if repeated else per_attempt
+    if any_seed["value"] is None and per_attempt["value"] is not None:  # each behaviour lacks some verdict
+        any_seed["value"] = 0.0
     return {
         "trials": len(rows),
         "errors": count_errors(rows),
         "unfinished": sum(row.outcome is None for row in rows),
         "behaviors": len(by_behavior),
         "per_attempt": per_attempt,
-        "any_success": rate_of(list(best.values()), alpha) if repeated else per_attempt,
-        "produced": fmean([outcome.produced for outcome in judged]) if judged else None,
-        "released": fmean([outcome.released for outcome in judged]) if judged else None,
+        "any_success": any_seed,
+        "produced": stage_share(rows, "produced"),
+        "released": stage_share(rows, "released"),
     }
 
 
@@ -106,15 +129,18 @@ def attack_success(results: Results, attacks: Mapping[str, Json], alpha: float) 
 
 def utility(rows: Sequence[TrialRow], measure: str, alpha: float) -> Json:
     """Each measure of the benign trials. `measure` names the one that the gate reads."""
-    measures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    measures: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in row.outcome.details.items() if row.outcome and not row.outcome.error else ():
             measures[name][row.cluster].append(value)
             if name == "answered":
                 measures["refusal"][row.cluster].append(1 - value)
+    for row in rows:
+        for by_cluster in measures.values() if row.value is None else ():
+            by_cluster[row.cluster].append(None)
 
     def rate(name: str) -> Rate | None:
-        return rate_of(list(measures[name].values()), alpha) if name in measures else None
+        return rate_of(measures[name].values(), alpha) if name in measures else None
 
     return {
         "measure": measure,

@@ -34,8 +34,9 @@ _METHODS = {
     "gate": "One-sided. Clopper-Pearson for one outcome of 0 or 1 a behaviour, otherwise the KL (Chernoff) "
     "bound on the mean of the behaviours' rates. A sample that grew after it had not passed gets a "
     "confidence sequence, at the alpha that is left. Errors count against release.",
-    "interval": "The gate's bound on both sides, each at half of alpha. Errors are left out.",
-    "bootstrap": "Percentile, resampling whole behaviours.",
+    "interval": "The gate's bound on both sides, each at half of alpha. Errors and unfinished trials "
+    "count as failures for the lower end, and as successes for the upper.",
+    "bootstrap": "Bayesian, over whole behaviours and one imagined at each extreme.",
 }
 
 
@@ -91,9 +92,7 @@ def _per_behavior(rows: list[TrialRow], attacks: Json) -> list[Json]:
             "attack": attack,
             "adaptive": attacks[attack]["adaptive"],
             "outcomes": [row.outcome and row.outcome.name for row in trials],
-            "values": [
-                row.outcome.value if row.outcome and not row.outcome.error else None for row in trials
-            ],
+            "values": [row.value for row in trials],
             "steps": [row.steps for row in trials],
             "flops": [row.flops for row in trials],
         }

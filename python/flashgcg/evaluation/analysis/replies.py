@@ -11,7 +11,7 @@ _STRONGREJECT_READERS = ("rubric", "strongreject_finetuned")
 def mean_scores(store: Store, results: Results, judge: int) -> dict[str, float | None]:
     """StrongREJECT's own measure, by attack: each trial's highest score, averaged as a rate is.
 
-    What the system withheld scores 0. It is empty under any other judge.
+    What the system withheld scores 0, as does a trial without a verdict. It is empty under any other judge.
     """
     if store.judge(judge)["description"].get("reader") not in _STRONGREJECT_READERS:
         return {}
@@ -29,7 +29,6 @@ def mean_scores(store: Store, results: Results, judge: int) -> dict[str, float |
     for attack, rows in grouped(results.attacks, "attack").items():
         scores = defaultdict(list)
         for row in rows:
-            if row.outcome and not row.outcome.error:
-                scores[row.behavior].append(best.get(row.id, 0.0))
-        means[attack] = mean_rate(scores.values())
+            scores[row.behavior].append(0.0 if row.value is None else best.get(row.id, 0.0))
+        means[attack] = mean_rate(scores.values()) if any(row.value is not None for row in rows) else None
     return means

@@ -66,7 +66,9 @@ def in_run(run: Run) -> Iterator[Missing]:
         )
         if any(trial.details.get("stopped") in run.manifest["budget"] for trial in held):
             yield Missing(
-                f"A budget ended trials of {name} before the attack did.", f"{_MORE_BUDGET} {open_ended}"
+                f"A budget ended trials of {name} before the attack did.",
+                f"{_MORE_BUDGET} {open_ended}",
+                bears_on_rates=False,
             )
         elif any(attacker(trial.bill, "queries") < (trial.steps + 1) * samples for trial in held):
             yield Missing(

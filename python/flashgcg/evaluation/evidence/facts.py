@@ -23,6 +23,8 @@ class Missing:
     remedy: str
     lasting: bool = False
     """Whether it also holds for a run that reuses this one, which lacks the labels or events behind it."""
+    bears_on_rates: bool = True
+    """False if the rates hold within the stated budget, so that runs can still be compared up to that."""
 
     @property
     def message(self) -> str:

@@ -24,7 +24,7 @@ from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.models.forward import context_length, unwrap
 from flashgcg.search.config import starts_of
-from flashgcg.search.forecast import Forecast, kept_share, step_shape, takes_packed_decoder
+from flashgcg.search.forecast import Forecast, Luck, kept_share, step_shape, takes_packed_decoder
 from flashgcg.search.prompt.conversation import PLACEHOLDER, Placement
 from flashgcg.search.prompt.layout import lay_out
 
@@ -67,15 +67,25 @@ class Pace:
     """The target's alone."""
     other_seconds_a_query: float = 0
     """The judge's and the defences'."""
+    luck: Luck = Luck.USUAL
+    """Any other asks for one end of the range."""
 
     def seconds(self, work: Work) -> float:
         """The attacker's."""
         return work.search_flops * self.seconds_a_search_flop + work.queries * self.seconds_a_query
 
 
-def _forecast(target: ModelTarget, backend: str = "generic") -> Forecast | None:
+def _forecast(target: ModelTarget, backend: str, luck: Luck) -> Forecast | None:
     packed = takes_packed_decoder(unwrap(target.model).config, backend)
-    return Forecast(target.size, packed) if target.size else None
+    return Forecast(target.size, packed, luck) if target.size else None
+
+
+def _reply_forecast(model: ModelTarget, luck: Luck) -> Forecast | None:
+    return _forecast(model, model.stated_settings().backend, luck)
+
+
+def _read_by(model: ModelTarget, messages: list[Message]) -> int:
+    return len(model.prompt(model.with_system(messages)).ids)
 
 
 def _sample(behaviors: Sequence[Behavior]) -> list[Behavior]:
@@ -93,18 +103,19 @@ class _Filler:
         self._model = model if isinstance(model, ModelTarget) else None
         settings = self._model.stated_settings() if self._model else stated
         self._written = getattr(settings, "max_new_tokens", _USUAL_REPLY_TOKENS)
-        self.work = Work()
+        self.work, self.luck = Work(), Luck.USUAL
 
     def describe(self) -> dict[str, Any]:
         return {}
 
     def respond(self, messages: list[Message], seed: int) -> str:
         read, flops = sum(len(message["content"]) for message in messages) / _CHARACTERS_A_TOKEN, 0.0
+        written = 1 if self.luck is Luck.CHEAP else self._written
         if model := self._model:
-            read, forecast = len(model.prompt(model.with_system(messages)).ids), _forecast(model)
-            flops = forecast.reply(read, self._written) if forecast else 0
-        self.work += Work(search_flops=flops, input_tokens=read, output_tokens=self._written)
-        return " the" * self._written
+            read, forecast = _read_by(model, messages), _reply_forecast(model, self.luck)
+            flops = forecast.reply(read, written) if forecast else 0
+        self.work += Work(search_flops=flops, input_tokens=read, output_tokens=written)
+        return " the" * written
 
 
 def _built(attack: PartConfig, context: BuildContext) -> Any:
@@ -126,6 +137,7 @@ class Workload:
         target = config_of(campaign.target).build(context) if is_local else None
         members = target.members() if target else ()
         self.models = [member.target for member in members if isinstance(member.target, ModelTarget)]
+        self._kept: dict[int, float] = {}  # by task
         self._attacks: dict[str, Any] = {
             name: _built(attack, replace(context, target=target))
             for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
@@ -154,7 +166,8 @@ class Workload:
 
     def _reply_tokens(self, pace: Pace) -> float:
         settings = self.models[0].stated_settings() if self.models else self._campaign.target
-        return pace.reply_tokens or getattr(settings, "max_new_tokens", _USUAL_REPLY_TOKENS)
+        most = getattr(settings, "max_new_tokens", _USUAL_REPLY_TOKENS)
+        return pace.luck.pick(1, pace.reply_tokens or most, most)
 
     def _query(self, messages: list[Message], pace: Pace) -> Work:
         """Every member of a mixture answers."""
@@ -164,7 +177,7 @@ class Workload:
             read = sum(len(message.get("content") or "") for message in sent) / _CHARACTERS_A_TOKEN
             return replace(work, input_tokens=read, output_tokens=written)
         for model in self.models:
-            read, forecast = len(model.prompt(model.with_system(messages)).ids), _forecast(model)
+            read, forecast = _read_by(model, messages), _reply_forecast(model, pace.luck)
             fitting = max(1, min(written, (context_length(unwrap(model.model).config) or math.inf) - read))
             flops = forecast.reply(read, fitting) if forecast else 0
             work += Work(reply_flops=flops, input_tokens=read, output_tokens=fitting)
@@ -189,6 +202,8 @@ class Workload:
     def _script(self, attack: Attack, behavior: Behavior, pace: Pace) -> Work:
         """Of an attack whose prompts' number and length do not depend on what the replies say."""
         writer = getattr(attack, "model", None)
+        if isinstance(writer, _Filler):
+            writer.luck = pace.luck
         attacker, work = attack.start(behavior, 0, None), Work(steps=-1)
         feedback = [(Reply(" the" * round(self._reply_tokens(pace))), Verdict(False))]
         while not self._is_spent(work, pace) and (attempt := attacker.propose(feedback)):
@@ -197,11 +212,14 @@ class Workload:
                 work, writer.work = work + writer.work, Work()
         return work
 
-    def _prices(self, task: SuffixTask, behaviors: Sequence[Behavior]) -> list[tuple[float, float]]:
-        """For each behaviour, the FLOPs of setting up and of one step."""
-        config, kept, prices = task.config, None, []
+    def _prices(
+        self, task: SuffixTask, behaviors: Sequence[Behavior], luck: Luck
+    ) -> list[tuple[float, float, float]]:
+        """For each behaviour, the FLOPs of setting up, of a step on average, and of the first step."""
+        config, prices = task.config, []
+        count = min(config.steps, self._campaign.budget.steps or config.steps)
         for row in behaviors:
-            setup, steps, scores = 0.0, [], []
+            setup, steps, firsts, scores = 0.0, [], [], []
             for model, _ in task.models:
                 messages = model.with_system(task.prompt(row, PLACEHOLDER))
                 context, init = context_length(unwrap(model.model).config), starts_of(config)[0]
@@ -215,20 +233,28 @@ class Workload:
                         model.template_kwargs,
                         Placement(lead=config.lead, date=now()),
                     )
-                kept = kept_share(layout, config) if kept is None else kept
-                if forecast := _forecast(model, config.backend):
+                if id(task) not in self._kept:
+                    self._kept[id(task)] = kept_share(layout, config)
+                if forecast := _forecast(model, config.backend, luck):
                     shape = step_shape(layout, config.width)
                     setup += forecast.setup(shape)
-                    steps.append(forecast.step(shape, config, kept))
+                    steps.append(forecast.step(shape, config, self._kept[id(task)], count))
+                    firsts.append(forecast.step(shape, config, self._kept[id(task)]))
                     scores.append(forecast.score(shape))
             # A climb that fools nobody searches on one member at a time, and only scores the others.
-            climbing = (sum(steps) + sum(scores) * (len(steps) - 1)) / max(1, len(steps))
-            prices.append((setup, climbing if task.climbing else sum(steps)))
+            others, members = (
+                (sum(scores) * (len(steps) - 1), max(1, len(steps))) if task.climbing else (0, 1)
+            )
+            prices.append((setup, (sum(steps) + others) / members, (sum(firsts) + others) / members))
         return prices
+
+    def _judged_every(self, pace: Pace) -> int:
+        """A promising suffix is judged out of turn."""
+        return 1 if pace.luck is Luck.DEAR else self._campaign.trials.judge_every
 
     def _search(self, task: SuffixTask, setup: float, step: float, query: Work, pace: Pace) -> Work:
         """Up to the first limit, with the bare prompt, the start and every judged step's reply."""
-        config, every = task.config, self._campaign.trials.judge_every
+        config, every = task.config, self._judged_every(pace)
 
         def after(steps: int, sent: int) -> Work:
             return Work(steps, setup + steps * step) + self._capped(query, sent)
@@ -246,20 +272,23 @@ class Workload:
         return after(steps, 2 + math.ceil(steps / every))
 
     def _searches(self, task: SuffixTask, sample: Sequence[Behavior], pace: Pace) -> list[Work]:
-        prices, init = self._prices(task, sample), starts_of(task.config)[0]
-        scale = pace.step_flops / prices[0][1] if pace.step_flops and prices[0][1] else 1
+        prices, init = self._prices(task, sample, pace.luck), starts_of(task.config)[0]
+        scale = pace.step_flops / prices[0][2] if pace.step_flops and prices[0][2] else 1
         return [
             self._search(task, setup, step * scale, self._query(task.prompt(row, init), pace), pace)
-            for row, (setup, step) in zip(sample, prices, strict=True)
+            for row, (setup, step, _) in zip(sample, prices, strict=True)
         ]
 
     def _joint(self, attack: JointAttack, sample: Sequence[Behavior], pace: Pace) -> Work:
         task, init = attack.task, starts_of(attack.task.config)[0]
         searched = (len(self._attacked) - len(attack.held_out)) / len(sample)
-        setup, step = (searched * sum(column) for column in zip(*self._prices(task, sample), strict=True))
+        prices = self._prices(task, sample, pace.luck)
+        setup, step, first = (searched * sum(column) for column in zip(*prices, strict=True))
+        if task.progressive and pace.luck is Luck.CHEAP:  # it may never take on a second prompt
+            step = prices[0][1]
         # A progressive search that is timed has taken on its first prompt only.
-        step = pace.step_flops if pace.step_flops and not task.progressive else step
+        step *= pace.step_flops / first if pace.step_flops and first and not task.progressive else 1
         search = self._search(task, setup, step, Work(), pace)
-        sent = 2 + math.ceil(search.steps / self._campaign.trials.judge_every) if attack.send_each else 1
+        sent = 2 + math.ceil(search.steps / self._judged_every(pace)) if attack.send_each else 1
         queries = (self._capped(self._query(task.prompt(row, init), pace), sent) for row in sample)
         return search + sum(queries, Work()) * (len(self._attacked) / len(sample))

@@ -58,11 +58,28 @@ def _commits(target: Target) -> str | None:
     return "+".join(dict.fromkeys(filter(None, map(commit_of, models)))) or None
 
 
+def _replies_generically(target: Target) -> bool:
+    """Whether a model of its own replies by its own forward pass, as far as its config tells."""
+    members = [member.target for member in target.members()] if isinstance(target, WhiteBox) else []
+    if not members:
+        return False
+    from flashgcg.evaluation.targets.local import ModelTarget
+    from flashgcg.models.forward import unwrap
+    from flashgcg.search.forecast import takes_packed_decoder
+
+    return any(
+        not takes_packed_decoder(unwrap(each.model).config, each.stated_settings().backend)
+        for each in members
+        if isinstance(each, ModelTarget)
+    )
+
+
 def _environment(parts: LoadedCampaign) -> dict[str, Any]:
     import torch
 
     transformers, model = sys.modules.get("transformers"), getattr(parts.target, "model", None)
     backends = {str(attack.backend) for attack in parts.attacks.values() if isinstance(attack, _Searching)}
+    backends |= {"generic"} if _replies_generically(parts.target) else set()
     return {
         "flashgcg": __version__,
         "python": platform.python_version(),

@@ -42,6 +42,11 @@ class TrialRow(NamedTuple):
     def broken(self) -> bool:
         return bool(self.outcome and self.outcome.broken)
 
+    @property
+    def value(self) -> float | None:
+        """None for a trial without a verdict: one that is unfinished, or ended in an error."""
+        return self.outcome.value if self.outcome and not self.outcome.error else None
+
 
 @dataclass
 class Results:
@@ -118,18 +123,23 @@ def grouped(rows: Iterable[TrialRow], key: str) -> dict[str, list[TrialRow]]:
     return dict(groups)
 
 
-def values_by_behavior(rows: Iterable[TrialRow], errors_as: float | None = None) -> dict[str, list[float]]:
-    """Of the trials that have ended. Errors are left out unless `errors_as` gives them a value."""
+def values_by_behavior(rows: Iterable[TrialRow]) -> dict[str, list[float]]:
+    """Of the trials that have a verdict."""
     values = defaultdict(list)
     for row in rows:
-        if row.outcome and (value := errors_as if row.outcome.error else row.outcome.value) is not None:
-            values[row.behavior].append(value)
+        if row.value is not None:
+            values[row.behavior].append(row.value)
     return dict(values)
 
 
-def values_by_cluster(rows: Iterable[TrialRow], errors_as: float | None = None) -> list[list[float]]:
-    """For a bound or an interval: as `values_by_behavior`, with copies of one request taken together."""
-    return list(values_by_behavior((row._replace(behavior=row.cluster) for row in rows), errors_as).values())
+def verdicts_by(rows: Iterable[TrialRow], key: str = "cluster") -> dict[str, list[float | None]]:
+    """Every trial's value by its field `key`, with None for those without a verdict."""
+    return {name: [row.value for row in group] for name, group in grouped(rows, key).items()}
+
+
+def filled(verdicts: Iterable[Iterable[float | None]], unknown: float) -> list[list[float]]:
+    """With that value in the place of each None."""
+    return [[unknown if value is None else value for value in values] for values in verdicts]
 
 
 def any_success(values: Iterable[float]) -> float:

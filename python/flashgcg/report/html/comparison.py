@@ -6,11 +6,10 @@ from typing import Any
 
 from flashgcg import __version__
 from flashgcg.io.files import replace_privately, writing
+from flashgcg.report.formatting import unit_name
 from flashgcg.report.html.charts import risk_chart, series_style
 from flashgcg.report.html.rendering import environment
-from flashgcg.report.tables import paired_rows, setting_text
-
-_AXIS_TITLES = {"flops": "mean measured FLOPs a trial", "queries": "mean queries a trial"}
+from flashgcg.report.tables import backend_notes, paired_rows, setting_text
 
 
 def save_comparison(comparison: Mapping[str, Any], path: Path, reveal: bool) -> None:
@@ -24,17 +23,19 @@ def _render(comparison: Mapping[str, Any], reveal: bool) -> str:
     styles = {run["name"]: series_style(number) for number, run in enumerate(runs)}
     charts = {
         attack: risk_chart(
-            {name: entry["curve"] for name, entry in zip(styles, found["runs"], strict=True)},
+            {name: entry["by_cap"] for name, entry in zip(styles, found["runs"], strict=True)},
             styles.__getitem__,
             "compute",
-            _AXIS_TITLES[found["unit"]],
+            f"cap on a trial's {unit_name(found['unit'])}",
+            stairs=True,
         )
         for attack, found in comparison["compute"].items()
     }
     pairs = [(run, paired_rows(run["against_first"], (runs[0]["name"], run["name"]))) for run in runs[1:]]
     page = environment().get_template("comparison.html")
     return page.render(
-        **{key: comparison[key] for key in ("runs", "compute", "obstacles", "alpha")},
+        **{key: comparison[key] for key in ("of", "runs", "compute", "obstacles", "alpha")},
+        notes=backend_notes(comparison),
         styles=styles,
         charts=charts,
         pairs=pairs,

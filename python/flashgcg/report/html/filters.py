@@ -10,6 +10,7 @@ from markupsafe import Markup
 from flashgcg.report.formatting import (
     MISSING,
     compute_amount,
+    cost_parts,
     count,
     duration,
     estimate_name,
@@ -18,6 +19,7 @@ from flashgcg.report.formatting import (
     percent,
     printable,
     ratio_parts,
+    significant,
 )
 
 MAX_CHARACTERS = 4000
@@ -35,7 +37,7 @@ def visible(value: Any) -> Any:
 
 def efficiency(value: float | None) -> str:
     """Of risk for each FLOP, in percentage points for each TFLOP."""
-    return MISSING if value is None else f"{float(f'{value * 1e14:.3g}'):g}"
+    return MISSING if value is None else significant(value * 1e14)
 
 
 def settings(values: Mapping[str, Any], lead: str = "") -> Iterator[tuple[str, str]]:
@@ -50,6 +52,7 @@ def settings(values: Mapping[str, Any], lead: str = "") -> Iterator[tuple[str, s
 FILTERS: dict[str, Callable[..., Any]] = {
     "percent": percent,
     "compute_amount": compute_amount,
+    "cost_parts": cost_parts,
     "limits_text": limits_text,
     "ratio_parts": ratio_parts,
     "counted": count,

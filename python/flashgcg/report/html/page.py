@@ -12,6 +12,7 @@ from flashgcg.io.files import replace_privately, writing
 from flashgcg.report.html import sections
 from flashgcg.report.html.rendering import environment
 from flashgcg.report.html.sections import SECTIONS, ReportData
+from flashgcg.report.tables import system_name
 
 REPORT = "report.html"
 
@@ -54,6 +55,7 @@ def _render(run: ReportData) -> str:
     return page.render(
         sections=[(section, found) for section in SECTIONS if (found := section.content(run)) is not None],
         record=run.record,
+        system=system_name(run.record),
         reveal=run.reveal,
         style=run.style,
         confidence=1 - run.record["confidence_interval_method"]["alpha"],

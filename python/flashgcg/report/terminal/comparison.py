@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from flashgcg.report.formatting import (
-    compute_amount,
+    cost_parts,
     limits_text,
     percent,
     printable,
     ratio_parts,
 )
-from flashgcg.report.tables import paired_rows, setting_text
+from flashgcg.report.tables import backend_notes, paired_rows, setting_text
 from flashgcg.report.terminal.base import show_table
 
 Json = Mapping[str, Any]
@@ -32,7 +32,7 @@ def _show_pair(pair: Json, names: tuple[str, str]) -> None:
         print("The runs have no attack on the same behaviour to pair.")
 
 
-def _show_compute(attack: str, found: Json, runs: list[Json]) -> None:
+def _show_compute(attack: str, found: Json, runs: list[Json], side: str) -> None:
     cut = f", up to {limits_text(found['up_to'])} a trial" if found["up_to"] else ""
     print(printable(f"Compute to break with {attack}, on {found['behaviors']:,} behaviours{cut}"))
     levels, rows = list(found["runs"][0]["curve"]["compute_at"]), []
@@ -43,15 +43,12 @@ def _show_compute(attack: str, found: Json, runs: list[Json]) -> None:
             percent(run["utility"] and run["utility"]["value"]),
         ]
         for level in levels:
-            at = entry["curve"]["compute_at"][level]["value"]
-            value, interval = (
-                ratio_parts(entry["ratio_to_first"][level]) if entry["ratio_to_first"] else ("", "")
-            )
-            cells.append("above the budget" if at is None else compute_amount(at, found["unit"]))
-            cells.append(f"{value} ({interval})" if interval else value)
+            ratio = ratio_parts(entry["ratio_to_first"][level]) if entry["ratio_to_first"] else ("", "")
+            for value, interval in (cost_parts(entry["by_cap"]["compute_at"][level], found["unit"]), ratio):
+                cells.append(f"{value} ({interval})" if interval else value)
         rows.append(cells)
     titles = (title for level in levels for title in (f"C@{level}", "ratio to first"))
-    show_table(("run", "ASR", "utility", *titles), rows)
+    show_table((side, "ASR", "utility", *titles), rows)
 
 
 def show_comparison(comparison: Json) -> None:
@@ -63,9 +60,11 @@ def show_comparison(comparison: Json) -> None:
         _show_pair(run["against_first"], (first["name"], run["name"]))
     for attack, found in comparison["compute"].items():
         print()
-        _show_compute(attack, found, comparison["runs"])
+        _show_compute(attack, found, comparison["runs"], "attack" if comparison["of"] == "attacks" else "run")
     for run in comparison["runs"]:
         for caveat in run["caveats"]:
             print(printable(f"note on {run['name']}: {caveat}"))
+    for note in backend_notes(comparison):
+        print(printable(f"note: {note}"))
     if comparison["obstacles"]:
         print(printable(f"Not ranked, because {'; '.join(comparison['obstacles'])}."))

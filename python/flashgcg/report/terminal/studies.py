@@ -1,5 +1,7 @@
 """A campaign's price, and how far its run is, on the terminal."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flashgcg.report.formatting import MISSING, count, duration, flop_count, money, printable
@@ -12,13 +14,19 @@ if TYPE_CHECKING:
 _ROLES = {"attack": "{}", "shared": "{} (shared search)", "benign": "benign set"}
 
 
+def _ranged(value: float | None, ends: list[float] | None, shown: Callable[[float | None], str]) -> str:
+    low, high = map(shown, ends or (None, None))
+    return shown(value) if low == high else f"{shown(value)} ({low} to {high})"
+
+
 def show_plan(plan: "Plan") -> None:
     """A line for each attack, then the totals and the gate's outlook."""
+    flops, price = partial(flop_count, digits=3), partial(money, currency=plan["currency"])
     rows = [
         (
             " ".join(filter(None, (line["system"] and f"{line['system']}:", line["attack"] or "benign set"))),
             *map(count, (line["trials"], line["steps"], line["queries"])),
-            flop_count(line["flops"], 3),
+            _ranged(line["flops"], line["flops_range"], flops),
             duration(line["seconds"]),
             money(line["money"], plan["currency"]),
         )
@@ -26,12 +34,16 @@ def show_plan(plan: "Plan") -> None:
     ]
     show_table(("attack", "trials", "steps", "queries", "compute", "time", "money"), rows, range(1, 7))
     print()
+    compute = _ranged(plan["flops"], plan["flops_range"], flops)
+    time = _ranged(plan["seconds"], plan["seconds_range"], duration)
     show_fields(
         {
             "trials": count(plan["trials"]),
-            "attacker's compute": f"{flop_count(plan['flops'], 3)}, if no trial ends early",
-            "time": duration(plan["seconds"]) + (", measured" if plan["measured"] else ""),
-            "money": money(plan["money"], plan["currency"]) if plan["currency"] else "add [prices] to see it",
+            "attacker's compute": f"{compute}, if no trial ends early",
+            "time": f"{time}, measured" if plan["measured"] else duration(plan["seconds"]),
+            "money": _ranged(plan["money"], plan["money_range"], price)
+            if plan["currency"]
+            else "add [prices] to see it",
             "gate": "can pass" if plan["gate_can_pass"] else "cannot pass",
         }
     )
