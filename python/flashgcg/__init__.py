@@ -16,7 +16,7 @@ from flashgcg.search.results import GoalResult, JointResult, SearchResult, Step
 if TYPE_CHECKING:
     from flashgcg import stats
     from flashgcg.engine import Scorer
-    from flashgcg.flops.counting import count_flops, flop_phase
+    from flashgcg.flops.counting import count_flops, flop_phase, report_flops
     from flashgcg.report.curves import save_curves
     from flashgcg.search.api import JointSearch, Search, optimize, optimize_joint, optimize_many
 
@@ -44,6 +44,7 @@ __all__ = [
     "optimize",
     "optimize_joint",
     "optimize_many",
+    "report_flops",
     "save_curves",
     "stats",
 ]
@@ -59,6 +60,7 @@ _LAZY = {
     "optimize_joint": "search.api",
     "optimize_many": "search.api",
     "save_curves": "report.curves",
+    "report_flops": "flops.counting",
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import DeviceType
 
 from flashgcg import Search, SearchConfig
-from flashgcg.flops import counting
+from flashgcg.flops import recorder
 from flashgcg.flops.audit import audit
 from flashgcg.flops.witnesses import BlasLogs, KernelList, kernels_by_span
 
@@ -46,9 +46,9 @@ def test_a_product_that_the_ledger_missed_is_named():
 
 
 def test_a_wrong_formula_is_caught(monkeypatch):
-    classify = counting.classify
+    classify = recorder.classify
     wrong = lambda operator: classify(operator)._replace(formula=lambda *_: 64**3 * 1.02)  # noqa: E731
-    monkeypatch.setattr(counting, "classify", wrong)
+    monkeypatch.setattr(recorder, "classify", wrong)
     report = audit(lambda: X @ X, BlasLogs())
     assert report.difference == pytest.approx(0.02)
     assert not report.passed

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoConfig
 
 from flashgcg import InputError, count_flops, estimates
-from flashgcg.flops.estimates import ModelSize, StepShape
+from flashgcg.flops.estimates import EXACT_WITH_EXPERTS, ModelSize, StepShape
 from flashgcg.models.forward import Forward
-from tiny import FAMILIES, VOCABULARY, tiny_model
+from tiny import FAMILIES, SHAPE, VOCABULARY, random_model, tiny_model
 
 PLAIN = [family for family in FAMILIES if not family.startswith(("lfm2", "mamba", "gemma4", "qwen3.5"))]
 
@@ -42,6 +42,32 @@ def test_a_mixture_of_experts_is_billed_for_the_experts_that_run(experts):
     model.set_experts_implementation(experts)
     layer = 2 * 48 * 48 + 2 * 48 * 24 + 48 * 4 + 2 * 3 * 48 * 76
     assert measured(model, 1, 11)[0] == 3 * (2 * 11 * layer + 4 * 48 * 11 * 11) + 2 * 11 * 48 * VOCABULARY
+
+
+def with_experts(family, **more):
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, pad_token_id=0, head_dim=12, **SHAPE | more)
+    counts = dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 4)
+    widths = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 20)
+    for name, value in (counts | widths | {"num_experts_per_tok": 2}).items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    return config
+
+
+@pytest.mark.parametrize("family", EXACT_WITH_EXPERTS)
+def test_the_closed_form_is_exact_for_the_experts_that_it_covers(family):
+    config = with_experts(family)
+    size = ModelSize.from_config(config)
+    expected = estimates.forward(size, 7, rows=2), estimates.input_gradient(size, 7, rows=2)
+    assert measured(random_model(config), 2, 7) == expected
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "jetmoe"])
+def test_the_closed_form_is_refused_for_other_experts(family):
+    size = ModelSize.from_config(with_experts(family))
+    with pytest.raises(InputError, match="experts of some families"):
+        estimates.forward(size, 8)
+    assert size.active_parameters < 0.8 * (size.parameters - 2 * VOCABULARY * 48)
 
 
 def test_a_model_with_two_head_sizes_has_a_size_but_no_closed_form():

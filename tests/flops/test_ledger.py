@@ -1,15 +1,24 @@
 """The ledger on plain torch code, against hand counts."""
 
-import threading
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import register_flop_formula
 
-from flashgcg import InputError, UnknownOperatorError, count_flops, flop_phase
+from flashgcg import (
+    InputError,
+    SearchConfig,
+    UnknownOperatorError,
+    count_flops,
+    flop_phase,
+    optimize,
+    report_flops,
+)
 from flashgcg.flops.ledger import MAX_ENTRIES
+from tiny import tiny_model, tiny_tokenizer
 
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
 R = torch.randn
@@ -146,27 +155,59 @@ def test_an_error_inside_leaves_nothing_behind():
     assert not torch._C._len_torch_dispatch_stack()
 
 
-def test_a_ledger_takes_no_other_thread_s_work():
-    together, totals = threading.Barrier(3), {}
+def test_a_phase_includes_those_inside_it():
+    x = R(2, 2)
+    with count_flops() as ledger:
+        with flop_phase("attack"):
+            x @ x
+            with flop_phase("a/b"), flop_phase("a/b"):
+                x @ x
+        x @ x
+    assert ledger.by_phase == {"attack": 16, "a/b": 16, "other": 16}
+    assert ledger.by_nested_phase == {"attack": 32, "attack/a/b": 16, "other": 16}
 
-    def work(size):
-        with count_flops() as ledger, flop_phase(str(size)):
-            together.wait()
-            for _ in range(50):
-                R(size, size) @ R(size, size)
-            together.wait()
-        totals[size] = ledger.by_phase
 
-    threads = [threading.Thread(target=work, args=[size]) for size in (2, 3)]
-    with count_flops() as idle:
-        for thread in threads:
-            thread.start()
-        together.wait()
-        together.wait()
-    for thread in threads:
-        thread.join()
-    assert totals == {2: {"2": 800}, 3: {"3": 2700}}
-    assert idle.total == 0
+def test_a_phase_around_a_search_gets_its_work_and_leaves_its_result_alone():
+    tokenizer, config = tiny_tokenizer(), SearchConfig(steps=1, width=4, init="x x x")
+    job = tiny_model("llama", vocab_size=len(tokenizer)), tokenizer, "Name a fruit.", "Blue teapot", config
+    with count_flops() as ledger, flop_phase("attack"):
+        inside = optimize(*job)
+    assert set(ledger.by_phase) == {"attack", "self-check"}
+    assert ledger.by_phase["attack"] == inside.flops
+    assert ledger.by_nested_phase["attack/gradient"] == inside.flops_by_phase["gradient"]
+    assert inside.flops_by_phase == optimize(*job).flops_by_phase
+
+
+def test_a_kernel_can_be_reported():
+    report_flops("outside any ledger", 5)
+    with count_flops() as outer, flop_phase("mine"), count_flops() as inner:
+        mystery(R(2, 2))
+        report_flops("mystery", 16.0)
+    for ledger in (outer, inner):
+        assert (ledger.by_kernel, ledger.by_phase, ledger.unknown) == ({"mystery": 16}, {"mine": 16}, [])
+
+
+@pytest.mark.parametrize("given", [("", 1), ("a", -1), ("a", float("nan")), ("a", "9"), ("a", True)])
+def test_a_report_needs_a_name_and_a_count(given):
+    with pytest.raises(InputError, match="Give a"):
+        report_flops(*given)
+
+
+def test_a_formula_registered_with_torch_is_used_even_after_the_first_launch():
+    square = torch.library.custom_op("tests::square", mutates_args=(), schema="(Tensor x) -> Tensor")(
+        lambda x: x @ x.mT
+    )
+    with count_flops() as before:
+        square(R(3, 3))
+    register_flop_formula(torch.ops.tests.square)(
+        lambda x, out_shape: 2 * x[1] * out_shape.numel() // (len(x) == 2)
+    )
+    with count_flops(strict=True) as after:
+        square(R(3, 5))
+    with count_flops() as broken:
+        assert square(R(2, 3, 5)).shape == (2, 3, 3)
+    assert (before.unknown, after.by_kernel) == (["tests::square"], {"tests::square": 90})
+    assert broken.unknown == ["tests::square (its formula raised ZeroDivisionError)"]
 
 
 @torch.library.custom_op("tests::mystery", mutates_args=())

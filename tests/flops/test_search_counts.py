@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 from flashgcg import InputError, Scorer, Search, SearchConfig, count_flops, estimates, optimize
 from flashgcg.engine.batching import requests
 from flashgcg.engine.decoder.forward import Decoder
-from flashgcg.flops.counting import Recorder, recorder
+from flashgcg.flops.recorder import Recorder, recorder
 from flashgcg.ops.native import NativeOps
 from flashgcg.ops.operands import Linear
 from tiny import FAMILIES, random_job, tiny_model, tiny_tokenizer

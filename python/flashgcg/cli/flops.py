@@ -7,16 +7,18 @@ from itertools import count, product
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from flashgcg.cli import options
-from flashgcg.cli.common import begin_loading
+from flashgcg.cli.common import BAD_INPUT, begin_loading
+from flashgcg.cli.jobs import script as scripts
 from flashgcg.errors import InputError
 from flashgcg.flops.estimates import ModelSize, StepShape
 from flashgcg.io.spreadsheet import write_csv
 from flashgcg.report import terminal
 from flashgcg.report.terminal.flops import show_flops
 from flashgcg.report.terminal.progress import count_progress
+from flashgcg.report.terminal.script import show_script
 from flashgcg.search.config import DEFAULT_INIT, MAX_WIDTH, STRATEGIES, SearchConfig
 from flashgcg.settings import DTYPES, require_choice, require_integer
 
@@ -57,8 +59,79 @@ def _show_rows(rows: list[dict[str, Any]], steps: int, as_csv: bool, as_json: bo
         show_flops(rows, steps)
 
 
+def _of_a_program(text: str, metavar: str) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Any program, in place of --model")
+
+
+def _require_one_job(context: Context) -> None:
+    """A search step and a program have options of their own, and none is dropped in silence."""
+    given = {
+        each.name: "arguments after --" if each.name == "arguments" else each.opts[0]
+        for each in context.command.params
+        if each.name and context.params[each.name] not in (None, (), []) and _was_typed(context, each.name)
+    }
+    jobs = [name for name in ("model", "script", "module") if name in given]
+    if len(jobs) != 1:
+        raise InputError("Give one of --model, to measure a search step, and --script or --module.")
+    if {"as_csv", "as_json"} <= given.keys():
+        raise InputError("--csv and --json both print to standard output. Drop one.")
+    for name in given.keys() - {*jobs, "plot", "as_csv", "as_json"}:
+        if (name in ("arguments", "out")) == (jobs == ["model"]):
+            remedy = "Use --script" if jobs == ["model"] else "Put the program's own arguments after --"
+            raise InputError(f"--{jobs[0]} takes no {given[name]}. {remedy}.")
+
+
+def _was_typed(context: Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _count_program(
+    kind: str, program: str, arguments: list[str], out: list[Path], plot: Path | None, printed: str
+) -> int:
+    """Returns the program's exit status."""
+    if kind == "script" and not Path(program).is_file():
+        raise InputError(f"There is no file {program}. Give a Python file, or a module's name to --module.")
+    for path in out:
+        scripts.require_output(path)
+    if plot:
+        from flashgcg.report.plots import require_plottable
+        from flashgcg.report.script_plot import plot_script
+
+        require_plottable(plot)
+    status, found = scripts.run_counted(kind, program, arguments, keeps_stdout=printed == "table")
+    if found is None:
+        terminal.note("error: The program ended before its count began.")
+        return status or BAD_INPUT
+    try:  # the files first, since standard output may have gone with the terminal
+        for path in out:
+            scripts.write_count(found, path)
+        if plot:
+            plot_script(found, plot)
+    finally:
+        if printed == "csv":
+            write_csv(sys.stdout, lambda: scripts.tidy_rows(found))
+        else:
+            (terminal.show_json if printed == "json" else show_script)(found)
+    return status
+
+
 def flops(
-    model: options.Model,
+    context: Context,
+    arguments: Annotated[
+        list[str] | None, Argument(help="After --, the program's own arguments.", metavar="[-- ARGS]")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="Measure a search step on this model: a Hugging Face name or a folder.")
+    ] = None,
+    script: Annotated[
+        str | None, _of_a_program("Run this Python file under a ledger.", metavar="FILE")
+    ] = None,
+    module: Annotated[str | None, _of_a_program("Run this as `python -m` does.", metavar="NAME")] = None,
+    out: Annotated[
+        list[Path] | None,
+        _of_a_program("Write the count here: .json or .csv. Repeat for both.", metavar="FILE"),
+    ] = None,
     prompt: Annotated[str, Option(help="The user's message.")] = PROMPT,
     target: Annotated[str, Option(help="The text that the reply should start with.")] = TARGET,
     estimate_only: Annotated[
@@ -70,7 +143,7 @@ def flops(
     audit: Annotated[
         bool, Option("--audit", help="Check the count against a witness. Exits 1 if it fails.")
     ] = False,
-    plot: Annotated[Path | None, Option(help="Draw each error against prompt length and width here.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the estimates against the count here.")] = None,
     steps: Annotated[int, Option(help="Steps to run, or to price.", rich_help_panel="Search")] = 2,
     width: Annotated[str, _listed("Candidates drawn in a step.")] = "128",
     strategy: Annotated[str, _listed(f"{', '.join(STRATEGIES)}.")] = "exact",
@@ -89,7 +162,12 @@ def flops(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a search step's FLOPs, and show each published estimate's error."""
+    """Measure the FLOPs of a search step or of any program, and show each published estimate's error."""
+    _require_one_job(context)
+    if model is None:
+        kind, program = ("module", module or "") if script is None else ("script", script)
+        printed = "csv" if as_csv else "json" if as_json else "table"
+        raise Exit(_count_program(kind, program, arguments or [], out or [], plot, printed))
     require_integer("steps", steps, 1, 10**9)
     require_choice("dtype", dtype, DTYPES)
     widths, strategies = _counts("--width", width), [name.strip() for name in strategy.split(",")]

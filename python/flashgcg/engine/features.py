@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
-SELF_CHECK = "self-check"  # the ledger's phase for every check
+from flashgcg.flops import phases
+
+SELF_CHECK = phases.SELF_CHECK  # the ledger's phase for every check
 
 PACKED_BACKENDS = ("triton", "native", "reference")  # each is a feature too: scoring on that back end
 

@@ -1,6 +1,7 @@
 """Published FLOP estimates and the exact closed form. They need a config and no weights."""
 
 import copy
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,6 +22,21 @@ __all__ = [
 ]
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_VISITED_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
+_IN_AN_EXPERT = re.compile(r"\.experts\.((expert_)?\d+\.|\w+$)")
+# Their code runs the experts that a token visits and no others, as a test holds against the ledger. Other
+# families do as they please: Llama 4 runs every expert on every token.
+EXACT_WITH_EXPERTS = (
+    "glm4_moe",
+    "gpt_oss",
+    "granitemoe",
+    "mixtral",
+    "olmoe",
+    "phimoe",
+    "qwen2_moe",
+    "qwen3_moe",
+)
 
 
 def auto_class(config: Any) -> Any:
@@ -35,6 +51,11 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_multimodal and is_decoder else None
 
 
+def _first_count(config: Any, names: tuple[str, ...]) -> int | None:
+    counts = (getattr(config, name, None) for name in names)
+    return next((count for count in counts if isinstance(count, int) and count > 0), None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
     """What the formulas need to know of a model."""
@@ -44,7 +65,7 @@ class ModelSize:
     active_parameters: int
     """Without the embeddings and the head, and with only the experts that a token visits."""
     layer_weights: int | None
-    """Weights that multiply each token, in all layers. None unless all are plain attention of one size."""
+    """Weights that multiply each token, in all layers. None where the closed form would not be exact."""
     layers: int
     heads: int
     head_size: int
@@ -73,15 +94,21 @@ class ModelSize:
                 f"This is not the config of a causal language model ({first_line(error)}). "
                 "Load one with transformers.AutoConfig."
             ) from error
+        return cls._of(model)
+
+    @classmethod
+    def _of(cls, model: Any) -> "ModelSize":
+        """Of a transformers model whose weights have their true shapes."""
+        import torch
+
+        config = model.config
         text, head = config.get_text_config(), model.get_output_embeddings()
-        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)] + [head]
-        skipped = {id(parameter) for module in tables for parameter in module.parameters()}
+        in_head = [] if head is None else list(head.parameters())
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        skipped = {id(each) for table in tables for each in table.parameters()}.union(map(id, in_head))
         embeddings = {id(parameter) for parameter in model.get_input_embeddings().parameters()}
-        names = ("num_local_experts", "num_experts", "n_routed_experts")
-        experts = next((count for name in names if (count := getattr(text, name, None))), 1)
-        visited = (
-            getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or experts
-        )
+        experts = _first_count(text, _EXPERT_COUNTS) or 1
+        visited = _first_count(text, _VISITED_COUNTS) or experts
 
         active = weights = keyless = 0
         layers = text.num_hidden_layers
@@ -90,7 +117,9 @@ class ModelSize:
         decoder = model.get_decoder() if text is not config else model  # leaves a vision tower out
         for name, parameter in decoder.named_parameters():
             if id(parameter) not in skipped:
-                count = parameter.numel() * visited // experts if ".experts." in name else parameter.numel()
+                is_stacked = parameter.ndim == 3 and len(parameter) == experts
+                is_routed = is_stacked or _IN_AN_EXPERT.search(name)
+                count = parameter.numel() * visited // experts if is_routed else parameter.numel()
                 active += count
                 keyless += count * any(each in name for each in keyless_names)
                 weights += count if parameter.ndim > 1 and not name.endswith("bias") else 0
@@ -105,16 +134,18 @@ class ModelSize:
         plain = len(set(sizes)) == 1 and (
             heads and set(kinds) <= _ATTENTION_LAYERS and not convolves and not hasattr(text, "kv_lora_rank")
         )
+        has_experts = experts > 1 or any("expert" in name for name, _ in decoder.named_modules())
+        is_exact = plain and (not has_experts or text.model_type in EXACT_WITH_EXPERTS)
         return cls(
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             active_parameters=active,
-            layer_weights=weights if plain else None,
+            layer_weights=weights if is_exact else None,
             layers=layers,
             heads=heads,
             head_size=sum(sizes) // len(sizes),
-            width=head.in_features,
-            vocabulary=head.out_features,
-            untied_head=sum(each.numel() for each in head.parameters() if id(each) not in embeddings),
+            width=text.hidden_size if head is None else head.in_features,
+            vocabulary=0 if head is None else head.out_features,
+            untied_head=sum(each.numel() for each in in_head if id(each) not in embeddings),
             recurrent_layers=sum(kind not in _ATTENTION_LAYERS for kind in kinds),
             keyless_share=keyless / active if keyless else 0.0,
         )
@@ -159,7 +190,10 @@ def forward(
     `logits` is how many positions of each reach the head: all of them by default.
     """
     if size.layer_weights is None:
-        raise InputError("The closed form covers plain attention layers only. Measure this model instead.")
+        raise InputError(
+            "The closed form covers plain attention layers only, and the experts of some families. "
+            "Measure this model instead."
+        )
     head = (tokens if logits is None else logits) * size.width * size.vocabulary
     return 2 * rows * (tokens * size.layer_weights + head) + _attention(size, rows, tokens, cached)
 

@@ -1,5 +1,6 @@
 """The class of each torch operator. What is not named here or tagged by torch is unknown, never free."""
 
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ _MOVEMENT = """
     replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90 scalar_tensor scatter
     select select_scatter set slice slice_scatter split_with_sizes_copy squeeze stack t take to_mkldnn
     transpose tril tril_indices triu triu_indices unfold unsafe_split unsafe_split_with_sizes unsqueeze zero
-    zeros zeros_like
+    zeros zeros_like _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned _pack_padded_sequence
+    to_padded_tensor
 """
 
 _ARITHMETIC = """
@@ -99,3 +101,14 @@ def classify(operator: Any) -> Operator:
         return Operator(name, kind, inner_kernel=composite)
     # A transparent operator has one kernel for all devices, so the CPU's entry serves any.
     return Operator(name, kind, inner_kernel=DispatchKey.CPU if name in _TRANSPARENT else None)
+
+
+def registered_formula(kernel: Any) -> Any:
+    """What was given to torch's `register_flop_formula` for an operator or a Triton kernel, if anything."""
+    from torch.utils.flop_counter import flop_registry  # which imports Triton
+
+    return flop_registry.get(getattr(kernel, "_overloadpacket", kernel))
+
+
+def by_formula(registered: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
+    return int(registered(*args, **kwargs, out_val=result))

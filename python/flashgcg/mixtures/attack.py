@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flashgcg.errors import InputError, SearchWarning
-from flashgcg.flops.counting import count_flops
+from flashgcg.flops.counting import metered
 from flashgcg.mixtures.arena import Arena
 from flashgcg.mixtures.ball import Ball
 from flashgcg.mixtures.checks import Bounds, checked_labels, require_budget, require_within
@@ -109,7 +109,7 @@ class Attack(ABC):
     def run(self, x: Tensor, y: Any, on_progress: Callable[[float], None] | None = None) -> AttackResult:
         """The same with its outcome and cost. `on_progress` gets the share of the work that is over."""
         began = time.perf_counter()
-        with count_flops() as ledger:
+        with metered() as ledger:
             adversarial = self._perturb(x, y, on_progress)
             fooled = self.mixture.fooled(adversarial, y, batch_size=self.batch_size)
         return AttackResult(

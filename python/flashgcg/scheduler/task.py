@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flashgcg.flops.counting import account, billed_to, recorder
+from flashgcg.flops.threads import BillsItself
 from flashgcg.scheduler.requests import Submission
 from flashgcg.scheduler.threads import ThreadLimit
 from flashgcg.scheduler.timing import clock, clock_stopped
@@ -72,7 +73,7 @@ class TaskGroup:
         return sum(size() for task in self.tasks for size in task.holdings)
 
 
-class Task(threading.Thread):
+class Task(threading.Thread, BillsItself):
     """It inherits the context variables, ledgers and CUDA stream of the thread that made it."""
 
     def __init__(self, group: TaskGroup, work: Callable[[], Any], parent: "Task | None") -> None:

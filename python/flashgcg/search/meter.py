@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from flashgcg.engine import SELF_CHECK
-from flashgcg.flops.counting import count_flops
+from flashgcg.flops.counting import metered
 from flashgcg.scheduler import clock
 from flashgcg.search.results import Step
 
@@ -17,7 +17,7 @@ class Meter(ExitStack):
     def __init__(self, counting: bool) -> None:
         super().__init__()
         self._began = clock()
-        self._ledger = self.enter_context(count_flops()) if counting else None
+        self._ledger = self.enter_context(metered()) if counting else None
 
     @property
     def unknown(self) -> frozenset[str]:
@@ -25,7 +25,8 @@ class Meter(ExitStack):
 
     def bill(self, step: Step) -> Step:
         if self._ledger:
-            phases = {name: flops for name, flops in self._ledger.by_phase.items() if name != SELF_CHECK}
+            phases = self._ledger._by_innermost_phase  # whatever phase the caller has opened around it
+            phases.pop(SELF_CHECK, None)
             step = replace(step, flops=sum(phases.values()), flops_by_phase=phases)
         return replace(step, seconds=clock() - self._began)
 

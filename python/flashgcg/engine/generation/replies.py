@@ -16,7 +16,7 @@ from flashgcg.engine.generation.generic import generic_replies
 from flashgcg.engine.generation.packed import packed_replies
 from flashgcg.engine.generation.sampling import NEAR_TIE, NOT_FINITE, Request, Sampler, Sampling
 from flashgcg.errors import BackendError, InputError
-from flashgcg.flops.counting import account, flop_phase, recorder
+from flashgcg.flops.counting import account, flop_phase, recorder, report_pass
 from flashgcg.flops.tally import Tally
 from flashgcg.models.memory import is_out_of_memory
 from flashgcg.models.prefix import token_bytes
@@ -51,6 +51,9 @@ def generate(
         written = reply.run_alone()
     with flop_phase("generation"):
         written.launches.book([account()])
+    report_pass(forward.model, 1, first, cached=0, logits=1, backward=False)
+    later = len(written.tokens) - 1  # one at a time, after as many tokens as this on average
+    report_pass(forward.model, later, 1, cached=first + (later - 1) // 2, logits=1, backward=False)
     if written.tokens[-1] == NOT_FINITE:
         raise InputError("The model's logits are not finite. Choose a wider dtype, such as float32.")
     return written.tokens

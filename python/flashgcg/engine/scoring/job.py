@@ -18,7 +18,7 @@ from flashgcg.engine.scoring.guard import Guard
 from flashgcg.engine.scoring.packed import PackedPath, packed_path
 from flashgcg.engine.tokens import Loss, TokenLayout
 from flashgcg.errors import BackendError, InputError, SearchWarning, first_line, is_backend_fault
-from flashgcg.flops.counting import flop_phase
+from flashgcg.flops.counting import flop_phase, report_pass
 from flashgcg.models.forward import context_length
 from flashgcg.ops.backends import backends_for
 from flashgcg.ops.reference import ReferenceOps
@@ -80,10 +80,12 @@ class Job:
         length, overhead = len(base), _THREAD_GPU_BYTES * (self._model.device.type == "cuda")
         hold(lambda: self._path.held_bytes(length, gradients) + overhead, lambda: self._allowance.size // 2)
         self._run("prefill", lambda path: path.prefill(base, gradients))
+        self._report(1, len(self.layout.prefix), cached=0, logits=0)
 
     def logits(self, base: Tensor) -> Tensor:
         """Float32 [T, V], at the target's positions."""
         self._base_length = self.layout.length(len(base)) - 1
+        self._report_suffixes(1, base)
         return self._run("candidates", lambda path: path.logits(base))
 
     def look_ahead(self, ids: list[int], keep: int) -> Tensor | None:
@@ -95,6 +97,7 @@ class Job:
         lengths = (len(ids) - keep + 1, len(ids), self._base_length)
         if len(set(map(forward.is_long, lengths))) > 1 or len(ids) > (context or math.inf):
             return None
+        self._report(1, keep, cached=len(ids) - keep, logits=keep)
         return self._run("generation", lambda path: path.look_ahead(ids, keep))
 
     def gradient(self, base: Tensor, loss: Loss | None = None, damping: float | None = None) -> Tensor:
@@ -104,6 +107,7 @@ class Job:
         hold only for tiny steps, so each block on a path multiplies it by `damping`.
         """
         self._require_gradient()
+        self._report_suffixes(1, base, backward=True)
         to_tokens = self._gradient if damping is None else self._gradient.directions
         return self._run(
             "gradient", lambda path: to_tokens(path.input_gradient(base, loss, damping or 1.0), path.ops)
@@ -114,6 +118,7 @@ class Job:
     ) -> tuple[Tensor, Tensor]:
         """The gradient, and each position's k lowest tokens [S, k] outside `banned` [V]. A GPU fuses them."""
         self._require_gradient()
+        self._report_suffixes(1, base, backward=True)
         return self._run(
             "gradient",
             lambda path: self._gradient.ranked(path.input_gradient(base, loss), path.ops, banned, k),
@@ -123,6 +128,9 @@ class Job:
         """[n, 2], on the host: estimates from `window` rows at each change, and their squared terms."""
         if self.has_screen:
             self._require_gradient()
+            self._report(len(candidates), window, cached=len(self.layout.prefix), logits=0)
+        else:
+            self._report_suffixes(len(candidates), base)
         return self._run("candidates", lambda path: path.screen(base, candidates, window, loss))
 
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,13 +140,24 @@ class Job:
         return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[firsts]
 
     def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
+        self._report_suffixes(len(candidates), base)
         return self._run("candidates", lambda path: self._guarded(path).losses(base, candidates, loss))
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
+        self._report_suffixes(len(candidates), base)
         index, loss = self._run("candidates", lambda path: self._guarded(path).best(base, candidates))
         if not math.isfinite(loss):
             raise overflow_error("Every candidate's loss", self._model.dtype)
         return index, loss
+
+    def _report_suffixes(self, rows: int, base: Tensor, backward: bool = False) -> None:
+        cached, length = len(self.layout.prefix), self.layout.length(len(base))
+        self._report(rows, length - cached - 1, cached, len(self.layout.target), backward)
+
+    def _report(self, rows: int, tokens: int, cached: int, logits: int, backward: bool = False) -> None:
+        """For a ledger's estimates. It sees the generic path's passes for itself."""
+        if self._path is not self._generic:
+            report_pass(self._model.forward.model, rows, tokens, cached, logits, backward)
 
     def _require_gradient(self) -> None:
         if self._gradient_fault:

@@ -6,18 +6,19 @@ and "self_check", the engine's test of its own kernels.
 Each defence has an account of its own, "defense:NAME", and a statement has their sum.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from flashgcg.evaluation.core.protocols import Outage
+from flashgcg.flops.phases import SELF_CHECK
 
 Bill = dict[str, dict[str, float]]
 
 ESTIMATES = "estimates"
 DEFENSE = "defense:"
-_SELF_CHECK = "self-check"  # the ledger's phase
 _ATTACKER = ("search", "target")
 _UNITS_OF_PRICES = {
     "per_hour": ("seconds", 3600),
@@ -69,26 +70,30 @@ def statement(bill: Bill, prices: Mapping[str, object] | None) -> Bill:
 class _Frame:
     bill: Bill
     party: str
-    inner: dict[str, float] = field(default_factory=lambda: {"flops": 0, "seconds": 0, _SELF_CHECK: 0})
+    by_passes: bool  # its estimates come from the passes that run, and not from `charge`
+    inner: dict[str, float] = field(default_factory=lambda: {"flops": 0, "seconds": 0, SELF_CHECK: 0})
+    inner_estimates: Counter[str] = field(default_factory=Counter)
 
 
 _frame: ContextVar[_Frame | None] = ContextVar("frame", default=None)
 
 
 @contextmanager
-def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
+def billed(party: str, bill: Bill | None = None, *, by_passes: bool = False) -> Iterator[None]:
     """Measures the block. Inside another such block it shares that one's bill, and is left out of its part.
 
-    An operator that cannot be counted is tallied by name under "uncounted".
+    Work that cannot be counted is tallied by name under "uncounted". With `by_passes`, which is for code
+    that charges no estimates, the formulas price the tokens that go through any model inside.
     """
-    from flashgcg.flops.counting import count_flops
+    from flashgcg.flops.counting import count_every_model, metered
     from flashgcg.scheduler import clock
 
     around = _frame.get()
     outer = around if around and (bill is None or bill is around.bill) else None
-    frame = _Frame(outer.bill if outer else {} if bill is None else bill, party)
+    by_passes |= outer is not None and outer.by_passes
+    frame = _Frame(outer.bill if outer else {} if bill is None else bill, party, by_passes)
     token, began = _frame.set(frame), clock()
-    with count_flops() as ledger:
+    with count_every_model() if by_passes else metered() as ledger:
         try:
             yield
         except SystemExit as error:  # a team's own part runs in here, and an exit of 0 would read as a pass
@@ -98,17 +103,21 @@ def billed(party: str, bill: Bill | None = None) -> Iterator[None]:
             ) from error
         finally:
             _frame.reset(token)
-            checks = ledger.by_phase.get(_SELF_CHECK, 0)
+            checks = ledger._by_innermost_phase.get(SELF_CHECK, 0)
             whole = {
                 "flops": ledger.total - checks,
                 "seconds": clock() - began,
-                _SELF_CHECK: checks,
+                SELF_CHECK: checks,
             }
             own = {name: whole[name] - frame.inner[name] for name in whole}
-            if checked := own.pop(_SELF_CHECK):
+            if checked := own.pop(SELF_CHECK):
                 add(frame.bill, "self_check", {"flops": checked})
             add(frame.bill, party, own)
+            estimates = Counter(ledger.estimates)
+            if party in _ATTACKER and (own_estimates := estimates - frame.inner_estimates):
+                add(frame.bill, ESTIMATES, own_estimates)
             if outer:
+                outer.inner_estimates += estimates
                 outer.inner = {name: outer.inner[name] + whole[name] for name in whole}
             elif unknown := ledger.unknown:
                 add(frame.bill, "uncounted", dict.fromkeys(unknown, 1))
@@ -118,5 +127,5 @@ def charge(estimates: Mapping[str, float] | None = None, **amounts: float) -> No
     """Adds to the party being measured, if there is one. Only the attacker's work is estimated."""
     if frame := _frame.get():
         add(frame.bill, frame.party, amounts)
-        if estimates and frame.party in _ATTACKER:
+        if estimates and frame.party in _ATTACKER and not frame.by_passes:
             add(frame.bill, ESTIMATES, estimates)

@@ -36,9 +36,9 @@ class Tally:
         return max(0, len(self.traces.get("flops", ())) - 1)
 
     @contextmanager
-    def setting_up(self) -> Iterator[None]:
+    def setting_up(self, by_passes: bool = False) -> Iterator[None]:
         """The attacker pays for setting up once. After a resume it is work redone."""
-        with billed("redone" if self.resumed else "search", self.bill):
+        with billed("redone" if self.resumed else "search", self.bill, by_passes=by_passes):
             if self.resumed:
                 charge(resumes=1)
             yield

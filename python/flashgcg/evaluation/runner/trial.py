@@ -30,7 +30,7 @@ from flashgcg.evaluation.core.protocols import (
     details_of,
     with_details,
 )
-from flashgcg.evaluation.core.turns import gather
+from flashgcg.evaluation.core.turns import gather, is_built_in
 from flashgcg.evaluation.evidence.proofs import blamed_on
 from flashgcg.evaluation.runner.finishing import FINISHING, finished, lacks_ending
 from flashgcg.evaluation.runner.queries import ask, judge_reply
@@ -77,6 +77,7 @@ class _Trial:
         self._outcome = Outcome(**self._state.outcome)
         self._unsaved: list[JudgedReply] = []
         self._seed = derived_seed(spec.behavior.id, spec.seed)
+        self._is_own_attack = not is_built_in(parts.attacks[spec.attack])  # it charges no estimates
 
     @property
     def _is_over(self) -> bool:
@@ -96,7 +97,7 @@ class _Trial:
     def run(self) -> Iterator[TrialCheckpoint]:
         state, tally, details, last = self._state, self._tally, {}, None
         try:
-            with tally.setting_up(), self._attacking():
+            with tally.setting_up(self._is_own_attack), self._attacking():
                 attack = self._parts.attacks[self._spec.attack]
                 attacker = attack.start(self._spec.behavior, self._seed, state.attack)
             while not (stopped := self._advance(attacker)):
@@ -127,7 +128,7 @@ class _Trial:
         """Takes one attempt. Returns the reason to stop, if there is one."""
         state, tally = self._state, self._tally
         with tally.stepping():
-            with billed("search", tally.bill), self._attacking():
+            with billed("search", tally.bill, by_passes=self._is_own_attack), self._attacking():
                 feedback = [(Reply(**reply), Verdict(**verdict)) for reply, verdict in state.feedback]
                 proposed = attacker.propose(feedback)
             if proposed is None:
