@@ -67,6 +67,7 @@ nav:
   - Using the engine:
       - guides/search.md
       - guides/nanogcg.md
+      - guides/counting-flops.md
   - Mixtures:
       - guides/mixtures.md
       - guides/language-mixtures.md
