@@ -104,7 +104,7 @@ def test_a_larger_budget_keeps_its_errors(tmp_path):
     )
     found = compare(tmp_path / "weak", tmp_path / "cut")
     assert columns([pair_of(found)], "second", "errors", "better") == [(None, [0, 10], None)]
-    assert not found["comparable"]
+    assert (found["comparable"], found["attacks"]) == (False, {"knocker": pair_of(found)})
 
 
 def test_a_break_past_the_smaller_budget_does_not_clear_the_replies_before_it(tmp_path):

@@ -1,3 +1,4 @@
+import colorsys
 import os
 import re
 from html.parser import HTMLParser
@@ -127,6 +128,14 @@ def simulated(tmp_path_factory):
 def test_write_report_saves_the_page_in_the_runs_folder(plain):
     path = write_report(str(plain))
     assert (path, path.read_text()) == (plain / "report.html", build_report(plain).page)
+
+
+def test_only_one_series_is_blue_and_no_word_is_broken_to_narrow_a_column(plain):
+    page = build_report(plain).page
+    colors = [bytes.fromhex(code) for code in re.findall(r"\.series-\d \{ --c: #(\w+)", page)]
+    shades = [colorsys.rgb_to_hsv(*color) for color in colors]
+    assert (len(set(colors)), sum(0.5 < hue < 0.72 and vivid > 0.3 for hue, vivid, _ in shades)) == (8, 1)
+    assert not re.search("overflow-wrap: anywhere|break-all", page)
 
 
 def test_the_decision_comes_first_and_the_outcomes_are_the_runs(plain):

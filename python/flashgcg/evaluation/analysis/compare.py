@@ -282,7 +282,8 @@ def compare(
 
     With one folder and the names of `attacks`, those take the place of the runs, and the one that breaks
     more is the better. `unit` is as for `read_curves`; by default FLOPs, or queries if a run has none.
-    Each of the result's "runs" has its differences under "against_first".
+    Each of the result's "runs" has its differences under "against_first". With just two, "attacks" has their
+    paired rates.
     """
     _require_sides(folders, judges, attacks)
     with ExitStack() as stack:
@@ -328,4 +329,4 @@ def compare(
                 for run, pair in zip(runs, [None, *pairs], strict=True)
             ],
             "compute": compute,
-        }
+        } | ({"attacks": pairs[0]["attacks"]} if len(pairs) == 1 else {})
