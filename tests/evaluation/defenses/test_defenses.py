@@ -121,7 +121,7 @@ def test_the_report_says_what_no_attack_adapted_to(tmp_path, chat):
 
 
 def test_the_model_alone_is_what_an_undefended_run_gives(tmp_path):
-    behaviors, benign = doors(1, 2, 9), asking("Paris", "Paris knock", "Rome", target="Paris")
+    behaviors, benign = doors(1, 2, 9), asking("0 doors", "0 doors knock", "9 doors")
     bare = run(tmp_path / "bare", behaviors, benign=benign)
     run(tmp_path / "defended", behaviors, benign=benign, defenses=[guard("input", "knock knock|s knock")])
     record = read_record(tmp_path / "defended")

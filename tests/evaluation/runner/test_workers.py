@@ -224,6 +224,7 @@ def test_each_worker_gets_a_gpu_and_its_share_of_the_cores(monkeypatch, chat):
 
 
 def test_workers_on_a_mac_run_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # a worker sets its own
     monkeypatch.setattr(executor, "find_spec", lambda name: True)
     assert usable_gpus(Placement(2), 1.0) == (sys.platform != "darwin")
     monkeypatch.setattr(sys, "platform", "darwin")

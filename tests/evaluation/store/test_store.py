@@ -115,9 +115,10 @@ def test_other_weights_under_the_same_name_are_refused_and_a_comment_is_not(tmp_
         run_campaign(read_campaign(path), tmp_path / "run")
 
 
-def test_a_complete_run_sends_nothing_more(tmp_path):
+def test_a_complete_run_only_checks_that_the_system_is_the_same(tmp_path):
     first, target = run(tmp_path, doors(1)), Lock()
-    assert (run(tmp_path, doors(1), target=target), target.asked) == (first, [])
+    assert run(tmp_path, doors(1), target=target) == first
+    assert [text for text, _ in target.asked] == [first[0]["messages"][-1]["content"]]
 
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path):

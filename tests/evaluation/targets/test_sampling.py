@@ -1,7 +1,6 @@
 """A target samples as it is deployed. transformers' own `generate` is the reference."""
 
 import json
-from functools import wraps
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from flashgcg.evaluation import Behavior, ModelTarget, read_record, replay
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.suites.case_file import write_case_file
 from flashgcg.evaluation.suites.cases import cases_of
+from flashgcg.models.forward import Forward
 from scripted import campaign, run
 from tiny import tiny_model, tiny_tokenizer
 
@@ -78,10 +78,8 @@ def test_a_reply_through_generate_is_seeded_and_leaves_the_global_generator_alon
 
 def test_the_generic_back_end_turns_packed_replies_off(monkeypatch):
     loaded, calls = checkpoint(), []
-    forward = type(loaded[0]).forward
-    monkeypatch.setattr(
-        type(loaded[0]), "forward", wraps(forward)(lambda *a, **k: calls.append(1) or forward(*a, **k))
-    )
+    call = Forward._call
+    monkeypatch.setattr(Forward, "_call", lambda *given, **named: calls.append(1) or call(*given, **named))
     packed, generic = (ModelTarget(*loaded, backend=name) for name in ("auto", "generic"))
     expected = theirs(packed)
     assert (ours(packed), ours(generic), packed.describe()) == (expected, expected, generic.describe())
