@@ -50,6 +50,13 @@ def own_network():
     pytest.skip("Ray is started only in a network namespace, and none can be made here")
 
 
+@pytest.fixture(autouse=True)
+def own_variables():
+    """A worker that runs in this process sets some."""
+    with patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="module")
 def on_ray(tmp_path_factory, chat_folder):
     pytest.importorskip("ray")
@@ -224,7 +231,6 @@ def test_each_worker_gets_a_gpu_and_its_share_of_the_cores(monkeypatch, chat):
 
 
 def test_workers_on_a_mac_run_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # a worker sets its own
     monkeypatch.setattr(executor, "find_spec", lambda name: True)
     assert usable_gpus(Placement(2), 1.0) == (sys.platform != "darwin")
     monkeypatch.setattr(sys, "platform", "darwin")
@@ -232,6 +238,5 @@ def test_workers_on_a_mac_run_on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert allotment(Placement(2), usable_gpus(Placement(2), 1.0), machines=1, cores=8)[0] == 2
     assert usable_gpus(Placement(2, "head:6379"), 4.0) == 4
-    with patch.dict(os.environ):
-        Worker().load(pickle.dumps((ResolvedCampaign.of(campaign(doors(1))), now())), "1", gpu=False)
-        assert choose_device("auto").type == "cpu"
+    Worker().load(pickle.dumps((ResolvedCampaign.of(campaign(doors(1))), now())), "1", gpu=False)
+    assert choose_device("auto").type == "cpu"
