@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
 
@@ -65,6 +66,34 @@ def test_a_program_that_is_stopped_leaves_its_count_alone_on_standard_output(pro
         count = json.loads(run.stdout.read())
     assert (run.returncode, count["ended"], count["counted_to_the_end"]) == (143, "stopped", True)
     assert count["total"] == 3 * A_PASS
+
+
+SIGNALLED = """
+import os, signal, time
+got = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: got.append(number))
+    os.killpg(0, number)
+time.sleep(1.2)
+os.kill(os.getppid(), signal.SIGINT)
+deadline = time.monotonic() + 20
+while len(got) < 3 and time.monotonic() < deadline:
+    time.sleep(0.05)
+print(got)
+"""
+
+
+def test_a_signal_reaches_the_program_once_whether_or_not_its_group_had_it(tmp_path):
+    (tmp_path / "program.py").write_text(SIGNALLED)
+    run = subprocess.run(
+        [sys.executable, "-m", "flashgcg", "flops", "--script", tmp_path / "program.py"],
+        capture_output=True,
+        text=True,
+        check=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+    )
+    assert run.stdout.splitlines()[0] == "[2, 15, 2]"
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,12 @@ _START = "__import__('flashgcg.flops.program', fromlist=['main']).main()"  # it 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALLED = 128  # a shell's status for a signal is this and its number
 _STANDARD_ERROR = 2
-_GRACE_SECONDS = 1
+_SECONDS_BETWEEN_LOOKS = 0.1
+_WITNESS = """
+import os, signal
+while asked := os.read(0, 1):
+    os.write(1, b"1" if asked[0] in signal.sigpending() and signal.sigwait(asked) else b"0")
+"""
 
 
 def require_output(path: Path) -> None:
@@ -49,30 +53,50 @@ def run_counted(
 
 def _wait(child: "subprocess.Popen[bytes]") -> tuple[int, bool]:
     """Signals are the program's to handle. Returns its code, and whether it was told to stop."""
+    named = (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name))
+    numbers = [number for number in named if signal.getsignal(number) is not signal.SIG_IGN]
     got: list[int] = []
-
-    def pass_on(number: int, _frame: object) -> None:
-        got.append(number)
-        if number == signal.SIGINT and got.count(number) == 1:
-            # The program has had it too if it came from the keyboard, and may have if it came otherwise.
-            if _has_the_keyboard():
-                return
-            time.sleep(_GRACE_SECONDS)
-        child.send_signal(number)
-
     with ExitStack() as stack:
-        for number in (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)):
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                stack.callback(signal.signal, number, signal.signal(number, pass_on))
-        return child.wait(), not {signal.SIGINT, signal.SIGTERM}.isdisjoint(got)
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, lambda n, _: got.append(n)))
+        has_had, handled = stack.enter_context(_witness(child, numbers)), 0
+        while child.returncode is None:
+            waiting = got[handled:]
+            with suppress(subprocess.TimeoutExpired):  # meanwhile they reach the rest of the group
+                child.wait(_SECONDS_BETWEEN_LOOKS)
+            handled += len(waiting)
+            for number in dict.fromkeys(waiting):
+                if not has_had(number):
+                    child.send_signal(number)
+    return child.returncode, not {signal.SIGINT, signal.SIGTERM}.isdisjoint(got)
 
 
-def _has_the_keyboard() -> bool:
+@contextmanager
+def _witness(child: "subprocess.Popen[bytes]", numbers: Sequence[int]) -> Iterator[Callable[[int], bool]]:
+    """Tells whether the program has had a signal too. A second one would cut its clean-up short.
+
+    A keyboard, a notebook or a scheduler signals the whole process group, and so an idle process in it.
+    """
     if sys.platform == "win32":
-        return True
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as keyboard:
-        return os.tcgetpgrp(keyboard.fileno()) == os.getpgrp()
-    return False
+        yield lambda number: number == signal.SIGINT
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # the witness inherits this
+    try:
+        command = [sys.executable, "-I", "-S", "-c", _WITNESS]
+        witness = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def has_had(number: int) -> bool:
+        assert witness.stdin
+        assert witness.stdout
+        with suppress(OSError):
+            witness.stdin.write(bytes([number]))
+            return witness.stdout.read(1) == b"1" and os.getpgid(child.pid) == os.getpgrp()
+        return False
+
+    with witness:
+        yield has_had
 
 
 def tidy_rows(count: Count) -> Iterator[dict[str, Any]]:
