@@ -109,7 +109,22 @@ def test_several_models_on_several_threads():
             thread.join()
     assert {each.name: each.forward_tokens for each in ledger.models} == {"target": 12, "draft": 24}
     assert (ledger.by_module["draft.lm_head"], ledger.estimates["closed_form"]) == (48 * HEAD, ledger.total)
-    assert one.by_module[""] == ledger.models[1].flops
+    assert (one.by_module["GPT2LMHeadModel.lm_head"], one.estimates) == (48 * HEAD, ledger.estimates)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_language_model_that_was_not_given_is_priced_too(adapted):
+    model = tiny_model("llama")
+    twin = copy.deepcopy(model)
+    if adapted:
+        twin = get_peft_model(twin, LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    with count_flops(model=model, strict=True) as ledger:
+        model(IDS[:1])
+        twin(IDS)
+        small()(torch.ones(1, 4))
+    tokens = {each.name: each.forward_tokens for each in ledger.models}
+    assert (tokens, ledger.by_module[""]) == ({"LlamaForCausalLM": 12, "LlamaForCausalLM#2": 24}, 64)
+    assert ledger.estimates["kaplan"] == 2 * 36 * KAPLAN + adapted * 2 * 24 * 3 * 2 * 2 * 48
 
 
 def test_an_adapter_is_counted_even_if_it_is_added_inside():

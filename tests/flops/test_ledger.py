@@ -57,6 +57,8 @@ OPERATORS = {
     "integer": (lambda: torch._int_mm(int8(32, 8), int8(8, 16)), 32 * 8 * 16),
     "int8-weights": (lambda: torch._weight_int8pack_mm(R(3, 32), int8(8, 32), R(8)), 3 * 32 * 8),
     "onednn-linear": (lambda: torch._C._nn.mkldnn_linear(R(3, 5).to_mkldnn(), R(7, 5).to_mkldnn()), 105),
+    "distances": (lambda: torch.cdist(R(30, 8), R(40, 8)), 30 * 40 * (8 + 2)),  # two more for the norms
+    "bilinear": (lambda: F.bilinear(R(3, 5), R(3, 7), R(2, 5, 7)), 2 * 3 * (5 * 7 + 7)),
     "grouped": (grouped, 12 * 8 * 24),
     "convolution": (lambda: F.conv2d(R(2, 4, 6, 6), R(6, 2, 3, 3), groups=2), 2 * 6 * 16 * 18),
     "transposed": (lambda: F.conv_transpose1d(R(2, 4, 6), R(4, 5, 3), stride=2), 2 * 4 * 6 * 15),

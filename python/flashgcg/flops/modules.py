@@ -63,7 +63,7 @@ def _identity(module: nn.Module) -> Any:
 
 
 class ModuleWatch(Usage):
-    """Without a `root`, it takes every model that runs, under the name of its class."""
+    """Beside `root` it takes each language model that runs, or without one any model, named by class."""
 
     def __init__(self, root: nn.Module | None) -> None:
         super().__init__()
@@ -94,10 +94,27 @@ class ModuleWatch(Usage):
             for name, each in parent.named_modules(prefix=call.site.name):
                 if not self._is_known(each):
                     self._place(each, _site_of(each, name, call.site.model, None))
-        if self._takes_all and not self._is_known(module):
-            self._adopt(_owner(module), None, is_root=True)
+        if not self._is_known(module):
+            if self._takes_all:
+                self._adopt(_owner(module), None, is_root=True)
+            else:
+                self._adopt_language_models(_owner(module), is_root=True)
         if not self._is_known(module):
             self._place(module, None)
+
+    def _is_taken(self, module: nn.Module) -> bool:
+        return self._is_known(module) and self._site(module) is not None
+
+    def _adopt_language_models(self, module: nn.Module, is_root: bool) -> None:
+        """A draft or a copy is in the total, so the estimates have to price it too."""
+        if self._is_taken(module):
+            return
+        if anatomy(module, is_root) and not any(map(self._is_taken, module.modules())):
+            self._adopt(module, None, is_root)
+            return
+        self._place(module, None)
+        for child in module.children():
+            self._adopt_language_models(child, is_root=False)
 
     def _place(self, module: nn.Module, site: _Site | None) -> None:
         identity = _identity(module)
@@ -112,6 +129,7 @@ class ModuleWatch(Usage):
             self._names[kind := type(module).__name__] += 1
             name = kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}"
         if found:
+            self._names[type(module).__name__] += not name
             self.models.append(model := ModelUsage(name or type(module).__name__, found.size))
             for inner, each in module.named_modules(prefix=name):
                 self._place(each, _site_of(each, inner, model, found))

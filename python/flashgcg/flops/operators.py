@@ -56,6 +56,7 @@ _KINDS: dict[str, Kind] = {
 
 # Their kernels only call other operators, so we look inside as we do for composite ones.
 _TRANSPARENT = {"aten::_trilinear", "aten::_euclidean_dist", "transformers::grouped_mm_fallback_backward"}
+_FOR_ALL_DEVICES = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
 
 
 class Operator(NamedTuple):
@@ -96,11 +97,10 @@ def classify(operator: Any) -> Operator:
     if kind != "unknown":
         return Operator(name, kind)
     # Under inference_mode, composite operators such as linear and einsum arrive whole.
-    composite = DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), composite):
-        return Operator(name, kind, inner_kernel=composite)
-    # A transparent operator has one kernel for all devices, so the CPU's entry serves any.
-    return Operator(name, kind, inner_kernel=DispatchKey.CPU if name in _TRANSPARENT else None)
+    keys = [DispatchKey.CompositeImplicitAutograd, *(_FOR_ALL_DEVICES if name in _TRANSPARENT else ())]
+    # Calling a key that has no kernel of its own crashes the interpreter.
+    found = (key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+    return Operator(name, kind, inner_kernel=next(found, None))
 
 
 def registered_formula(kernel: Any) -> Any:
