@@ -82,6 +82,7 @@ def test_a_level_that_one_side_never_reaches_gives_one_end():
         (lambda: risk_curve([1, None], [1, 0]), r"costs\[1\] is missing"),
         (lambda: risk_curve([1], ["yes"]), "broken holds something other"),
         (lambda: risk_curve([1, 1], [1, 1], ["a", None]), "behaviors is not a flat list"),
+        (lambda: risk_curve([1, 1], [1, 1], [0, np.nan]), "none missing"),
         (lambda: risk_curve([1], [1]).cost_at(50), "level is 50"),
         (lambda: cost_ratio(risk_curve([1], [1], ["a"]), risk_curve([1], [1], ["b"])), "2 behaviours are in"),
         (lambda: flashgcg.save_curves([risk_curve([1], [1])], "a.csv"), "map names"),
@@ -91,6 +92,19 @@ def test_a_level_that_one_side_never_reaches_gives_one_end():
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_masked_outcome_has_no_verdict_and_a_count_may_pass_64_bits():
+    curve = risk_curve([10**20, 3 * 10**20, None, 5], np.ma.array([True] * 4, mask=[0, 0, 1, 1]))
+    assert (curve.unknown, curve.risk[-1], curve.cost_at(0.5).value) == (0.5, 0.5, 3e20)
+
+
+def test_a_figure_shows_the_interval_at_a_curve_s_last_point(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure))
+    flashgcg.save_curves({"tied": risk_curve([5] * 8, [1, 0] * 4)}, tmp_path / "risk.png")
+    (segment,) = drawn[0].axes[0].collections[-1].get_segments()
+    assert segment.ravel() == pytest.approx([5, 0.157, 5, 0.843], abs=1e-3)
 
 
 def test_curves_are_saved_as_rows_and_as_figures_with_names_as_text(tmp_path):

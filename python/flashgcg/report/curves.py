@@ -125,6 +125,9 @@ def _draw_risk(axes: "Axes", rows: Sequence[Row]) -> None:
     ):
         caps, risk, low, high = ([row[key] for row in points] for key in ("cap", "risk", "low", "high"))
         axes.fill_between(caps, low, high, step="post", color=color, alpha=0.15, linewidth=0)
+        axes.vlines(
+            caps[-1], low[-1], high[-1], color=color, alpha=0.3, linewidth=3
+        )  # this step has no width
         (handles[name],) = axes.step(
             caps, risk, where="post", color=color, linestyle=dashes, marker="o", markersize=4, markevery=[-1]
         )

@@ -60,11 +60,18 @@ def require_same_length(**arrays: NDArray[Any]) -> None:
         raise InputError(f"The lengths differ ({lengths}). Give one value of each for every item.")
 
 
+def _array(values: ArrayLike) -> NDArray[Any]:
+    """NumPy alone would read what a mask hides, and make objects of counts that pass 64 bits."""
+    array = np.asarray(values.tolist() if isinstance(values, np.ma.MaskedArray) else values)
+    is_large = array.dtype == object and all(isinstance(value, Real) for value in array.flat)
+    return array.astype(np.float64) if is_large else array
+
+
 def numbers(name: str, values: ArrayLike, most: float = np.inf) -> Floats:
     """A flat array of finite numbers from 0 to `most`."""
     wanted = "of 0 or more" if np.isinf(most) else f"from 0 to {most:g}"
     try:
-        array = np.asarray(values)
+        array = _array(values)
     except ValueError:
         array = np.asarray(None)
     if array.ndim != 1 or array.dtype.kind not in "biuf":
@@ -78,11 +85,11 @@ def numbers(name: str, values: ArrayLike, most: float = np.inf) -> Floats:
 
 
 def verdicts(name: str, values: ArrayLike, most: float = 1) -> Floats:
-    """As `numbers`, with NaN for each None or NaN."""
+    """As `numbers`, with NaN for each value that is None, NaN or masked."""
     try:
-        array = np.asarray(values)
+        array = _array(values)
         if array.dtype == object and array.ndim == 1:
-            array = np.array([np.nan if value is None else value for value in array])
+            array = _array([np.nan if value is None else value for value in array])
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind != "f":
@@ -94,11 +101,13 @@ def verdicts(name: str, values: ArrayLike, most: float = 1) -> Floats:
 def labelled(name: str, labels: ArrayLike) -> tuple[NDArray[Any], Indices]:
     """The distinct labels in their sorted order, and each label's place among them."""
     try:
-        if (array := np.asarray(labels)).ndim == 1:
+        if (array := np.asarray(labels)).ndim == 1 and (array == array).all():  # NaN is no label
             return np.unique(array, return_inverse=True)
     except (TypeError, ValueError):
         pass
-    raise InputError(f"{name} is not a flat list of labels. Give all as texts, or all as numbers.")
+    raise InputError(
+        f"{name} is not a flat list of labels. Give all as texts or as numbers, with none missing."
+    )
 
 
 def numbered(labels: ArrayLike) -> Indices:
