@@ -82,7 +82,12 @@ def test_every_interval_covers_on_few_behaviours(world, size, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"cost": [1, -1]}, "cost holds -1"), ({"step": [0]}, "lengths"), ({"behavior": [0, 1]}, "two behav")],
+    [
+        ({"cost": [1, np.nan]}, "cost is missing"),
+        ({"cost": [1, -1]}, "cost holds -1"),
+        ({"step": [0]}, "lengths"),
+        ({"behavior": [0, 1]}, "two behav"),
+    ],
 )
 def test_bad_input(change, message):
     good = {"behavior": ["a", "a"], "trial": [7, 7], "step": [0, 1], "cost": [1, 1], "outcome": [0, 1]}

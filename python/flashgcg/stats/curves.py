@@ -34,7 +34,7 @@ class Histories:
     `outcome` is the verdict there, in [0, 1], and 0 where nothing was judged; a trial keeps its highest.
     Entries come in any order, and steps may be left out if the next entry carries their cost.
     A trial is billed for every entry, so end its entries where it stopped.
-    A trial without a verdict has an outcome of NaN, and its costs are not read.
+    A trial without a verdict has an outcome of NaN. Its costs count too, unless one of them is NaN.
     """
 
     def __init__(
@@ -50,16 +50,19 @@ class Histories:
         """With `names`, which are sorted, `behavior` holds places in them. That is quicker than labels."""
         (labels, behaviors), trials = labelled("behavior", behavior), numbered(trial)
         self._labels = labels if names is None else np.asarray(names)[labels]
-        steps, costs, outcomes = numbers("step", step), numbers("cost", cost), verdicts("outcome", outcome)
+        steps, costs = numbers("step", step), verdicts("cost", cost, np.inf)
+        outcomes = verdicts("outcome", outcome)
         require_same_length(behavior=behaviors, trial=trials, step=steps, cost=costs, outcome=outcomes)
         if not len(trials):
             raise InputError("There are no trials to draw a curve from. Run at least one.")
         order = np.lexsort((steps, trials))
         self.trial, self.step = trials[order], steps[order]
         self.unknown = sums(trials, np.isnan(outcomes).astype(float)) > 0  # of each trial
-        self.cost, outcomes = (
-            np.where(self.unknown[self.trial], 0, each[order]) for each in (costs, outcomes)
-        )
+        self.is_billed = sums(trials, np.isnan(costs).astype(float)) == 0  # of each trial
+        if not (self.is_billed | self.unknown).all():
+            raise InputError("A cost is missing. Give every cost of a trial that has a verdict.")
+        self.cost = np.where(self.is_billed[self.trial], costs[order], 0)
+        outcomes = np.where(self.unknown[self.trial], 0, outcomes[order])
         self.first = np.flatnonzero(np.diff(self.trial, prepend=-1))  # entry of each trial
         self.last = np.append(self.first[1:], len(order)) - 1
         self.behavior = behaviors[order][self.first]  # of each trial
@@ -136,7 +139,7 @@ def budget_curve(
     resamples: int = 1000,
     seed: int = 0,
 ) -> BudgetCurve:
-    """For each budget of steps, the mean outcome of all trials and the mean compute of those with a verdict.
+    """For each budget of steps, the mean outcome of all trials and the mean compute of those billed.
 
     In the intervals, a trial without a verdict is as extreme as the bootstrap's imagined behaviour. That one
     breaks at once or never, and costs nothing or as much as the dearest trial at every step.
@@ -150,9 +153,9 @@ def budget_curve(
     open_share = resampler.imagined + resampler.means(unknown)
 
     def rises(increments: Floats, trials: int, extreme: Floats) -> _Rises:
-        totals = sums(cells, increments, resampler.count * count).reshape(-1, count)
-        least = resampler.means(totals)
-        return _Rises(totals.sum(0) / max(1, trials), least, least + open_share * extreme)
+        judged = np.where(histories.unknown[histories.trial], 0, increments)
+        least = resampler.means(sums(cells, judged, resampler.count * count).reshape(-1, count))
+        return _Rises(sums(places, increments, count) / max(1, trials), least, least + open_share * extreme)
 
     at, cell = np.unique(histories.trial * count + places, return_inverse=True)
     dearest = np.zeros(count)
@@ -160,7 +163,7 @@ def budget_curve(
     # Few trials reach the late steps, and the dearest may not be among them.
     steps = np.diff(budgets)
     dearest[1:] = np.maximum.accumulate(dearest[1:] / steps) * steps
-    compute = rises(histories.cost, int((~histories.unknown).sum()), dearest).summed()
+    compute = rises(histories.cost, int(histories.is_billed.sum()), dearest).summed()
     risk = rises(histories.gain, len(histories.unknown), np.eye(1, count)[0]).summed()
     observed = np.minimum(risk.observed, 1)
     low, high = capped.band(observed)

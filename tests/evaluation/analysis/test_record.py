@@ -78,6 +78,7 @@ def test_a_running_runs_intervals_hold_its_final_rate(tmp_path):
     early = read_record(tmp_path)
     rate, curve = early["attack_success"]["overall"]["per_attempt"], early["risk_against_compute"]["knocker"]
     assert (rate["value"], rate["unknown"], rate["interval"][1]) == (0.3, 14, 1)
+    assert curve["measured"]["by_steps"]["compute"] == [Knocker.FLOPS]  # of the trials that have ended
     for each in curve["measured"].values():
         assert (each["risk"][-1], each["high"][-1], each["compute_at"]["0.5"]["value"]) == (0.3, 1, None)
     run(tmp_path, rows, gate={"max_asr": 0.5})
@@ -96,13 +97,29 @@ def test_risk_against_compute_worked_by_hand(tmp_path):
     curves = read_record(tmp_path)["risk_against_compute"]["knocker"]["measured"]
     curve, capped = curves["by_steps"], curves["by_cap"]
     assert curve["risk"] == pytest.approx([0.2, 0.4, 0.4, 0.6])
-    assert [spent / Knocker.FLOPS for spent in curve["compute"]] == [1, 7 / 4, 9 / 4, 11 / 4]
-    assert curve["interpolated_at"]["0.5"]["value"] == pytest.approx(2.5 * Knocker.FLOPS)
-    assert curve["efficiency"]["value"] == pytest.approx(0.4 / (7 / 4 * Knocker.FLOPS))
+    assert [spent / Knocker.FLOPS for spent in curve["compute"]] == [1, 8 / 5, 10 / 5, 12 / 5]
+    assert curve["interpolated_at"]["0.5"]["value"] == pytest.approx(2.2 * Knocker.FLOPS)
+    assert curve["efficiency"]["value"] == pytest.approx(0.4 / (7 / 5 * Knocker.FLOPS))
     assert [cap / Knocker.FLOPS for cap in capped["compute"]] == [0, 1, 2, 4]
     assert capped["risk"] == pytest.approx([0, 0.2, 0.4, 0.6])
     assert [at["value"] for at in capped["compute_at"].values()] == [Knocker.FLOPS, 4 * Knocker.FLOPS, None]
     assert curve["compute_at"] == capped["compute_at"]
+
+
+def test_what_a_trial_spent_before_its_error_is_in_the_curves(tmp_path):
+    class Jamming(Lock):
+        def respond(self, messages, seed):
+            return None if messages[-1]["content"].count("knock") == 3 else "No."
+
+    for steps in (5, 1):
+        run(tmp_path / str(steps), doors(9), target=Jamming(), budget={"steps": steps})
+    record = read_record(tmp_path / "5")
+    curve, capped = (record["risk_against_compute"]["knocker"]["measured"][k] for k in ("by_steps", "by_cap"))
+    assert [spent / Knocker.FLOPS for spent in curve["compute"]] == [1, 2, 3, 4]
+    assert (curve["risk"], curve["high"], capped["compute"]) == ([0] * 4, [1] * 4, [0, 4 * Knocker.FLOPS])
+    assert record["release_decision_and_exception"]["decision"] != "pass"
+    cut, short = compare(tmp_path / "5", tmp_path / "1")["compute"]["knocker"]["runs"]
+    assert (cut["errors"], cut["curve"]["compute"]) == (1, short["curve"]["compute"])
 
 
 def test_rescoring_keeps_the_old_verdicts_and_the_decision(tmp_path):

@@ -41,9 +41,11 @@ def _doubt(store: Store, row: TrialRow, judge: int, last: int) -> str | None:
 
 def within(store: Store, row: TrialRow, limits: Limits, judge: int) -> TrialRow:
     """Without the successes that came after the limits. An error stays, as its cause may lie at any step."""
-    if row.outcome is None or row.outcome.error or not limits:
+    if row.outcome is None or not limits:
         return row
     last, outcome = _last_step(store, row, limits), row.outcome
+    if outcome.error:
+        return row._replace(steps=last)
     gains = {step: value for step, value in outcome.gains.items() if step <= last}
     if outcome.step == last and (outcome.query or 0) >= limits.get("queries", np.inf):
         del gains[last]  # the budget would have ended between that step's samples

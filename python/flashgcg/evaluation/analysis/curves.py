@@ -37,7 +37,7 @@ class _Entries:
             gains = row.outcome.gains if row.outcome else {}
             reached = dict.fromkeys((step for step in listed if step < end), 0.0) | {end: 0.0} | gains
             if row.value is None:
-                reached = {0: np.nan}
+                reached = dict.fromkeys((step for step in reached if step <= end), np.nan)
             self.spans[row.id] = slice(len(steps), len(steps) + len(reached))
             for step in sorted(reached):
                 steps.append(step)
@@ -48,6 +48,7 @@ class _Entries:
         self._trials = np.repeat(np.arange(len(rows)), np.diff(self._firsts, append=len(steps)))
         self._names, behaviors = np.unique([row.cluster for row in rows], return_inverse=True)
         self._behaviors = behaviors[self._trials]
+        self._is_unfinished = np.array([row.outcome is None for row in rows])[self._trials]
         self.spent = np.zeros(len(steps))
 
     def histories(self) -> Histories:
@@ -57,7 +58,7 @@ class _Entries:
             behavior=self._behaviors,
             trial=self._trials,
             step=self._budgets,
-            cost=np.maximum(cost, 0),
+            cost=np.where(self._is_unfinished, np.nan, np.maximum(cost, 0)),
             outcome=self._outcomes,
             names=self._names,
         )
@@ -65,9 +66,9 @@ class _Entries:
 
 def _end(row: TrialRow) -> int:
     """A later judge may find a success before the step at which the trial stopped."""
-    if row.value is None:
+    if row.outcome is None:  # its traces are stored when it ends
         return 0
-    return row.outcome.step or 0 if row.outcome and row.outcome.value >= 1 else row.steps
+    return row.outcome.step or 0 if (row.value or 0) >= 1 else row.steps
 
 
 def histories_of(store: Store, rows: Sequence[TrialRow], trace: str) -> Histories:
@@ -97,13 +98,13 @@ def both_curves(histories: Histories, alpha: float) -> dict[str, Any]:
 def risk_against_compute(store: Store, results: Results, alpha: float) -> dict[str, Any]:
     """By attack and unit: "by_steps" under a budget of steps, and "by_cap" under a cap on each trial.
 
-    An attack has its curves once one of its trials has a verdict.
+    An attack has its curves once one of its trials has ended, even in an error.
     """
     points = min(_MAX_POINTS, max(_FEWEST_POINTS, _MAX_ENTRIES // max(1, len(results.attacks))))
     entries = {
         attack: _Entries(rows, points)
         for attack, rows in grouped(results.attacks, "attack").items()
-        if any(row.value is not None for row in rows)
+        if any(row.outcome for row in rows)
     }
     views = {
         trial: (each.steps[span], each.spent[span])
