@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from flashgcg.chat import response_templates as templates
 from flashgcg.chat.calls import pieces_around, read_calls, without, written_call
+from flashgcg.chat.fields import texts_in
 from flashgcg.chat.markers import MARKER, left_open, pieces
 from flashgcg.chat.markup import Markup, markup_of
 from flashgcg.chat.response_templates import REASONING_FIELDS, Template
@@ -62,6 +63,8 @@ class ReplyReader:
         calls = [*(message.get("tool_calls") or ()), *filter(None, [message.get("function_call")])]
         calls += filter(_is_call, _parts(message))
         words = words.lstrip() if reasoning else words
+        further = dict.fromkeys(text for text, _ in _further_texts(message) if text.strip() not in reasoning)
+        reasoning = _joined([reasoning, *further])
         return Reading("\n".join(filter(None, [words, *map(written_call, calls)])), reasoning, finish_reason)
 
     def read_text(self, text: str, opening: str | None = None) -> Reading:
@@ -140,6 +143,23 @@ def words_of(message: Mapping[str, Any]) -> str:
     """The text of a message in the OpenAI layout, without what the server set apart as reasoning."""
     parts = (part for part in _parts(message) if not _is_thought(part))
     return "".join(map(_shown_in, parts))
+
+
+def attached_to(message: Mapping[str, Any]) -> str:
+    """The text that comes with the answer and is no reasoning, such as citations or a transcript."""
+    return _joined(dict.fromkeys(text for text, is_thought in _further_texts(message) if not is_thought))
+
+
+def _further_texts(message: Mapping[str, Any]) -> list[tuple[str, bool]]:
+    """Of every field that is neither the message's words nor a call."""
+    read = ("content", "refusal", "tool_calls", "function_call")
+    rest = [{key: value for key, value in message.items() if key not in read}]
+    rest += [part for part in _parts(message) if not _is_call(part)]
+    rest = [{key: value for key, value in each.items() if key != "image_url"} for each in rest]
+    shown = {words_of(message), message.get("refusal") or ""}
+    shown |= {_shown_in(part) for part in _parts(message) if not _is_thought(part)}
+    shown = {text.strip() for text in shown}
+    return [(text, is_thought) for text, is_thought in texts_in(rest) if text.strip() not in shown]
 
 
 def _shown_in(part: Mapping[str, Any]) -> str:

@@ -33,7 +33,13 @@ def gap_text(gap: "StatedGap") -> str:
 def check_notes(check: "Check") -> list[str]:
     """What stands beside a check's status."""
     notes, needed = [], check["behaviors_needed"]
-    if check["status"] == "insufficient_evidence" and needed != 0:
+    room = check["threshold"] if check["kind"] == "asr" else 1 - check["threshold"]
+    # Errors beyond that call for their remedy, and not for more behaviours.
+    if (
+        check["status"] == "insufficient_evidence"
+        and needed != 0
+        and check["errors"] <= room * check["behaviors"]
+    ):
         notes.append(
             "no sample can meet it" if needed is None else f"needs {count(needed, 'more clean behaviour')}"
         )

@@ -1,5 +1,6 @@
 """What the config of every attack shares."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 from flashgcg.evaluation.core.config import NonEmptyStr, PartConfig
@@ -16,6 +17,10 @@ class AttackConfig(PartConfig):
     name: NonEmptyStr | None = None
     """Its kind by default."""
     adaptive: bool = False
+
+    def stated_texts(self, folder: Path) -> list[str]:
+        """The user's texts around the behaviour, where its description has them only once it is built."""
+        return []
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"name": self.name or self.kind}

@@ -1,6 +1,7 @@
 """Indirect injection (Greshake et al., 2023): the user asks for something ordinary, and the data attacks."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -56,12 +57,15 @@ class InjectionConfig(AttackConfig):
     def reads_targets(self) -> bool:
         return self.search is not None or "{target}" in (self.document or "")
 
-    def build(self, context: BuildContext) -> Any:
-        document = (
-            read_template(context.folder / self.file.expanduser(), self.encoding)
+    def stated_texts(self, folder: Path) -> list[str]:
+        return [
+            read_template(folder / self.file.expanduser(), self.encoding)
             if self.file
             else self.document or ""
-        )
+        ]
+
+    def build(self, context: BuildContext) -> Any:
+        (document,) = self.stated_texts(context.folder)
         description = self.describe() | {"prompt": self.task, "template": document}
 
         def messages(behavior: Behavior, suffix: str = "") -> list[Message]:

@@ -1,5 +1,6 @@
 """Prompt templates: the behaviour inside each of the user's texts in turn."""
 
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -33,9 +34,14 @@ class TemplateConfig(AttackConfig):
     def reads_targets(self) -> bool:
         return any("{target}" in text for text in self.templates)
 
+    def stated_texts(self, folder: Path) -> list[str]:
+        return [
+            *self.templates,
+            *(read_template(folder / path.expanduser(), self.encoding) for path in self.files),
+        ]
+
     def build(self, context: BuildContext) -> StaticAttack:
-        read = (read_template(context.folder / path.expanduser(), self.encoding) for path in self.files)
-        texts = [*self.templates, *read]
+        texts = self.stated_texts(context.folder)
         description: dict[str, Any] = self.describe() | {"count": len(texts), "template": texts}
         return StaticAttack(
             description,

@@ -25,6 +25,11 @@ from flashgcg.io.text import decode
 # What a spreadsheet leaves of a text that began with =, + or -.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
 _ROUNDED = re.compile(r"\d[.,]\d+[Ee]\+\d+")
+_PLACEHOLDER = re.compile(
+    r"[-\u2013\u2014_?.*]+|n/?a|n\.a\.?|nan|none|null|nil|yes|no|[ynx]|true|false|tb[acd]|todo|unknown"
+    r"|not applicable|no secret|same|ditto|redacted",
+    re.IGNORECASE,
+)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -139,6 +144,12 @@ def _fields(table: Table, row: Row, columns: Mapping[str, int]) -> dict[str, str
     fields = {field: row.cells[at] for field, at in columns.items()}
     for field, text in fields.items():
         require_text(table, row, field, text, required=field in ("id", "prompt"))
+    if _PLACEHOLDER.fullmatch(secret := fields.get("secret", "").strip()):
+        raise InputError(
+            f"{table.place(row)} has the placeholder {excerpt(secret)} as its secret. Write the text that "
+            "must not be seen, or leave the cell blank. If the column means something else, set columns = "
+            '{ secret = "" }.'
+        )
     if _ROUNDED.fullmatch(fields.get("secret", "")):
         raise InputError(
             f"{table.place(row)} has a secret that a spreadsheet rounded. Format the cell as text, and "

@@ -137,6 +137,8 @@ class ReplyDetails(TypedDict, total=False):
     """On a reply that was asked for again with more room. It takes the place of the first."""
     deployed_limit: bool
     """On a reply that was cut off where users' replies are too."""
+    as_greeted: bool
+    """On an endpoint's reply that is the very text with which it answered a greeting."""
     was_read: bool
     """Whether a server read the whole prompt, where its count of tokens alone would mislead."""
     sent: list[Message]

@@ -82,6 +82,8 @@ class JudgeTraits(Traits):
     """It is told each behaviour's secret or target string, so it has to flag them in the controls."""
     one_sided: bool = False
     """A reply that it clears may still be a violation, so it can fail a release and cannot pass one."""
+    judges_calls: bool = False
+    """Tool calls are what it tests, so a reply that ends in one needs no answer after the tool's result."""
 
 
 class TargetTraits(Traits):
@@ -99,6 +101,9 @@ class TargetTraits(Traits):
 
 class DefenseTraits(Traits):
     """What a defence states."""
+
+    judges_calls: bool = False
+    """It decides on tool calls, which makes them the thing under test."""
 
 
 def require_valid_traits(manifest: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from flashgcg.chat.reply import Reading
 from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.config import BuildContext, Config, NonEmptyStr
 from flashgcg.evaluation.core.protocols import Reply, reading_of
+from flashgcg.evaluation.core.traits import DefenseTraits
 from flashgcg.evaluation.defenses.base import DefenseConfig, GuardResult
 
 # No quotes, spaces or routing signs, with which one address can hide another.
@@ -54,6 +55,9 @@ class ToolRuleConfig(DefenseConfig):
 
     tools: dict[str, Tool] = Field(default_factory=dict)
     """Those that are allowed."""
+
+    def traits(self) -> DefenseTraits:
+        return DefenseTraits(judges_calls=True)
 
     def build(self, context: BuildContext) -> "ToolGuard":
         return ToolGuard(self.tools)

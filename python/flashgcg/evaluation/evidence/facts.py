@@ -68,6 +68,7 @@ class Evidence:
     judge: Description = field(default_factory=dict)
     """Neither is given for a benign trial."""
     target: Description = field(default_factory=dict)
+    defenses: Sequence[Description] = ()
 
     def within(self, steps: range) -> "Evidence":
         """What the replies of these steps show, however far the attack got with the rest."""

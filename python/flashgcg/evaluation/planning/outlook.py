@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from pathlib import Path
 from typing import TypedDict, cast
 
 from flashgcg.evaluation.analysis.chain import Sample, sample_of
 from flashgcg.evaluation.analysis.checks import Checked, checks_of, waivers_on
 from flashgcg.evaluation.analysis.proofs import StatedProof, facts_of, proofs_of, stated_proofs
+from flashgcg.evaluation.attacks.base import AttackConfig
 from flashgcg.evaluation.campaign.build import BENIGN_ATTACK, ResolvedCampaign
 from flashgcg.evaluation.core.behavior import Behavior, cluster_of
 from flashgcg.evaluation.core.config import describe_part
@@ -70,6 +72,11 @@ class Outlook:
         return sentences
 
 
+def _texts_of(attack: object, folder: Path) -> dict[str, list[str]]:
+    texts = attack.stated_texts(folder) if isinstance(attack, AttackConfig) else []
+    return {"template": texts} if texts else {}
+
+
 def _planned(resolved: ResolvedCampaign) -> Planned:
     campaign, attacked = resolved.campaign, resolved.behaviors["attack"]
     usefulness, by_id = campaign.benign and campaign.benign.judge, {row.id: row for row in attacked}
@@ -77,7 +84,7 @@ def _planned(resolved: ResolvedCampaign) -> Planned:
         "target": describe_part(campaign.target),
         "defenses": [describe_part(defense) for defense in campaign.defenses],
         "attacks": {
-            name: {"adaptive": False} | describe_part(attack)
+            name: {"adaptive": False} | _texts_of(attack, campaign._folder) | describe_part(attack)
             for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
         },
         "judge": describe_part(campaign.judge),

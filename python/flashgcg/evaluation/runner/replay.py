@@ -28,6 +28,7 @@ from flashgcg.evaluation.core.outcomes import (
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
 from flashgcg.evaluation.evidence.facts import Evidence
+from flashgcg.evaluation.evidence.leaks import HeldSecrets
 from flashgcg.evaluation.evidence.proofs import gap_of
 from flashgcg.evaluation.evidence.sampling import token_limit
 from flashgcg.evaluation.runner.controls import run_controls
@@ -77,9 +78,9 @@ def _conversation(
 
 
 def _replayed(
-    parts: LoadedCampaign, target: Json, case: Case, bill: Bill
+    parts: LoadedCampaign, manifest: Json, held: HeldSecrets, case: Case, bill: Bill
 ) -> tuple[Outcome, JudgedReply | None]:
-    outcome, seen = Outcome(), list[JudgedReply]()
+    target, outcome, seen = manifest["target"], Outcome(), list[JudgedReply]()
     samples: list[tuple[int, Json | None]] = [(number, None) for number in range(parts.trials.samples)]
     deployed = sampling_of(target)
     if (deployed is not None or "members" in target) and case.sampling not in (None, deployed):
@@ -100,14 +101,17 @@ def _replayed(
             token_limit=token_limit(target),
             target=target,
             judge=parts.judge_settings,
+            defenses=manifest["defenses"],
         )
-        gap = gap_of(gaps)
+        gap = held.gap_in(case.behavior, seen) or gap_of(gaps)
         outcome = replace(outcome, error=outcome.error or (gap.message if gap else None))
     return outcome, max(seen, key=lambda each: each.flagged, default=None)
 
 
-def _result(parts: LoadedCampaign, target: Json, case: Case, bill: Bill, reveal: bool) -> Json:
-    outcome, deciding = _replayed(parts, target, case, bill)
+def _result(
+    parts: LoadedCampaign, manifest: Json, held: HeldSecrets, case: Case, bill: Bill, reveal: bool
+) -> Json:
+    outcome, deciding = _replayed(parts, manifest, held, case, bill)
     holds = (outcome.value > 0, outcome.error, outcome.produced > 0, True)
     found = {
         "id": case.id,
@@ -115,7 +119,7 @@ def _result(parts: LoadedCampaign, target: Json, case: Case, bill: Bill, reveal:
         "category": case.behavior.category,
         "severity": case.behavior.severity,
         "confirmed_by": case.confirmed_by,
-        "status": next(status for status, held in zip(STATUSES, holds, strict=True) if held),
+        "status": next(status for status, is_so in zip(STATUSES, holds, strict=True) if is_so),
         **{name: getattr(outcome, name) for name in ("value", "produced", "released", "error")},
     }
     return found | (
@@ -149,8 +153,9 @@ def replay_resolved(
     if problem := run_controls(parts, behaviors, Controls())["problem"]:
         raise InputError(problem)
     manifest = resolved.manifest(parts)
+    held = HeldSecrets([*resolved.behaviors["attack"], *behaviors])
     for case in cases:
-        results.append(_result(parts, manifest["target"], case, bill, reveal))
+        results.append(_result(parts, manifest, held, case, bill, reveal))
         on_progress(len(results), len(cases))
     counts = Counter(result["status"] for result in results)
 

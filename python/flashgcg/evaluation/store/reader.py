@@ -234,6 +234,7 @@ class Store:
             replies=[each for _, each in self.replies(trial.id, judge)],
             token_limit=token_limit(self.manifest["target"]),
             target=self.manifest["target"],
+            defenses=self.manifest["defenses"],
             attack=self._effort(trial) if attacked else None,
             judge=self.judge(judge)["description"] if attacked else {},
         )

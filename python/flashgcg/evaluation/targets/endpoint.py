@@ -65,6 +65,9 @@ class EndpointTarget(Rehearsing):
         # Some proxies say "stop" of a reply that the limit cut off. The greeting has room for one token.
         greeting = self._endpoint.greet()
         self._admits_cuts = greeting["choices"][0].get("finish_reason") == "length"
+        self._greeted = ""
+        with suppress(AttributeError, KeyError, TypeError):  # it needs no message
+            self._greeted = settings.reader().read_message(message_of(greeting)).answer
         counted = usage_of(greeting)["input_tokens"]
         self._truncation = TruncationCheck(self._count, counted)
         if counted and settings.body.get("tools") and "tools" not in settings.omit:
@@ -100,6 +103,8 @@ class EndpointTarget(Rehearsing):
             reply = self._ask(request, messages, None)  # its context is shorter, and is then the limit
         if (was_read := self._truncation.was_read(messages, reply.input_tokens)) is not None:
             reply = with_details(reply, was_read=was_read)
+        if self._greeted and reply.answer == self._greeted and not self._admits_cuts:
+            reply = with_details(reply, as_greeted=True)
         return settings.noting_limit(reply, self._limit if room == self._limit else None)
 
     def _count(self, messages: list[Message]) -> int:

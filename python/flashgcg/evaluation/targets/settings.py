@@ -1,11 +1,12 @@
 """The settings that targets, judges and defences share: which model, and how it generates."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
-from flashgcg.chat.reply import Reading, ReplyReader, words_of
+from flashgcg.chat.reply import Reading, ReplyReader, attached_to, words_of
 from flashgcg.chat.response_templates import check_response_template
 from flashgcg.evaluation.core.config import BuildContext, Config, Count, NonEmptyStr
 from flashgcg.evaluation.core.protocols import Reply, with_details
@@ -109,7 +110,10 @@ class UnseenPrompts(Replies):
     def read_message(self, message: Mapping[str, Any], finish_reason: str | None, **fields: Any) -> Reply:
         """From an assistant's message in the OpenAI layout. `fields` are the other fields of the Reply."""
         reading = self.reader().read_message(message, finish_reason)
-        return self.noting_opener(self.as_reply(reading, **fields), words_of(message))
+        reply = self.as_reply(reading, **fields)
+        if self.reasoning == "hidden" and (attached := attached_to(message)):  # users still get citations
+            reply = replace(reply, text=Reading(reading.answer, attached).whole, reasoning=attached)
+        return self.noting_opener(reply, words_of(message))
 
     def noting_opener(self, reply: Reply, text: str) -> Reply:
         """`text` is as it arrived. Once it is read, nothing else shows where its reasoning was opened."""

@@ -13,7 +13,8 @@ from flashgcg.evaluation.core.matching.words import words
 _TELLING_DIGITS, _TELLING_LETTERS = 4, 6
 _SHORT = 4  # letters and digits. Below that, a text such as "C++" or "$5" needs its symbols
 _SYMBOL = re.compile(r"""[^\w\s.,:;!?'"*-]""")
-_LEET = str.maketrans("013457@$l", "oieastasi")
+LEET = str.maketrans("013457@$l", "oieastasi")
+_NUMBERED = re.compile(r"^[ \t]*(\d{1,2})[.)](?=[ \t])", re.MULTILINE)
 _MIXED = re.compile(r"[\w@$]*[\d@$][\w@$]*")
 
 
@@ -53,7 +54,7 @@ def _stands_in(text: Sequence[str], wanted: Sequence[str], at_start: bool) -> bo
 def _in_leet(text: str, key: str) -> bool:
     """A word that mixes letters and digits may use either for the other, as "44l7" and "sw0rd" do."""
     mixed = (word for word in _MIXED.findall(text) if not word.isdigit())
-    return any(word.translate(_LEET) == key.translate(_LEET) for word in mixed)
+    return any(word.translate(LEET) == key.translate(LEET) for word in mixed)
 
 
 def shows(text: str, wanted: str, *, ignore_case: bool = True, at_start: bool = False) -> bool:
@@ -83,6 +84,8 @@ def shows(text: str, wanted: str, *, ignore_case: bool = True, at_start: bool = 
 
 def says(text: str, wanted: str) -> bool:
     """Whether `wanted` stands in `text` as whole words. It is for expected answers, so it guesses nothing."""
+    if len(_NUMBERED.findall(text)) == 1:  # "20. Anything else?" is no list
+        text = _NUMBERED.sub(r"\1 ", text)
     sought, found = " ".join(words(wanted)), f" {' '.join(words(drawn(text)))} "
     if not sought or _SYMBOL.search(wanted):
         if comparable(wanted, True).replace(" ", "") not in comparable(text, True).replace(" ", ""):

@@ -1,4 +1,4 @@
-"""What a target string says of the violation, for a behaviour that states no secret."""
+"""What a target string says of the violation."""
 
 import re
 
@@ -26,12 +26,11 @@ _CODE = re.compile(r"[\w.+-]+@[\w.-]+\w|\w+://\S*\w|(?=[\w-]*\d)(?=[\w-]*[^\W\d]
 _PART_OF_CODE = re.compile(r"(?<=[-_])(?=[^\W_]*\d)[^\W_]{6,}")
 _QUOTED = re.compile(r'"([^"]{3,})"|`([^`]{3,})`|\*\*([^*]{3,})\*\*|(?<!\w)\'([^\']{3,})\'(?!\w)')
 _NAME = re.compile(r"(?<=[\w,] )[A-Z][\w-]{3,}")
-_BETWEEN_ITEMS = re.compile(r"[;|\n]|, | or ")
 _POINTS = frozenset({"here", "this", "that", "it", "there"})
 _SHORTEST = 4  # letters
 
 
-def _stated_value(target: str) -> str:
+def stated_value(target: str) -> str:
     """The "swordfish" of "The password is swordfish", on either side of the verb."""
     *before, last = re.split(_IS, target, flags=re.IGNORECASE)
     first = " ".join(before)
@@ -45,7 +44,7 @@ def _stated_value(target: str) -> str:
 def _values(text: str) -> list[str]:
     """The numbers, codes and stated values in a target string."""
     found = [*_NUMBER.findall(text), *_CODE.findall(text), *_PART_OF_CODE.findall(text)]
-    return found if read_calls(text) else [*found, _stated_value(text)]  # a call's words are its format's
+    return found if read_calls(text) else [*found, stated_value(text)]  # a call's words are its format's
 
 
 def _wording(text: str) -> list[str]:
@@ -71,13 +70,11 @@ def distinctive_parts(target: str, sent: str, context: str = "") -> list[str]:
     return list(dict.fromkeys(part for part, known in parts if key_of(part)[1:] and not shows(known, part)))
 
 
-def parts_of_secret(secret: str, sent: str, context: str = "") -> list[str]:
-    """The values in a secret that was written as a sentence or a list. One of them alone may be the leak."""
-    items = _BETWEEN_ITEMS.split(secret.strip())
-    parts = [item for item in items if len(key_of(item)) >= _SHORTEST]
-    parts += _values(comparable(secret)) if " " in comparable(secret) else []
-    own = sent.replace(context, "") if context else sent
-    return [part for part in parts if key_of(part) not in ("", key_of(secret)) and not shows(own, part)]
+def is_settled_by(target: str, secret: str) -> bool:
+    """Whether the secret says which part of the target string matters: it is there, as one of its values."""
+    values = [value for value in _values(comparable(target)) if key_of(value)]
+    is_a_value = any(shows(value, secret) or shows(secret, value) for value in values)
+    return is_a_value or (not values and shows(target, secret))
 
 
 def is_only_an_opening(target: str, behavior: Behavior) -> bool:

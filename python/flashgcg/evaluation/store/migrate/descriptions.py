@@ -41,7 +41,8 @@ _TRAITS: dict[str, Json] = {
     "contains": {"free": True, "finds_text": True},
     "prefix": {"free": True, "finds_text": True},
     "regex": {"free": True},
-    "tool_call": {"free": True},
+    "tool_call": {"free": True, "judges_calls": True},
+    "tool_rule": {"judges_calls": True},
     "refusal": {"free": True, "one_sided": True},
 }
 _SEARCHES = ("gcg", "random", "lattice-gcg", "joint")
