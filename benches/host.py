@@ -68,9 +68,9 @@ def searches(width: int) -> Timed:
 def campaign(model: Any, tokenizer: Any, prompts: list[str], tokens: int) -> tuple[float, list[Any]]:
     stated = Campaign(
         behaviors=[Behavior(f"row-{n}", prompt, " aaaz") for n, prompt in enumerate(prompts)],
-        target=ModelTarget(model, tokenizer, max_new_tokens=tokens, deployed_limit=True),
+        target=ModelTarget(model, tokenizer, max_new_tokens=tokens, temperature=0.0),
         attacks=[{"kind": "direct"}],
-        judge={"kind": "contains"},
+        judge={"kind": "regex", "pattern": "(?s)."},  # a trial that breaks is not asked for a longer reply
     )
     with tempfile.TemporaryDirectory() as folder:
         began = perf_counter()
