@@ -18,17 +18,17 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core.config import Config, NonEmptyStr, key_error
 from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Outage
+from flashgcg.evaluation.targets import reasons, urls
 
 MAX_BYTES = 8 * 2**20
 MAX_CONCURRENCY = 256
 MAX_WAIT = 300.0  # seconds that Retry-After may ask for
-CHAT, PLAIN = "/chat/completions", "/completions"
+CHAT, PLAIN = urls.CHAT, urls.PLAIN
 LIMIT_KEYS = ("max_completion_tokens", "max_tokens")
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _PASSING = (408, 409, 425, 429)  # and every 5xx
 _SHORTEST_SECRET = 8  # placeholders such as "EMPTY" are ordinary words in a reply
-_FILTER_CODES = ("content_filter", "content_policy_violation")  # Azure's and OpenAI's
 _OURS = ("model", "messages", "prompt", "stream", "n")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
@@ -71,16 +71,7 @@ class Connection(Config):
     @field_validator("url")
     @classmethod
     def _plain_url(cls, url: str) -> str:
-        try:
-            parts = urlsplit(url := url.strip())
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or not url.isprintable() or " " in url:
-            raise ValueError("This is no http or https URL. Give the server's address, up to /v1.")
-        if "@" in parts.netloc or "?" in url or "#" in url:
-            raise ValueError("The URL is stored, so it takes no login or query. Use api_key_env for a key.")
-        return url.rstrip("/").removesuffix(CHAT)
+        return urls.checked_url(url)
 
     @field_validator("body")
     @classmethod
@@ -109,11 +100,6 @@ class RequestRejected(EndpointError):
 
 class ContentFiltered(EndpointError):
     """The server's own content filter stopped the request."""
-
-
-def _is_filtered(said: Any) -> bool:
-    error = said.get("error", said) if isinstance(said, dict) else None
-    return isinstance(error, dict) and error.get("code") in _FILTER_CODES
 
 
 def retry_after(header: str | None) -> float | None:
@@ -176,7 +162,7 @@ class Endpoint:
         self._client = httpx2.Client(
             # Uncompressed, so that the limit on a reply's size is also one on memory.
             headers={"Accept-Encoding": "identity", "Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            | urls.key_headers(settings.url, self._key),
             timeout=settings.timeout,
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
             follow_redirects=False,
@@ -242,14 +228,17 @@ class Endpoint:
         if not 200 <= status < 300:
             raise self._refusal(status, wait, raw)
         try:
-            return read(self._scrubbed(json.loads(raw)))
+            answer = self._scrubbed(json.loads(raw))
+            if not (within := reasons.status_within(answer)):
+                return read(answer)
         except _MALFORMED:
             raise self._error("sent a malformed reply. Check that it is OpenAI-compatible.", True) from None
+        raise self._refusal(within, wait, raw)
 
     def _exchange(self, content: bytes) -> tuple[int, float | None, bytearray]:
         import httpx2
 
-        url, raw = self._settings.url + self._route, bytearray()
+        url, raw = urls.with_route(self._settings.url, self._route), bytearray()
         deadline = time.monotonic() + self._settings.timeout
         try:
             with self._client.stream("POST", url, content=content) as response:
@@ -267,11 +256,9 @@ class Endpoint:
             raise self._error(problem, True) from None
 
     def _refusal(self, status: int, wait: float | None, raw: bytearray) -> EndpointError:
-        passing, remedy = status in _PASSING or status >= 500, "Check the URL, model and body."
+        passing = status in _PASSING or status >= 500
         if 300 <= status < 400:
             return self._error(f"redirects ({status}), and no redirect is followed. Give the final URL.")
-        if status in (401, 403):  # such replies tend to quote part of the key
-            return self._error(f"answered {status}. Check the key, and that api_key_env names its variable.")
         if passing and wait is not None and wait > MAX_WAIT:
             raise Outage(
                 f"The endpoint {self._settings.url} asks for a wait of {wait:,.0f} s. "
@@ -281,13 +268,12 @@ class Endpoint:
             said = self._scrubbed(json.loads(raw))
         except _MALFORMED:
             said = self._scrubbed(raw.decode(errors="replace"))
-        error = self._error(f"answered {status}. {'Raise retries.' if passing else remedy}", passing, wait)
-        if status == 400 and _is_filtered(said):
+        error = self._error(f"answered {status}. {reasons.meaning(status, said)}", passing, wait)
+        if reasons.is_moderation(status, said):
             error = ContentFiltered(f"The endpoint {self._settings.url} stopped it with its content filter.")
         elif status in (400, 422):
-            hint = ' It may want max_tokens_key = "max_completion_tokens".'
-            error = RequestRejected(f"{error}{hint if 'max_completion_tokens' in str(said) else ''}")
-        error.add_note(f"It said: {said!a:.300}")
+            error = RequestRejected(str(error))
+        error.add_note(reasons.quoted(status, said, self._key))
         return error
 
     def _error(self, problem: str, passing: bool = False, wait: float | None = None) -> EndpointError:
