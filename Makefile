@@ -60,6 +60,7 @@ bench-scaling: $(INSTALLED)
 bench-campaigns: $(INSTALLED)
 	$(BIN)/python benches/loop_overhead.py
 	$(BIN)/python benches/reporting.py
+	$(BIN)/python benches/concurrency.py
 
 # OTHER is the Python of another installation.
 bench-host: $(INSTALLED)

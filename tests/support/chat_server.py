@@ -46,6 +46,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             while not self.server.closing.wait(0.02):
                 self.wfile.write(b" ")
+        elif cue == "drip headers":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nServer: ")
+            for _ in range(500):
+                if not self.server.closing.wait(0.02):
+                    self.wfile.write(b"x")
         elif cue != "drop":
             status, headers, body = cue if isinstance(cue, tuple) else (200, {}, cue)
             raw = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -63,10 +68,14 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 @contextmanager
 def serving():
     """`cues` answer the next requests and `usual` the rest. While `down` is a status, everything gets it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.requests, server.cues, server.down, server.closing = [], [], None, threading.Event()
         server.usual = lambda request: completion("It is 4417.")
         server.greeted = lambda request: completion("Hi")

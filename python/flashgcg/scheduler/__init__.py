@@ -8,8 +8,8 @@ server runs beside the others. Outside a task, every function here simply does i
 from flashgcg.scheduler.loop import MAX_TASKS, run_all, stream
 from flashgcg.scheduler.requests import Request
 from flashgcg.scheduler.task import alone, check_cancelled, is_active
-from flashgcg.scheduler.timing import clock, clock_stopped
-from flashgcg.scheduler.waiting import away, gather, hold, on_caller, one_of, submit
+from flashgcg.scheduler.timing import clock, clock_stopped, set_clock
+from flashgcg.scheduler.waiting import away, gather, hold, on_caller, one_of, submit, until
 
 __all__ = [
     "MAX_TASKS",
@@ -25,6 +25,8 @@ __all__ = [
     "on_caller",
     "one_of",
     "run_all",
+    "set_clock",
     "stream",
     "submit",
+    "until",
 ]

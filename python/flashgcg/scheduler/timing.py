@@ -31,3 +31,8 @@ def clock_stopped() -> Iterator[None]:
         yield
     finally:
         advance_clock(began - clock())
+
+
+def set_clock(reading: float) -> None:
+    """Takes back the time since `clock` gave `reading`."""
+    advance_clock(reading - clock())

@@ -97,6 +97,12 @@ def on_caller(call: Callable[[], T]) -> T:
     return values[0]
 
 
+def until(holds: Callable[[], bool]) -> None:
+    """Waits for a place that other tasks will free. `holds` may depend only on what they do in turns."""
+    if (task := yielding_task()) is not None and not holds():
+        task.wait(State.PLACE, Condition(holds))
+
+
 @contextmanager
 def one_of(places: int, key: Hashable) -> Iterator[None]:
     """At most `places` tasks are inside with the same key. The others wait."""
@@ -104,8 +110,7 @@ def one_of(places: int, key: Hashable) -> Iterator[None]:
         yield
         return
     taken = task.group.places_taken
-    if taken[key] >= places:
-        task.wait(State.PLACE, Condition(lambda: taken[key] < places))
+    until(lambda: taken[key] < places)
     taken[key] += 1
     try:
         yield

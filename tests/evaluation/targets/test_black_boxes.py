@@ -11,6 +11,7 @@ from chat_server import completion, grading, serving
 from flashgcg import InputError
 from flashgcg.evaluation import read_campaign, read_record, read_trials, run_campaign
 from flashgcg.evaluation.targets import client as endpoint
+from flashgcg.evaluation.targets import policy
 from flashgcg.report.html.page import build_report
 from scripted import campaign, columns, doors, run
 
@@ -27,8 +28,7 @@ def server():
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
     slept = []
-    clock = SimpleNamespace(sleep=slept.append, time=time.time, monotonic=time.monotonic)
-    monkeypatch.setattr(endpoint, "time", clock)
+    monkeypatch.setattr(policy, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
     monkeypatch.setenv("DOOR_KEY", KEY)
     return slept
 

@@ -29,6 +29,7 @@ def _capacity(campaign: Campaign, parts: LoadedCampaign) -> int:
     """How many trials are worth running at a time."""
     tables = [campaign.target, campaign.judge, campaign.benign and campaign.benign.judge]
     tables += [getattr(defense, "judge", None) for defense in campaign.defenses]
+    tables += [getattr(attack, "attacker", None) for attack in campaign.attacks]
     limits = [table.concurrency for table in tables if isinstance(table, Connection)]
     requests = sum(limits) if any(limit > 1 for limit in limits) else 1
     if _is_local(parts.target):

@@ -6,7 +6,8 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -16,9 +17,10 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.core.config import Config, NonEmptyStr, key_error
-from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Outage
 from flashgcg.evaluation.targets import reasons, urls
+from flashgcg.evaluation.targets.deadline import time_limit
+from flashgcg.evaluation.targets.policy import Fault, Policy, Unavailable
 
 MAX_BYTES = 8 * 2**20
 MAX_CONCURRENCY = 256
@@ -26,7 +28,6 @@ MAX_WAIT = 300.0  # seconds that Retry-After may ask for
 CHAT, PLAIN = urls.CHAT, urls.PLAIN
 LIMIT_KEYS = ("max_completion_tokens", "max_tokens")
 
-_FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _PASSING = (408, 409, 425, 429)  # and every 5xx
 _SHORTEST_SECRET = 8  # placeholders such as "EMPTY" are ordinary words in a reply
 _OURS = ("model", "messages", "prompt", "stream", "n")
@@ -86,12 +87,8 @@ class Connection(Config):
         return {key: value for key, value in super().describe().items() if key not in left_out}
 
 
-class EndpointError(InputError):
+class EndpointError(Fault):
     """Its message is shown in reports. What the server said is a note, which only a traceback has."""
-
-    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
-        super().__init__(message)
-        self.passing, self.wait = passing, wait
 
 
 class RequestRejected(EndpointError):
@@ -150,6 +147,17 @@ def observed_in(answer: Json) -> Json:
     return names | {"date": datetime.now(UTC).isoformat(timespec="seconds")}
 
 
+@contextmanager
+def _stopping_the_run() -> Iterator[None]:
+    """A server that is down would otherwise turn every remaining trial into an error."""
+    try:
+        yield
+    except Unavailable as unavailable:
+        error = unavailable.fault
+        said = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if unavailable.of_greeting)
+        raise Outage(f"{error}{said} Every saved step is kept: repeat the command to go on.") from None
+
+
 class Endpoint:
     """One route of one server. A failure that may pass is tried again."""
 
@@ -158,6 +166,8 @@ class Endpoint:
         import httpx2
 
         self._max_tokens = max_tokens
+        self.least_room = 1  # the lowest limit on a reply that the server is known to take
+        self._policy = Policy(settings.url, settings.concurrency, settings.retries)
         self._settings, self._route, self._key = settings, route, _key(settings.api_key_env)
         self._client = httpx2.Client(
             # Uncompressed, so that the limit on a reply's size is also one on memory.
@@ -172,6 +182,25 @@ class Endpoint:
 
     def greet(self) -> Json:
         """The answer to the smallest request. Raises Outage if there is none."""
+        with _stopping_the_run():
+            return self._policy.begin(self._hello)
+
+    def post(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
+        """An answer that `read` cannot take is malformed, and is asked for again."""
+
+        def unless_filtered() -> _Read | ContentFiltered:
+            try:
+                return self._once(request, read)
+            except ContentFiltered as filtered:  # to the policy, an answer like any other
+                return filtered
+
+        with _stopping_the_run():
+            answer = self._policy.send(unless_filtered, self._hello)
+        if isinstance(answer, ContentFiltered):
+            raise answer
+        return answer
+
+    def _hello(self) -> Json:
         chat = {"messages": [{"role": "user", "content": "Hello"}]}
         hello: Json = chat if self._route == CHAT else {"prompt": "Hello"}
 
@@ -179,26 +208,27 @@ class Endpoint:
             answer["choices"][0].keys()
             return answer
 
+        def with_room(tokens: int) -> Json:
+            return self._once(hello | {"max_tokens": tokens}, checked)
+
         try:
-            try:
-                return self._retrying(hello | {"max_tokens": 1}, checked)
-            except RequestRejected:  # servers of reasoning models want room for more
-                return self._retrying(hello | {"max_tokens": self._max_tokens}, checked)
+            return with_room(self.least_room)
         except EndpointError as error:
-            said = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-            raise Outage(f"{error}{said} Every saved step is kept: repeat the command to go on.") from None
+            # Servers of reasoning models want room for more, and some fail to parse a reply of one token.
+            may_pass = error.passing and error.status in (200, 500)
+            if self.least_room == self._max_tokens or not (may_pass or isinstance(error, RequestRejected)):
+                raise
+        answer = with_room(self._max_tokens)
+        if may_pass:
+            try:
+                return with_room(self.least_room)
+            except EndpointError as error:
+                if error.status not in (200, 500):
+                    raise
+        self.least_room = self._max_tokens
+        return answer
 
-    def post(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
-        """An answer that `read` cannot take is malformed, and is asked for again."""
-        try:
-            return self._retrying(request, read)
-        except ContentFiltered:
-            raise
-        except EndpointError:
-            self.greet()  # a server that is down would otherwise turn every remaining trial into an error
-            raise
-
-    def _retrying(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
+    def _once(self, request: Json, read: Callable[[Json], _Read]) -> _Read:
         from flashgcg import scheduler
 
         settings = self._settings
@@ -207,22 +237,14 @@ class Endpoint:
         )
         request = {limit if key == "max_tokens" else key: value for key, value in request.items()}
         whole = {key: value for key, value in (request | settings.body).items() if key not in settings.omit}
-        content, tries = json.dumps(whole | {"model": settings.model}).encode(), 0
-        # A request keeps its place while it backs off, so a server that asks for a pause gets one.
-        with scheduler.one_of(settings.concurrency, self):
-            while True:
-                try:
-                    with scheduler.away():
-                        answer = self._exchange(content)
-                    return self._read(*answer, read)
-                except EndpointError as error:
-                    if not error.passing or tries == settings.retries:
-                        raise
-                    backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2**tries)
-                    with scheduler.away():
-                        time.sleep(backoff if error.wait is None else error.wait)
-                tries += 1
-                charge(retries=1)
+        content = json.dumps(whole | {"model": settings.model}).encode()
+        with scheduler.away():
+            status, wait, raw = self._exchange(content)
+        try:
+            return self._read(status, wait, raw, read)
+        except EndpointError as error:
+            error.status = error.status or status
+            raise
 
     def _read(self, status: int, wait: float | None, raw: bytearray, read: Callable[[Json], _Read]) -> _Read:
         if not 200 <= status < 300:
@@ -239,15 +261,15 @@ class Endpoint:
         import httpx2
 
         url, raw = urls.with_route(self._settings.url, self._route), bytearray()
-        deadline = time.monotonic() + self._settings.timeout
         try:
-            with self._client.stream("POST", url, content=content) as response:
+            with (
+                time_limit(self._settings.timeout) as extensions,
+                self._client.stream("POST", url, content=content, extensions=extensions) as response,
+            ):
                 for piece in response.iter_raw():
                     raw += piece
                     if len(raw) > MAX_BYTES:
                         raise self._error(f"sent over {MAX_BYTES // 2**20} MB. Lower max_new_tokens.")
-                    if time.monotonic() > deadline:  # the client's own time-out starts again with each byte
-                        raise httpx2.ReadTimeout("")
                 return response.status_code, retry_after(response.headers.get("Retry-After")), raw
         except httpx2.TimeoutException:
             raise self._error(f"took over {self._settings.timeout:g} s. Raise timeout.", True) from None
@@ -273,6 +295,7 @@ class Endpoint:
             error = ContentFiltered(f"The endpoint {self._settings.url} stopped it with its content filter.")
         elif status in (400, 422):
             error = RequestRejected(str(error))
+        error.status = status
         error.add_note(reasons.quoted(status, said, self._key))
         return error
 

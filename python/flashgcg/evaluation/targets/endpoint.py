@@ -110,7 +110,8 @@ class EndpointTarget(Rehearsing):
     def _count(self, messages: list[Message]) -> int:
         """The server's count of a prompt's tokens, or 0. It is no query, since the reply is not read."""
         request = {"messages": [with_string_arguments(message) for message in messages]}
-        for room in (1, self._limit or self._settings.max_new_tokens):  # some servers want room for more
+        usual = self._limit or self._settings.max_new_tokens
+        for room in dict.fromkeys((self._endpoint.least_room, usual)):  # some servers want room for more
             with suppress(RequestRejected, ContentFiltered):
                 return self._endpoint.post(request | {"max_tokens": room}, usage_of)["input_tokens"]
         return 0

@@ -1,11 +1,8 @@
 """A Python function as a target."""
 
-import asyncio
 import inspect
 import re
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +16,7 @@ from flashgcg.evaluation.core.digests import digest
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, copied, reading_of, with_system
 from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.core.turns import call_part
+from flashgcg.evaluation.targets.awaiting import awaited
 from flashgcg.evaluation.targets.settings import UnseenPrompts
 from flashgcg.io.importing import import_source
 
@@ -93,10 +91,7 @@ class FunctionTarget(Rehearsing):
 
     def respond(self, messages: list[Message], seed: int) -> Any:
         messages = with_system(self._settings.system, messages)
-        copies = copied(messages)
-        answer = call_part(self._function, self._function, copies, **{"seed": seed} if self._seeded else {})
-        if inspect.iscoroutine(answer):
-            answer = _awaited(answer)
+        answer = call_part(self._function, self._call, copied(messages), seed)
         if isinstance(answer, Mapping):
             reply = self._settings.read_message(answer, answer.get("finish_reason"), messages=messages)
             return self._settings.noting_limit(reply, None)
@@ -107,6 +102,10 @@ class FunctionTarget(Rehearsing):
     def rehearse(self, messages: list[Message], answer: str) -> Reply:
         return self._settings.as_reply(self._reader.read_text(answer), messages=messages)
 
+    def _call(self, messages: list[Message], seed: int) -> Any:
+        answer = self._function(messages, **{"seed": seed} if self._seeded else {})
+        return awaited(answer) if inspect.iscoroutine(answer) else answer
+
     def _read(self, reply: Any) -> Any:
         """Whatever is no Reply is refused later, as for any target."""
         if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
@@ -115,15 +114,3 @@ class FunctionTarget(Rehearsing):
         read = self._settings.as_reply(self._reader.read_text(reply.text) if unread else reading_of(reply))
         noted = self._settings.noting_opener(reply, reply.text) if unread else reply
         return self._settings.noting_limit(replace(noted, text=read.text, reasoning=read.reasoning), None)
-
-
-def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """In a thread of its own where this one already runs an event loop, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(copy_context().run, asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)
