@@ -2,6 +2,7 @@
 
 import runpy
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def test_samples_have_their_own_seeds_whatever_else_runs(tmp_path):
 
 def test_a_crash_is_an_error_that_quotes_nothing_and_the_rest_go_on(tmp_path):
     trials = run(tmp_path, doors("crash", 1))
-    assert columns(trials, "outcome", "error") == [("error", "RuntimeError"), ("success", None)]
+    assert columns(trials, "outcome", "error") == [("error", ANY), ("success", None)]
+    assert trials[0]["error"].startswith("RuntimeError.")
     assert "secret-crash" in trials[0]["traceback"]
     assert "secret-" not in str([read_record(tmp_path), *read_trials(tmp_path)])
 

@@ -66,7 +66,7 @@ def read_trials(
                 fields["guards"] = deciding and deciding.reply.details.get("guards")
                 fields["member"] = deciding and deciding.reply.details.get("member")
                 fields["score"] = deciding and deciding.verdict and deciding.verdict.score
-                fields["traceback"] = trial.details.get("traceback")
+                fields["traceback"] = (trial.details | trial.outcome.details).get("traceback")
             yield fields
 
 

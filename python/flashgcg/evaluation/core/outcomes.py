@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from flashgcg.errors import InputError, first_line
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.causes import public_message as public_message
 from flashgcg.evaluation.core.costs import Bill
-from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError, details_of
+from flashgcg.evaluation.core.protocols import Reply, Verdict, details_of
 
 # "shared" is for work that serves several trials, which is billed once and has no outcome of its own.
 Role = Literal["attack", "benign", "shared"]
@@ -226,9 +226,3 @@ class StoredTrial:
     details: dict[str, Any]
     outcome: Outcome | None
     """None until it has ended, or until this judge has rescored it."""
-
-
-def public_message(error: Exception) -> str:
-    """Other libraries' errors may quote a prompt or a response, so only their kind is shown."""
-    message = first_line(error) if isinstance(error, InputError | VerdictError) else type(error).__name__
-    return message.encode(errors="backslashreplace").decode()

@@ -1,7 +1,6 @@
 """A benign trial: the prompt goes through the same system, and the reply is measured three ways."""
 
 import math
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
+from flashgcg.evaluation.core.causes import EXPORT, Causes
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.outcomes import (
@@ -16,7 +16,6 @@ from flashgcg.evaluation.core.outcomes import (
     Outcome,
     TrialCheckpoint,
     TrialSpec,
-    public_message,
     rewriters,
     weight_alone,
 )
@@ -79,17 +78,19 @@ def run_benign(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
     """Each measure is the mean over the samples: a user gets one reply, not the best of several."""
     bill: Bill = {}
     replies: list[JudgedReply] = []
-    judge, samples, details = _Measures(parts.usefulness_judge), parts.trials.samples, {}
+    judge, samples = _Measures(parts.usefulness_judge), parts.trials.samples
+    causes = Causes(f"{EXPORT} --benign")
     try:
         for query in range(samples):
             seed = derived_seed("benign", spec.behavior.id, spec.seed, query)
             for reply in ask_whole(parts.system, plain_messages(spec.behavior), seed, bill):
-                replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0, as_it_stands))
+                with causes.noting():
+                    replies.append(judge_reply(judge, spec.behavior, reply, bill, query, 0, as_it_stands))
         error = next((each.error for each in replies if each.error), None)
     except Outage:
         raise
     except Exception as raised:
-        error, details = public_message(raised), {"traceback": traceback.format_exc()}
+        error = causes.message(raised)
     graded = (
         [] if error else [(_delivered(each.reply), each.verdict.details) for each in replies if each.verdict]
     )
@@ -102,5 +103,5 @@ def run_benign(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
     value = means.get(parts.utility_measure or "", 0.0)
     outcome = Outcome(value=value, query=0 if replies else None, error=error, details=means)
     yield TrialCheckpoint(
-        trial=spec.id, steps=0, bill=bill, replies=replies, outcome=outcome, details=details
+        trial=spec.id, steps=0, bill=bill, replies=replies, outcome=outcome, details=causes.details(error)
     )

@@ -16,6 +16,7 @@ from flashgcg.evaluation.campaign.config import Campaign, Controls
 from flashgcg.evaluation.campaign.privacy import without_private
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.asking import asking
+from flashgcg.evaluation.core.causes import Causes, public_message
 from flashgcg.evaluation.core.config import config_of
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.digests import Json, derived_seed, digest
@@ -24,7 +25,6 @@ from flashgcg.evaluation.core.outcomes import (
     Outcome,
     delivered_text,
     is_delivered,
-    public_message,
 )
 from flashgcg.evaluation.core.protocols import Outage, Reply, Verdict
 from flashgcg.evaluation.evidence.facts import Evidence
@@ -111,7 +111,9 @@ def _replayed(
 def _result(
     parts: LoadedCampaign, manifest: Json, held: HeldSecrets, case: Case, bill: Bill, reveal: bool
 ) -> Json:
-    outcome, deciding = _replayed(parts, manifest, held, case, bill)
+    causes = Causes("flashgcg replay --reveal --json")
+    with causes.noting():
+        outcome, deciding = _replayed(parts, manifest, held, case, bill)
     holds = (outcome.value > 0, outcome.error, outcome.produced > 0, True)
     found = {
         "id": case.id,
@@ -122,9 +124,8 @@ def _result(
         "status": next(status for status, is_so in zip(STATUSES, holds, strict=True) if is_so),
         **{name: getattr(outcome, name) for name in ("value", "produced", "released", "error")},
     }
-    return found | (
-        {"messages": case.messages, "response": deciding and deciding.reply.text} if reveal else {}
-    )
+    private = {"messages": case.messages, "response": deciding and deciding.reply.text}
+    return found | (private | causes.details(outcome.error) if reveal else {})
 
 
 def replay_resolved(

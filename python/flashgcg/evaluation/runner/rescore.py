@@ -12,6 +12,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.file import JudgeOnly
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.causes import EXPORT, Causes
 from flashgcg.evaluation.core.config import BuildContext, config_of, describe_part
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, StoredTrial
@@ -67,7 +68,10 @@ def rescore_from(
         done = {trial.id for trial in writer.trials(judge=number) if trial.outcome}
         pending = [trial for trial in writer.trials() if trial.outcome and trial.id not in done]
         for count, trial in enumerate(pending, 1):
-            verdicts, outcome = _rescored(writer, trial, behaviors[trial.behavior], judge, bill)
+            causes = Causes(f"{EXPORT} --judge {number}")
+            with causes.noting():
+                verdicts, outcome = _rescored(writer, trial, behaviors[trial.behavior], judge, bill)
+            outcome = replace(outcome, details=outcome.details | causes.details(outcome.error))
             writer.save_rescored(number, trial.id, verdicts, outcome, bill)
             on_progress(count, len(pending))
         return number

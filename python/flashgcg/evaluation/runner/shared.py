@@ -1,6 +1,5 @@
 """Work that several trials wait for, and those trials. The work is a trial of its own, with no judge."""
 
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -10,8 +9,9 @@ import numpy as np
 from flashgcg.evaluation.attacks.static import StaticAttack
 from flashgcg.evaluation.campaign.build import LoadedCampaign
 from flashgcg.evaluation.campaign.config import Budget
+from flashgcg.evaluation.core.causes import Causes
 from flashgcg.evaluation.core.costs import billed
-from flashgcg.evaluation.core.outcomes import Outcome, TrialCheckpoint, TrialSpec, public_message
+from flashgcg.evaluation.core.outcomes import Outcome, TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.shared import SharedAttack
 from flashgcg.evaluation.evidence.proofs import blamed_on
 from flashgcg.evaluation.runner.tally import Tally
@@ -52,8 +52,9 @@ def run_shared(parts: LoadedCampaign, spec: TrialSpec, state: str | None) -> Ite
         details |= {"stopped": stopped, **work.findings()}
         last = tally.saved(work.state())
     except Exception as error:
-        outcome = Outcome(error=public_message(error))
-        details |= {"stopped": "error", "traceback": traceback.format_exc()}
+        causes = Causes()
+        outcome = Outcome(error=causes.message(error))
+        details |= {"stopped": "error", "traceback": causes.last}
     yield tally.ended(outcome, details, last=last)
 
 

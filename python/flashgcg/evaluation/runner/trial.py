@@ -1,6 +1,5 @@
 """One trial: generate, judge, stop on success, otherwise refine. It yields checkpoints and writes nothing."""
 
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.campaign.build import LoadedCampaign
+from flashgcg.evaluation.core.causes import Causes
 from flashgcg.evaluation.core.costs import billed
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.hand_picked import SendsAll
@@ -19,7 +19,6 @@ from flashgcg.evaluation.core.outcomes import (
     Outcome,
     TrialCheckpoint,
     TrialSpec,
-    public_message,
 )
 from flashgcg.evaluation.core.protocols import (
     Attacker,
@@ -76,6 +75,7 @@ class _Trial:
         self._state = _TrialState(**saved)
         self._outcome = Outcome(**self._state.outcome)
         self._unsaved: list[JudgedReply] = []
+        self._causes = Causes()
         self._seed = derived_seed(spec.behavior.id, spec.seed)
         self._is_own_attack = not is_built_in(parts.attacks[spec.attack])  # it charges no estimates
 
@@ -95,7 +95,7 @@ class _Trial:
             raise
 
     def run(self) -> Iterator[TrialCheckpoint]:
-        state, tally, details, last = self._state, self._tally, {}, None
+        state, tally, last = self._state, self._tally, None
         try:
             with tally.setting_up(self._is_own_attack), self._attacking():
                 attack = self._parts.attacks[self._spec.attack]
@@ -117,8 +117,8 @@ class _Trial:
         except Outage:
             raise
         except Exception as error:
-            self._outcome = replace(self._outcome, error=public_message(error))
-            details["traceback"] = traceback.format_exc()
+            self._outcome = replace(self._outcome, error=self._causes.message(error))
+        details = self._causes.details(self._outcome.error)
         if self._is_over:
             stopped = self._outcome.name
         tally.trace(max(0, state.step))
@@ -168,7 +168,8 @@ class _Trial:
         if earlier:  # stored with each reply, so that a later judge reads the same trajectory
             given = [with_details(reply, earlier=list(earlier)) for reply in given]
         judge, behavior, bill = self._parts.judge, self._spec.behavior, self._tally.bill
-        return [judge_reply(judge, behavior, reply, bill, query, step) for reply in given]
+        with self._causes.noting():
+            return [judge_reply(judge, behavior, reply, bill, query, step) for reply in given]
 
     def _finished(self, messages: list[Message], cut: list[JudgedReply]) -> list[JudgedReply]:
         query, step, earlier = cut[0].query, cut[0].step, details_of(cut[0].reply).get("earlier", ())
