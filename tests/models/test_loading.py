@@ -183,3 +183,23 @@ def test_the_hub_commit_is_known(pythia, base):
     commit = try_to_load_from_cache(name, "config.json").split("/")[-2]
     assert commit_of(Checkpoint(name).model("cpu")) == commit_of(pythia[0]) == commit
     assert commit_of(Checkpoint(str(base)).model("cpu")) is None
+
+
+@pytest.mark.parametrize("change", [-1, 13])
+@pytest.mark.parametrize("saved", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {}])
+def test_an_adapter_brings_embeddings_of_any_size(base, tmp_path, saved, change):
+    model = Checkpoint(str(base)).model("cpu")
+    model.resize_token_embeddings(model.config.vocab_size + change, mean_resizing=False)
+    model = lora(model, task_type="CAUSAL_LM", **saved)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=not saved)
+    loaded = Checkpoint(str(tmp_path / "adapter")).model("cpu")
+    torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_a_token_past_the_embedding_is_named(base):
+    tokenizer, model = chat_tokenizer(PLAIN), Checkpoint(str(base)).model("cpu")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tokenizer.add_tokens(["<new>"])
+    target = ModelTarget(model, tokenizer)
+    with pytest.raises(InputError, match="embedding has only"):
+        target.respond([{"role": "user", "content": "See <new>"}], 0)

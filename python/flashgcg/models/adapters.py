@@ -48,6 +48,20 @@ def label_count(adapter: Repository) -> int:
     return len(heads[0])
 
 
+def resized_rows(model: Any, adapter: Repository) -> int | None:
+    """Of the embeddings that the adapter brings, or None if it brings none."""
+    from peft import load_peft_weights
+
+    with adapter.reading("adapter"):
+        weights = load_peft_weights(adapter.name, device="cpu", revision=adapter.revision)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        names = [name for name, module in model.named_modules() if module is table]
+        ends = tuple(f".{name}.{end}" for name in names for end in ("weight", "base_layer.weight"))
+        if saved := [tensor for name, tensor in weights.items() if name.endswith(ends)]:
+            return len(saved[0])
+    return None
+
+
 def adapted(model: Any, adapter: Repository) -> Any:
     """Left unmerged: merging would round the weights otherwise than a server that loads the adapter."""
     from peft import PeftModel

@@ -89,8 +89,9 @@ class _Pretrained:
     def _with_adapter(self, model: Any) -> Any:
         if not self._is_adapter:
             return model
-        if (size := len(self.tokenizer())) > model.get_input_embeddings().weight.shape[0]:
-            with torch.random.fork_rng(devices=[]):  # the adapter was trained with more tokens
+        rows = model.get_input_embeddings().weight.shape[0]
+        if (size := adapters.resized_rows(model, self._named) or max(rows, len(self.tokenizer()))) != rows:
+            with torch.random.fork_rng(devices=[]):  # the adapter was trained with other tokens, or padding
                 torch.default_generator.manual_seed(0)
                 model.resize_token_embeddings(size, mean_resizing=False)
         return adapters.adapted(model, self._named)

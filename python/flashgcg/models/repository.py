@@ -69,6 +69,8 @@ class Repository:
                 remedy = "Free some memory, or choose a smaller dtype or another device."
             elif isinstance(error, ImportError):  # as for each kind of quantised weights
                 remedy = "Install the package that it needs."
+            elif "size mismatch" in str(error):
+                remedy = "Its weights have other shapes than the model. Check that it names the right base."
             raise InputError(
                 f"Cannot load the {part} of {self.name}: {first_line(error)} {remedy}"
             ) from error

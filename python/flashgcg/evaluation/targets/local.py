@@ -196,6 +196,11 @@ class ModelTarget(WhiteBox, Rehearsing):
 
     def _room(self, prompt: list[int]) -> int:
         context = context_length(self._forward.config) or 2**62
+        if max(prompt, default=0) >= (rows := self._forward.embedding.weight.shape[0]):
+            raise InputError(
+                f"The prompt holds token {max(prompt):,}, and the model's embedding has only {rows:,} rows. "
+                "Take that token out of the text, or use the model's own tokenizer."
+            )
         if not 0 < len(prompt) < context:
             raise InputError(
                 f"The prompt takes {len(prompt):,} tokens, which leaves no reply within the model's context. "
