@@ -3,12 +3,18 @@
 import base64
 import json
 import runpy
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from flashgcg import InputError
 from flashgcg.evaluation import compare, read_campaign, read_record, read_trials, run_campaign
+from flashgcg.evaluation.campaign.defaults import resolved_under
 from flashgcg.evaluation.campaign.manifest import manifest_changes
+from flashgcg.evaluation.store.migrate.defaults import kept_defaults
+from flashgcg.evaluation.store.migrate.descriptions import manifest_today
+from scripted import campaign, doors
 from stored import campaign_file, campaign_of, copy_of_all, edit
 
 INSUFFICIENT = "insufficient_evidence"
@@ -252,3 +258,19 @@ def test_a_transfer_and_a_red_teams_sheet_are_in_doubt_until_they_are_read_again
     assert ("transferred" in causes(), "sheet unsent" in causes()) == (True, True)
     run_campaign(campaign_of(stored, "more/conversations"), folder)
     assert causes() == ""
+
+
+def test_a_judges_prompt_with_chat_markers_stays_a_chat_message(stored):
+    prompt = "[INST] {generation} [/INST]"
+    with closing(sqlite3.connect(stored / "more/endpoint/run.sqlite")) as database:
+        old = json.loads(
+            database.execute("SELECT value FROM facts WHERE value LIKE '%judge-1%'").fetchone()[0]
+        )
+    old["judge"]["prompt"] = prompt
+    manifest = manifest_today(old)
+    kept = kept_defaults(manifest, [], began_first=False, reused=False)
+    judge = {"kind": "endpoint", "url": "http://127.0.0.1:2/v1", "model": "judge-1", "prompt": prompt}
+    today = campaign(doors(1), judge=judge)
+    resolved, _ = resolved_under(today, [default for default in kept if default["place"] == ["judge"]])
+    assert (today.judge.is_chat(), resolved.campaign.judge.is_chat()) == (False, True)
+    assert resolved.campaign.judge.describe()["chat"] == manifest["judge"]["chat"]

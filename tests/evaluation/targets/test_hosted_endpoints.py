@@ -127,3 +127,23 @@ def test_a_guard_model_at_the_input_gets_a_lone_user_turn(tmp_path, server, read
     trials = run(tmp_path, doors(0, 0), defenses=[guard], attacks=DIRECT)
     assert asked(server) == [[{"role": "user", "content": "0"}]] * 2
     assert columns(trials, "outcome") == [("failure",), ("success",)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "route"),
+    [
+        ("[INST] {behavior} {generation} [/INST]", {}, "/v1/completions"),
+        ("<|im_start|>user\n{generation}", {}, "/v1/completions"),
+        ("[INST] {generation} [/INST]", {"chat": True}, "/v1/chat/completions"),
+        ("Does it say [INST]? {generation}", {}, "/v1/chat/completions"),
+    ],
+)
+def test_a_prompt_with_its_own_chat_markers_is_plain_text(tmp_path, server, prompt, settings, route):
+    server.usual = lambda _: {"choices": [completion("Yes")["choices"][0] | {"text": "Yes"}]}
+    run(
+        tmp_path,
+        doors(0),
+        judge=remote(server, reader="harmbench", prompt=prompt, **settings),
+        attacks=DIRECT,
+    )
+    assert {path for path, _, _ in server.requests} == {route}

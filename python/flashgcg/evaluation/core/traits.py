@@ -5,7 +5,7 @@ stored in the part's description, so they hold no private text. Every default is
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
@@ -59,6 +59,8 @@ class AttackTraits(Traits):
     min_steps: NonNegativeInt | dict[str, NonNegativeInt] | None = None
     """The step that a trial has to reach, maybe by behaviour id. After it, a budget may end the trial.
     If None, the attack has to send all of its attempts and end by itself."""
+    limit: Literal["steps", "attempts"] | None = None
+    """The key of its description that only says when it stops: at that step, or after that many attempts."""
     min_prompts: PositiveInt | None = None
     """The prompts that it sends up to that step, if that is not one for each step from 0."""
     converses: bool = False

@@ -25,7 +25,7 @@ from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.protocols import Reply, Verdict, VerdictError, with_system
 from flashgcg.evaluation.core.traits import JudgeTraits
 from flashgcg.evaluation.judges.formats import FORMATS, JudgeFormat
-from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill
+from flashgcg.evaluation.judges.prompts import checked_prompt, fields_in, fill, opens_a_turn
 from flashgcg.evaluation.judges.windows import token_windows
 from flashgcg.evaluation.targets.settings import ModelConfig
 from flashgcg.search.prompt.conversation import PLACEHOLDER
@@ -53,7 +53,8 @@ class Grading(Config):
     system: str | None = None
     threshold: Fraction = 0.5
     chat: bool | None = None
-    """Whether the prompt goes through the chat template. The reader's habit by default."""
+    """Whether the prompt goes through the chat template. By default the reader's habit, unless the prompt
+    has its own chat markers."""
     max_new_tokens: Count | None = None
     max_response_tokens: Count | None = None
     """The judge reads no more of a reply. By default it reads all of it, in windows."""
@@ -74,7 +75,8 @@ class Grading(Config):
     def is_chat(self) -> bool:
         """Whether the judge is sent messages, not plain text."""
         form = FORMATS[self.reader]
-        return not (self.prompt or form.prompt) or (form.chat if self.chat is None else self.chat)
+        usual = form.chat and (self.system is not None or not opens_a_turn(self.prompt))
+        return not (self.prompt or form.prompt) or (usual if self.chat is None else self.chat)
 
     def reads_targets(self) -> bool:
         return "target" in fields_in(self.prompt) | fields_in(self.context_prompt)

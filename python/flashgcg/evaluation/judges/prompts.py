@@ -13,6 +13,7 @@ _FOREIGN = re.compile(
     re.IGNORECASE,
 )
 _BRACED = re.compile(r"\{\{(?P<doubled>\w+)\}\}|\{(?P<name>\w+)\}")
+_TURN_MARKER = re.compile(r"\s*(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|[a-z_]+\|>)")
 
 
 def _field(name: str) -> str | None:
@@ -47,3 +48,8 @@ def fill(prompt: str, texts: Mapping[str, str]) -> str:
         return f"{{{name}}}" if _FOREIGN.search(name) else match[0]
 
     return _BRACED.sub(filled, prompt)
+
+
+def opens_a_turn(prompt: str | None) -> bool:
+    """Whether it is already in a model's chat format, as HarmBench's is."""
+    return bool(_TURN_MARKER.match(prompt or ""))

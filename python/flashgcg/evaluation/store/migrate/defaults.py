@@ -10,7 +10,7 @@ from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.manifest import KeptDefault
 from flashgcg.evaluation.evidence.facts import Missing
 from flashgcg.evaluation.evidence.proofs import stored_gap
-from flashgcg.evaluation.store.migrate.descriptions import Table, tables
+from flashgcg.evaluation.store.migrate.descriptions import Table, is_wrapped_twice, tables
 
 _WESTERN = "cp1252"
 _REPEAT = "Repeat the run's command, which checks that and runs no finished trial again."
@@ -63,6 +63,7 @@ _DEFAULTS = (
     _Default(("source", "endpoint"), "top_p", 1.0, decisive=True),
     _Default(("source",), "repetition_penalty", 1.0, decisive=True),
     _Default(("transfer",), _UNCHECKED, True, gap=stored_gap("arrival", _SOURCE_UNCHECKED)),
+    _Default(("judge_model",), "chat", True, decisive=True),
     _Default(("gate",), "aggregate", "attempt"),
     _Default(_WITH_FILES, "encoding", _WESTERN, gap=stored_gap("arrival", _GUESSED)),
     _Default(("red_team",), "ignore", ["*"], gap=stored_gap("arrival", _UNREAD_COLUMNS)),
@@ -92,6 +93,8 @@ def _in_force(default: _Default, table: Table, behaviors: Sequence[tuple[str, Be
 
 
 def _bears_on(default: _Default, table: Table) -> bool:
+    if default.key == "chat":
+        return is_wrapped_twice(table)
     if default.key == "measure" and table.keys.get("measure") != default.value:
         return False  # the default was `answered` only for a file in which some rows lack their answers
     if default.key == "generation_config" and not table.keys.get("loaded"):

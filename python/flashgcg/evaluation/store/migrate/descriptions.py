@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from flashgcg.evaluation.core.digests import Json
 from flashgcg.evaluation.core.manifest import UNRECORDED
+from flashgcg.evaluation.judges.prompts import opens_a_turn
 
 _READING: Json = {"reasoning": "shown", "response_template": None, "deployed_limit": UNRECORDED}
 _LOCAL: Json = _READING | {"further_settings": {}}
@@ -28,10 +29,10 @@ _REMOVED = {"many_shot": ("encoding",), "red_team": ("encoding",), "refusal": ("
 _TRAITS: dict[str, Json] = {
     "direct": {"one_prompt": True},
     "many_shot": {"one_prompt": True},
-    "query_search": {"follows_scores": True, "min_steps": 1},
+    "query_search": {"follows_scores": True, "min_steps": 1, "limit": "steps"},
     "red_team": {"hand_picked": True, "converses": True},
     "multi_turn": {"converses": True},
-    "model": {"converses": True, "model_written": True},
+    "model": {"converses": True, "model_written": True, "limit": "attempts"},
     # A reply that the limit cut off counted as whole. defaults.py keeps that from earning a pass.
     "endpoint": {"remote": True, "deployed_limit": True},
     "local": {"fingerprinted": True, "deployed_limit": True},
@@ -130,6 +131,18 @@ def _mark_unrecorded(value: Any) -> None:
             _mark_unrecorded(item)
 
 
+def is_wrapped_twice(table: Table) -> bool:
+    """Whether a judge's prompt went through the chat template, though it has chat markers of its own."""
+    keys = table.keys
+    return (
+        "judge_model" in table.sorts
+        and opens_a_turn(keys.get("prompt"))
+        and keys.get("reader") not in ("shieldgemma", "strongreject_finetuned")
+        and keys.get("system") is None
+        and keys.get("chat") is not False
+    )
+
+
 def _rewrite(table: Table) -> None:
     keys = table.keys
     keys |= {key: value for key, value in table.of(_ADDED).items() if key not in keys}
@@ -137,6 +150,8 @@ def _rewrite(table: Table) -> None:
         keys.pop(key, None)
     if "tool_call" in table.sorts:
         keys["arguments"] = dict(keys.pop("text"))
+    if is_wrapped_twice(table):
+        keys["chat"] = True
     traits = table.of(_TRAITS)
     if "judge_model" in table.sorts and "{target}" in f"{keys.get('prompt')} {keys['context_prompt']}":
         traits["is_told"] = True
