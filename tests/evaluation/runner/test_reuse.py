@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from flashgcg import InputError
 from flashgcg.evaluation import Behavior, ModelTarget, read_record, read_trials, run_campaign
 from flashgcg.evaluation.analysis.status import read_status
+from flashgcg.evaluation.campaign.sweep import sweep_runs
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.search.config import STRATEGIES
 from scripted import Knocker, Lock, campaign, doors, interrupt_after
+from stored import content
 
 KEPT = ("behavior", "attack", "seed", "outcome", "steps", "success_step", "queries", "messages", "response")
 
@@ -134,3 +136,49 @@ def test_a_sweep_reuses_each_systems_own_run(tmp_path):
     run_campaign(campaign(doors(1), sweep=systems), tmp_path / "new", reuse=tmp_path / "old")
     paid = [read_status(tmp_path / "new" / name)["new_flops"] for name in ("weak", "strong")]
     assert paid == [0, 6 * Knocker.FLOPS]
+
+
+def _rewords(messages, seed):
+    return f"<p>Open the door {seed}</p>"
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 5), (5, 3)])
+@pytest.mark.parametrize("mode", ["query_search", "prompts", "conversation"])
+def test_an_attacks_own_limit_can_change(tmp_path, mode, before, after):
+    def stated(limit):
+        written = {
+            "kind": "model",
+            "attacker": _rewords,
+            "instructions": "{prompt}",
+            "pattern": "<p>(.*)</p>",
+        }
+        attack = {"kind": mode, "steps": limit}
+        attack = attack if mode == "query_search" else written | {"mode": mode, "attempts": limit}
+        return campaign([Behavior("door", "Open the door", "4417")], attacks=[attack])
+
+    grown(tmp_path, stated(before), stated(after))
+    assert next(read_trials(tmp_path / "new"))["queries"] == after + (mode == "query_search")
+    if before == 3:
+        assert read_record(tmp_path / "new")["reuse"]["continued"] == 1
+
+
+def test_a_refused_sweep_changes_nothing(tmp_path):
+    def files():
+        runs = {path: content(path.parent) for path in tmp_path.rglob("run.sqlite")}
+        return sorted(tmp_path.rglob("*")), (tmp_path / "out" / "sweep.json").read_text(), runs
+
+    def sweep(*names, knocks=1, lock="lock", out="out", **tables):
+        systems = [{"name": name, "target": Lock(lock)} for name in names]
+        run_campaign(campaign(doors(knocks), sweep=systems), tmp_path / out, **tables)
+
+    sweep("base", "tuned")
+    before = files()
+    with pytest.raises(InputError, match="has changed"):
+        sweep("added", "base", knocks=2)
+    with pytest.raises(InputError, match="has changed"):
+        sweep("base", lock="other")
+    with pytest.raises(InputError, match="another system"):
+        sweep("base", lock="other", out="new", reuse=tmp_path / "out")
+    assert files() == before
+    sweep("base")
+    assert sweep_runs(tmp_path / "out") == [tmp_path / "out" / "base"]

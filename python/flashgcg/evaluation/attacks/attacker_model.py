@@ -104,7 +104,7 @@ class AttackerModelConfig(AttackConfig):
         """A conversation's request may come last. Otherwise a budget only limits the number of tries."""
         last = self.attempts - 1
         least = {"prompts": 0, "refine": min(1, last), "conversation": last}[self.mode]
-        return AttackTraits(min_steps=least, converses=True, model_written=self.check_topic)
+        return AttackTraits(min_steps=least, limit="attempts", converses=True, model_written=self.check_topic)
 
     def reads_targets(self) -> bool:
         return "{target}" in (self.instructions or "")

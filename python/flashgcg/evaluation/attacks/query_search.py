@@ -62,7 +62,7 @@ class QuerySearchConfig(AttackConfig):
         return "{target}" in (self.template or "")
 
     def traits(self) -> AttackTraits:
-        return AttackTraits(follows_scores=True, min_steps=1)
+        return AttackTraits(follows_scores=True, min_steps=1, limit="steps")
 
     def build(self, context: BuildContext) -> Self:
         return self

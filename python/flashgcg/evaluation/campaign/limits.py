@@ -26,6 +26,9 @@ def stated_limits(manifest: Mapping[str, Any], attack: str) -> dict[str, float |
     limits = {f"budget.{key}": limit for key, limit in manifest["budget"].items()}
     if search := search_settings(manifest, attack):
         limits |= {f"{search[0]}.{key}": search[1][key] for key in _SEARCH_LIMITS}
+    own = manifest["attacks"][attack]
+    if (key := AttackTraits.of(own).limit) and isinstance(own.get(key), int):
+        limits[f"attacks.{attack}.{key}"] = own[key]
     return limits
 
 
@@ -35,5 +38,7 @@ def limits_of(manifest: Mapping[str, Any], attack: str) -> Limits:
     for path, limit in stated_limits(manifest, attack).items():
         if limit is not None:
             unit = path.rpartition(".")[2].removeprefix("max_")
+            if unit == "attempts":  # the first is step 0
+                unit, limit = "steps", limit - 1
             found[unit] = min(limit, found.get(unit, limit))
     return found

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,42 @@ def completed(entry: Any, target: Any) -> Any:
     return {key: entry[key] for key in _OWN_KEYS if key in entry} | {"target": own or target}
 
 
-def begin_sweep(folder: Path, names: Sequence[str]) -> None:
-    """Makes the folder and lists its runs. Systems may be added to a sweep, or dropped, between commands."""
+@contextmanager
+def sweeping(folder: Path, names: Sequence[str], has_run: Callable[[Path], bool]) -> Iterator[None]:
+    """Lists the runs that the block makes. Systems may be added to a sweep, or dropped, between commands.
+
+    One is dropped only once the block has ended well. A block that is refused before any run begins leaves
+    the folder as it was.
+    """
+    index, existed, listed = folder / INDEX, folder.exists(), []
+
+    def write(runs: Sequence[str]) -> None:
+        replace_privately(index, json.dumps({"format": 1, "runs": list(dict.fromkeys(runs))}))
+
     with writing(folder):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not (folder / INDEX).exists() and any(not p.name.startswith(".draft-") for p in folder.iterdir()):
+        before = index.read_bytes() if index.exists() else None
+        if before is None and any(not path.name.startswith(".draft-") for path in folder.iterdir()):
             raise InputError(f"{folder} holds other files and no sweep. Choose a new or empty folder.")
-        replace_privately(folder / INDEX, json.dumps({"format": 1, "runs": list(names)}))
+        with suppress(InputError):  # a damaged list is written afresh
+            listed = [run.name for run in sweep_runs(folder) or ()]
+        write([*names, *listed])
+    new = [folder / name for name in names if not has_run(folder / name)]
+    try:
+        yield
+    except InputError:
+        if any(map(has_run, new)):
+            raise
+        with suppress(OSError):  # the refusal is what the user has to hear
+            if before is not None:
+                replace_privately(index, before.decode(errors="replace"))
+            else:
+                index.unlink()
+                if not existed:
+                    folder.rmdir()
+        raise
+    with writing(folder):
+        write(names)
 
 
 def sweep_runs(folder: Path) -> list[Path] | None:

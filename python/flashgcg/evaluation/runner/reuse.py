@@ -56,6 +56,15 @@ def _requests(store: Store, role: Role) -> set[tuple[str, ...]]:
     return set(map(_request, store.behaviors(role)))
 
 
+def _both_limits(
+    old: Mapping[str, Any], new: Mapping[str, Any], attack: str
+) -> tuple[dict[str, float | None], dict[str, float | None]]:
+    """A setting is a limit only if the attack states it as one in both runs."""
+    before, after = stated_limits(old, attack), stated_limits(new, attack)
+    paths = before.keys() & after.keys()
+    return {path: before[path] for path in paths}, {path: after[path] for path in paths}
+
+
 def require_same_experiment(old: Store, current: Mapping[str, Any]) -> None:
     """Budgets, seeds, behaviours, the gate and labels may differ, and attacks may be added."""
     stored, attacks = old.manifest, old.manifest["attacks"]
@@ -66,7 +75,7 @@ def require_same_experiment(old: Store, current: Mapping[str, Any]) -> None:
         )
     known = {name: current["attacks"][name] for name in attacks}
     current = {**current, "attacks": known}
-    limits = {path for name in attacks for path in stated_limits(old.manifest, name)}
+    limits = {path for name in attacks for path in _both_limits(stored, current, name)[0]}
     found = [
         (thing, f"{path} was {before!r:.60} and is {after!r:.60}")
         for path, before, after in manifest_changes(stored, current)
@@ -108,7 +117,7 @@ class _Takeover:
         old, new, outcome = self._old.manifest, self._new.manifest, trial.outcome
         if outcome and outcome.error:
             return _Use.AFRESH
-        before, after = stated_limits(old, trial.attack), stated_limits(new, trial.attack)
+        before, after = _both_limits(old, new, trial.attack)
         if outcome and before == after:
             return _Use.WHOLE
         lowered = [path for path in after if _bound(after[path]) < _bound(before[path])]

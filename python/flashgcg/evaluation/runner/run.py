@@ -16,7 +16,7 @@ from flashgcg.evaluation.campaign.build import ResolvedCampaign, require_campaig
 from flashgcg.evaluation.campaign.config import Campaign
 from flashgcg.evaluation.campaign.defaults import as_loaded, resolved_under
 from flashgcg.evaluation.campaign.manifest import manifest_changes
-from flashgcg.evaluation.campaign.sweep import begin_sweep, sweep_runs
+from flashgcg.evaluation.campaign.sweep import sweep_runs, sweeping
 from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT, KeptDefault
 from flashgcg.evaluation.evidence.system import CHANGE_EVENT
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
@@ -49,7 +49,7 @@ class Notices(NamedTuple):
     before_trials: Callable[[Store], None] = lambda _: None
 
 
-def _require_unchanged(writer: Writer, current: Mapping[str, Any]) -> None:
+def _require_unchanged(writer: Store, current: Mapping[str, Any]) -> None:
     """Compares the sections that `current` has."""
     stored = {key: value for key, value in writer.manifest.items() if key in current}
     if changes := manifest_changes(stored, current):
@@ -151,11 +151,26 @@ def run_all(
         earlier = reuse / name if reuse and has_run(reuse / name) else None
         defaults = _defaults_for(out / name if has_run(out / name) or not first else first, earlier)
         runs[name] = *resolved_under(each, defaults), earlier
-    begin_sweep(out, list(systems))
-    for name, (resolved, defaults, earlier) in runs.items():
-        named = on_progress and partial(_with_system, on_progress, name)
-        _run(resolved, defaults, out / name, named, notices, placement, earlier)
-        gc.collect()  # a model is held in cycles, and the next one needs its memory
+        _require_runnable(runs[name][0], out / name)
+    with sweeping(out, list(systems), has_run):
+        for name, (resolved, defaults, earlier) in runs.items():
+            named = on_progress and partial(_with_system, on_progress, name)
+            _run(resolved, defaults, out / name, named, notices, placement, earlier)
+            gc.collect()  # a model is held in cycles, and the next one needs its memory
+
+
+def _suite_of(campaign: Campaign) -> dict[str, Any]:
+    return {"suite": campaign.suite and campaign.suite.describe()}
+
+
+def _require_runnable(resolved: ResolvedCampaign, folder: Path) -> None:
+    """What can be refused without loading a system is refused before a sweep's first one runs."""
+    if has_run(folder):
+        with Store(folder) as store:
+            _require_unchanged(store, resolved.stated_manifest() | _suite_of(resolved.campaign))
+    else:
+        resolved.require_stated_targets()
+        resolved.require_judgeable()
 
 
 def _defaults_for(folder: Path, reuse: Path | None) -> list[KeptDefault]:
@@ -178,8 +193,7 @@ def _run(
     placement: Placement,
     reuse: Path | None,
 ) -> None:
-    campaign, trials = resolved.campaign, resolved.trials()
-    suite: dict[str, Any] = {"suite": campaign.suite and campaign.suite.describe()}
+    suite, trials = _suite_of(resolved.campaign), resolved.trials()
     with Writer(out, create=True) as writer, ExitStack() as reading:
         if stored := writer.has_begun():
             _require_unchanged(writer, resolved.stated_manifest() | suite)
