@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from flashgcg.evaluation import ModelTarget, read_trials, run_campaign
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.runner import executor
 from flashgcg.evaluation.runner.executor import Placement
-from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, usable_gpus, wants_gpu
+from flashgcg.evaluation.runner.ray.executor import RayExecutor, allotment, gpus_for, usable_gpus, wants_gpu
 from flashgcg.evaluation.runner.ray.worker import Worker
 from flashgcg.evaluation.store.writer import now
 from flashgcg.models.devices import choose_device
@@ -240,3 +240,18 @@ def test_workers_on_a_mac_run_on_the_cpu(monkeypatch):
     assert usable_gpus(Placement(2, "head:6379"), 4.0) == 4
     Worker().load(pickle.dumps((ResolvedCampaign.of(campaign(doors(1))), now())), "1", gpu=False)
     assert choose_device("auto").type == "cpu"
+
+
+def test_a_cluster_without_gpus_is_asked_for_them_and_workers_are_spread(monkeypatch):
+    monkeypatch.setattr(executor, "find_spec", lambda name: True)
+    monkeypatch.delenv("FLASHGCG_AUTO_DEVICE", raising=False)
+    placement, model = Placement(3, "auto"), campaign(doors(1), target={"model": "m"})
+    with pytest.warns(UserWarning, match="no GPU now"):
+        assert gpus_for(model, placement, 0) == 3
+    assert gpus_for(model, Placement(3), 0) == 0
+    assert gpus_for(campaign(doors(1), target={"model": "m", "device": "cpu"}), placement, 0) == 0
+    assert gpus_for(campaign(doors(1)), placement, 0) == 0
+    monkeypatch.setenv("FLASHGCG_AUTO_DEVICE", "cpu")
+    assert gpus_for(model, placement, 0) == 0
+    RayExecutor(ray := Mock(), b"", "1", gpu=True)
+    ray.remote.assert_called_once_with(num_cpus=1, num_gpus=1, scheduling_strategy="SPREAD")

@@ -38,6 +38,31 @@ def wants_gpu(part: Any) -> bool:
     return hasattr(part, "describe") and str(getattr(getattr(part, "model", None), "device", "")) != "cpu"
 
 
+def loads_on_gpu(part: Any) -> bool:
+    """Whether a campaign names a model for flashgcg to load, and does not keep it to the CPU."""
+    if isinstance(part, list):
+        return any(map(loads_on_gpu, part))
+    return isinstance(part, BaseModel) and (
+        getattr(part, "device", None) not in (None, "cpu") or any(loads_on_gpu(value) for _, value in part)
+    )
+
+
+def gpus_for(campaign: BaseModel, placement: Placement, counted: float) -> int:
+    """To share out. A cluster that has none now may add them on demand, and Ray does not say if it will."""
+    if placement.ray_address and not counted and loads_on_gpu(campaign):
+        from flashgcg.models.devices import AUTO_DEVICE
+
+        if os.environ.get(AUTO_DEVICE) == "cpu":  # unlike `device`, it lets a run that has begun resume
+            return 0
+        warnings.warn(
+            "The cluster has no GPU now, so the workers wait for it to add some. To work on its CPUs, set "
+            f'device = "cpu" for each model, or {AUTO_DEVICE}=cpu.',
+            stacklevel=1,
+        )
+        return placement.workers or 1
+    return usable_gpus(placement, counted) if wants_gpu(campaign) else 0
+
+
 def usable_gpus(placement: Placement, counted: float) -> int:
     """Of those that Ray counts. It counts a Mac's too, which cannot be shared out among workers."""
     return 0 if sys.platform == "darwin" and placement.ray_address is None else int(counted)
@@ -60,7 +85,7 @@ class RayExecutor:
     def __init__(self, ray: Any, campaign: bytes, threads: str, gpu: bool) -> None:
         self._ray, self._campaign, self._threads = ray, ray.put(campaign), threads
         self._gpu = gpu
-        self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu))(Worker)
+        self._kind = ray.remote(num_cpus=1, num_gpus=int(gpu), scheduling_strategy="SPREAD")(Worker)
         self._asked: dict[Any, tuple[Any, Held]] = {}  # it holds no trial while it loads
         self._idle: list[Any] = []
         self._losses: Counter[int | None] = Counter()  # by trial; None for loading
@@ -214,8 +239,7 @@ def ray_executor(
                 f"The campaign cannot be sent to workers: {first_line(error)}. Have your own parts open "
                 "their files, locks and connections on first use."
             ) from error
-        counted = ray.cluster_resources().get("GPU", 0)
-        gpus = usable_gpus(placement, counted) if wants_gpu(resolved.campaign) else 0
+        gpus = gpus_for(resolved.campaign, placement, ray.cluster_resources().get("GPU", 0))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count, threads = allotment(placement, gpus, sum(node["Alive"] for node in ray.nodes()), cores)
         executor = RayExecutor(ray, campaign, threads, gpus > 0)
