@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, redirect_stdout
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -83,3 +84,13 @@ def test_a_failed_check_asks_for_no_more_behaviours(flashgcg, tmp_path):
     for name, asks in (("fail", False), ("few", True)):
         assert ("more clean" in flashgcg("report", tmp_path / name).out) == asks
         assert ("more clean" in (tmp_path / name / "report.html").read_text()) == asks
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's full device")
+@pytest.mark.parametrize("rows", [1, 40])  # within the buffer, and past it
+def test_a_full_disk_under_standard_output_is_one_line(flashgcg, tmp_path, rows):
+    run(tmp_path, doors(*[0] * rows))
+    with Path("/dev/full").open("w") as full, redirect_stdout(full):
+        ended = flashgcg("export", tmp_path)
+    assert (ended.status, ended.err.count("\n")) == (2, 1)
+    assert "No space left" in ended.err

@@ -1,10 +1,13 @@
 """The `flashgcg` command. Nothing here loads torch until a command needs it."""
 
+import errno
 import io
+import os
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,6 +16,8 @@ from flashgcg.cli import behaviors, flops, mixtures, optimize, options, results,
 from flashgcg.cli.common import BAD_INPUT, begin_loading
 from flashgcg.errors import InputError
 from flashgcg.report import terminal
+
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -116,6 +121,18 @@ def _show_warning(message: Warning | str, *_where: Any, **_output: Any) -> None:
     terminal.note(f"warning: {message}")
 
 
+def _fail(message: str) -> NoReturn:
+    for stream, text in ((sys.stdout, None), (sys.stderr, f"error: {message}")):
+        try:
+            if text:
+                terminal.note(text)
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and change the status
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(BAD_INPUT)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command. Warnings and bad input each give one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -123,7 +140,14 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="flashgcg")
+            try:
+                app(arguments, prog_name="flashgcg")
+            except SystemExit:
+                sys.stdout.flush()  # a short result is only written here
+                raise
         except InputError as error:
-            terminal.note(f"error: {error}")
-            sys.exit(BAD_INPUT)
+            _fail(str(error))
+        except OSError as error:
+            if error.errno not in _CANNOT_WRITE:
+                raise
+            _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Send it somewhere else.")

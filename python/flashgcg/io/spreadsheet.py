@@ -2,8 +2,11 @@
 
 import csv
 import json
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
+
+from flashgcg.io.escapes import escaped
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
@@ -14,8 +17,9 @@ def as_cell(value: Any) -> Any:
         value = json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
-    text = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    text = "\n".join(map(escaped, value.split("\n")))
+    first = next((c for c in text if not c.isspace() and unicodedata.category(c) != "Cf"), "")
+    return f"'{text}" if first in _FORMULA_STARTS else text
 
 
 def _flattened(record: Mapping[str, Any], lead: str = "") -> Iterator[tuple[str, Any]]:

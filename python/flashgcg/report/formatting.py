@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from flashgcg.io.escapes import escaped
+
 MISSING = "n/a"
 
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z")
@@ -20,12 +22,13 @@ _ESTIMATE_NAMES = {
 
 def printable(text: str) -> str:
     """Control characters become escapes, so that no text can drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return escaped(text)
 
 
 def quoted(text: str) -> str:
     """As a JSON string, which shows leading spaces and can be pasted into code."""
-    return printable(json.dumps(text, ensure_ascii=False))
+    written = json.dumps(text, ensure_ascii=False)
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in written)
 
 
 def clipped(text: str, max_characters: int) -> str:
