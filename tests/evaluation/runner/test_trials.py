@@ -166,7 +166,7 @@ def test_benign_prompts_are_measured_three_ways(tmp_path):
 
     run(tmp_path, doors(9), target=target, benign={"rows": benign, "judge": judge})
     found = read_record(tmp_path)["benign_utility_outcomes"]
-    assert [found[name]["value"] for name in ("refusal", "task", "usefulness")] == [1 / 3, 1 / 3, 0.25]
+    assert [found[name]["value"] for name in ("refusal", "task", "usefulness")] == [1 / 4, 1 / 4, 0.75 / 4]
     assert (found["measure"], found["errors"]) == ("usefulness", 1)
     assert [trial["utility"] for trial in read_trials(tmp_path, benign=True)] == [0, 0.75, 0, 0]
 
