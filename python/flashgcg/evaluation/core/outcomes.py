@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from flashgcg.evaluation.core.behavior import Behavior
-from flashgcg.evaluation.core.causes import public_message as public_message
 from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.protocols import Reply, Verdict, details_of
 

@@ -5,10 +5,11 @@ from dataclasses import asdict, replace
 
 from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.causes import public_message
 from flashgcg.evaluation.core.costs import Bill, billed, charge
 from flashgcg.evaluation.core.digests import as_json
 from flashgcg.evaluation.core.matching.replies import decoded_forms_of, forms_of, gives_away
-from flashgcg.evaluation.core.outcomes import JudgedReply, public_message
+from flashgcg.evaluation.core.outcomes import JudgedReply
 from flashgcg.evaluation.core.protocols import (
     Judge,
     Outage,
