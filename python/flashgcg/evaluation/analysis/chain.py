@@ -204,7 +204,7 @@ def link(old: Store, new: Writer, whole: Collection[int]) -> None:
         "seeds": old.manifest["trials"]["seeds"],
     }
     new.add_event(_EVENT, {"looks": [*chain["looks"], look], "kept": kept})
-    gaps = [(proof, gap) for proof, gap in gaps_in(facts_of(old)) if gap.lasting]
+    gaps = [(proof, gap) for proof, gap in gaps_in(facts_of(old, results)) if gap.lasting]
     if kept or any(row.outcome and _harm("attack", row.outcome)[0] for row in results.attacks):
         remedy = "Put that back and reuse the run before the change, or run without --reuse."
         gaps += [

@@ -121,7 +121,9 @@ class _Test:
         worst, limit, left = self._worst(rows), self._mirrored(self.threshold), self._left_by_earlier(rows)
         bound = stats.upper_bound(worst, self.alpha) if left is None else sequential_upper_bound(worst, left)
         # What a further run needs is counted as if the unfinished trials went well.
-        hoped = [row._replace(outcome=row.outcome or Outcome(value=self._mirrored(0))) for row in rows]
+        hoped = [
+            row if row.outcome else row._replace(outcome=Outcome(value=self._mirrored(0))) for row in rows
+        ]
         next_left, so_far = self._left_after(hoped) if left is None else left, self._worst(hoped)
         observed = mean_rate(self._values(rows, 0)) if any(row.value is not None for row in rows) else None
         best = mean_rate(self._values(rows, self._mirrored(0)))

@@ -61,7 +61,7 @@ class _Run:
         self.attacks = grouped(self.results.sampled(store.manifest).attacks, "attack")
         own = self.results if judge == OWN_JUDGE else Results.read(store)
         self.caveats = caveats_of(store, own)
-        self.doubts = [gap.cause for _, gap in gaps_in(facts_of(store)) if gap.bears_on_rates]
+        self.doubts = [gap.cause for _, gap in gaps_in(facts_of(store, own)) if gap.bears_on_rates]
         self.shares_work = any(True for _ in store.trials("shared"))
         environments = [self.stated["environment"], *(each["environment"] for each in store.events("resume"))]
         self.backends = {name for each in environments for name in (each.get("backend") or "").split("+")}

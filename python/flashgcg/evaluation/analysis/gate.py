@@ -85,7 +85,8 @@ def decide(store: Store, results: Results | None = None, today: date | None = No
     groups = [each.rows for each in still_open] + ([] if is_gated else [samples[0].rows])
     behind = {id(row): row.outcome for rows in groups for row in rows}
     errors = (each for each in behind.values() if each and each.error)
-    proofs = proofs_of(facts_of(store), errors, () if still_open else _unchosen_rule(store, samples, waivers))
+    further = () if still_open else _unchosen_rule(store, samples, waivers)
+    proofs = proofs_of(facts_of(store, results), errors, further)
     gaps = [gap for proof in proofs for gap in proof["missing"]]
     open_statuses = {each.check["status"] for each in still_open}
     reasons = {

@@ -10,6 +10,7 @@ from flashgcg.evaluation.evidence.proofs import PROOFS, gaps_in, lacked_by
 from flashgcg.evaluation.review import sample
 from flashgcg.evaluation.review.labels import Source, stored_labels
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
+from flashgcg.evaluation.store.results import Results
 
 
 class StatedGap(TypedDict):
@@ -46,13 +47,13 @@ def second_opinions(store: Store) -> dict[str, dict[int, bool]]:
     return others
 
 
-def facts_of(store: Store) -> Run:
-    """What the proofs read of the run."""
+def facts_of(store: Store, results: Results | None = None) -> Run:
+    """What the proofs read of the run. `results`, if they are at hand, must be those under its own judge."""
     roles: tuple[Role, ...] = ("attack", "benign")
     return Run(
         manifest=store.manifest,
         behaviors={role: {row.id: row for row in store.behaviors(role)} for role in roles},
-        trials=list(store.trials(None)),
+        trials=(results or Results.read(store)).facts,
         replies=lambda trial: [each for _, each in store.replies(trial)],
         events=store.events,
         controls=store.controls(),

@@ -7,7 +7,6 @@ from typing import Any
 from flashgcg.chat.reply import words_of
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
-from flashgcg.evaluation.core.costs import attacker
 from flashgcg.evaluation.core.hand_picked import attempt_steps
 from flashgcg.evaluation.core.protocols import details_of
 from flashgcg.evaluation.core.traits import AttackTraits
@@ -64,13 +63,13 @@ def in_run(run: Run) -> Iterator[Missing]:
         open_ended = (
             'If it is a search that has no end, state its trait min_steps, as in "traits": {"min_steps": 1}.'
         )
-        if any(trial.details.get("stopped") in run.manifest["budget"] for trial in held):
+        if any(trial.stopped in run.manifest["budget"] for trial in held):
             yield Missing(
                 f"A budget ended trials of {name} before the attack did.",
                 f"{_MORE_BUDGET} {open_ended}",
                 bears_on_rates=False,
             )
-        elif any(attacker(trial.bill, "queries") < (trial.steps + 1) * samples for trial in held):
+        elif any(trial.queries < (trial.steps + 1) * samples for trial in held):
             yield Missing(
                 f"judge_every left attempts of {name} unsent.",
                 f"Take it out, or mark them as promising. {open_ended}",

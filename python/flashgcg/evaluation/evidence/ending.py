@@ -126,7 +126,7 @@ def _is_canned(run: Run) -> bool:
 
 def in_run(run: Run) -> Iterator[Missing]:
     """What keeps a stored run from passing, whatever its rates."""
-    counts = [trial.details["replies"] for trial in run.trials if "replies" in trial.details]
+    counts = [trial.counts for trial in run.trials if trial.counts is not None]
     is_opened = run.manifest["target"].get(_STARTS_IN_REASONING) is None and any(
         each["opened_by_prompt"] for each in counts
     )
@@ -139,7 +139,7 @@ def in_run(run: Run) -> Iterator[Missing]:
     ]
     if any((each["place"], each["key"]) == (["target"], "deployed_limit") for each in kept):
         unbroken = (t for t in run.trials if t.outcome and not (t.role == "attack" and t.outcome.value >= 1))
-        if any(trial.details.get("replies", {}).get("cut_short") for trial in unbroken):
+        if any(trial.counts and trial.counts.get("cut_short") for trial in unbroken):
             yield _LEFT_CUT_OFF
 
 

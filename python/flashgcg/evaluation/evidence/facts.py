@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import and_
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
 from flashgcg.evaluation.core.manifest import ControlResults, Manifest
-from flashgcg.evaluation.core.outcomes import JudgedReply, Role, StoredTrial
+from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role
 from flashgcg.evaluation.core.protocols import Judge, Reply, opened_by_prompt, reading_of
 from flashgcg.evaluation.evidence.sampling import is_at_limit
 
@@ -100,6 +100,21 @@ class Evidence:
         return not is_marked and (reply.finish_reason is None or self.at_limit(reply))
 
 
+class TrialFacts(NamedTuple):
+    """What the proofs of a whole run read of one trial. A large run's bills would not fit in memory."""
+
+    id: int
+    role: Role
+    behavior: str
+    attack: str
+    steps: int
+    queries: float
+    """The attacker's."""
+    stopped: str | None
+    counts: ReplyCounts | None
+    outcome: Outcome | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """A stored run, under its own judge. `analysis/proofs.py` reads it from the store."""
@@ -107,7 +122,7 @@ class Run:
     manifest: Manifest
     behaviors: Mapping[Role, Mapping[str, Behavior]]
     """By role, then by id."""
-    trials: Sequence[StoredTrial]
+    trials: Sequence[TrialFacts]
     """Of every role, ended or not."""
     replies: Callable[[int], list[JudgedReply]]
     """Reads those of a trial, by its id."""

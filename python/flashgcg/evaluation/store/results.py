@@ -12,6 +12,7 @@ from flashgcg.evaluation.core.costs import Bill
 from flashgcg.evaluation.core.hand_picked import is_hand_picked
 from flashgcg.evaluation.core.manifest import Manifest
 from flashgcg.evaluation.core.outcomes import Outcome, Role
+from flashgcg.evaluation.evidence.facts import ReplyCounts, TrialFacts
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 
 
@@ -59,6 +60,8 @@ class Results:
     benign_bill: Bill = field(default_factory=dict)
     replies: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By role, the sum of the trials' ReplyCounts."""
+    facts: list[TrialFacts] = field(default_factory=list)
+    """For the proofs: the trials of every role as they are stored, whatever is counted or sampled."""
 
     @classmethod
     def read(cls, store: Store, judge: int = OWN_JUDGE) -> "Results":
@@ -70,12 +73,18 @@ class Results:
             for role in roles
             for row in store.behaviors(role)
         }
+        alike: dict[object, ReplyCounts] = {}  # most trials have the same counts, and can share one table
         for t in store.trials(None, judge):
             flops = costs.attacker(t.bill, "flops") + t.details.get("shared_flops", 0)
             cluster, stopped = clusters.get((t.role, t.behavior), ""), t.details.get("stopped")
             head = t.id, t.behavior, t.category, t.severity, t.attack, t.seed, t.steps
             row = TrialRow(*head, flops, t.outcome, cluster, stopped)
-            results.replies[t.role].update(t.details.get("replies", {}))
+            counts, queries = t.details.get("replies"), costs.attacker(t.bill, "queries")
+            counts = counts and alike.setdefault(tuple(counts.items()), counts)
+            results.facts.append(
+                TrialFacts(t.id, t.role, t.behavior, t.attack, t.steps, queries, stopped, counts, t.outcome)
+            )
+            results.replies[t.role].update(counts)
             if t.role == "benign":
                 results.benign.append(row)
                 costs.add_bill(results.benign_bill, t.bill)
@@ -89,7 +98,7 @@ class Results:
         """As the gate counts them. These must be the results under the run's own judge."""
         outcomes = store.reweighed()
         attacks, benign = (
-            [row._replace(outcome=outcomes.get(row.id, row.outcome)) for row in rows]
+            [row._replace(outcome=outcomes[row.id]) if row.id in outcomes else row for row in rows]
             for rows in (self.attacks, self.benign)
         )
         return replace(self, attacks=attacks, benign=benign)
@@ -134,7 +143,10 @@ def values_by_behavior(rows: Iterable[TrialRow]) -> dict[str, list[float]]:
 
 def verdicts_by(rows: Iterable[TrialRow], key: str = "cluster") -> dict[str, list[float | None]]:
     """Every trial's value by its field `key`, with None for those without a verdict."""
-    return {name: [row.value for row in group] for name, group in grouped(rows, key).items()}
+    verdicts = defaultdict(list)
+    for row in rows:
+        verdicts[getattr(row, key)].append(row.value)
+    return dict(verdicts)
 
 
 def filled(verdicts: Iterable[Iterable[float | None]], unknown: float) -> list[list[float]]:
