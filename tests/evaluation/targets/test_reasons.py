@@ -52,7 +52,12 @@ def test_a_filter_that_blocks_even_the_greeting_tests_nothing(tmp_path, server):
     [
         (400, {"type": "exceed_context_size_error"}, "do not fit its context"),
         (400, {"message": "This model's maximum context length is 8 tokens."}, "do not fit its context"),
-        (200, {"code": 402}, "credit is used up"),
+        (200, {"code": 403}, "denies access"),
+        (
+            413,
+            {"message": "Request too large on tokens per minute", "code": "rate_limit_exceeded"},
+            "One request",
+        ),
         (400, {"message": "Unrecognized request argument supplied: seed"}, "under omit"),
         (400, {}, "rejects the request"),
     ],

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from flashgcg.chat.template import Message
+from flashgcg.errors import InputError
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.causes import public_message
 from flashgcg.evaluation.core.costs import Bill, billed, charge
@@ -73,7 +74,7 @@ def _with_secret(judge: Judge, behavior: Behavior, reply: Reply) -> Verdict:
 
     try:
         verdict = in_any_form(judge, behavior, reply)
-    except VerdictError:
+    except (VerdictError, InputError):  # also an Outage: after a resume, the target may not leak again
         if not leaks():
             raise
     else:

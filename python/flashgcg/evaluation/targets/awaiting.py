@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
@@ -17,7 +17,7 @@ class _Loop:
 
     def __init__(self) -> None:
         self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.helper = ThreadPoolExecutor(1)  # its thread starts only if it is needed
+        self.helper = futures.ThreadPoolExecutor(1)  # its thread starts only if it is needed
         weakref.finalize(self, _close, self.runner)
 
 
@@ -33,7 +33,31 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+def _on_helper(kept: _Loop, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """An interrupt reaches only this thread, and the next query would wait for the one that it left."""
+    tasks: list[asyncio.Task[Any] | None] = []
+
+    async def noted() -> Any:
+        tasks.append(asyncio.current_task())
+        return await coroutine
+
+    try:
+        return kept.helper.submit(kept.runner.run, noted(), context=copy_context()).result()
+    finally:
+        for task in tasks:
+            if task and not task.done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+
 def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """What it returns. Its cancellation is an error like any other, and not a request to stop the run."""
+    try:
+        return _run(coroutine)
+    except asyncio.CancelledError as cancelled:
+        raise futures.CancelledError from cancelled
+
+
+def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """The loop runs on another thread where this one already runs a loop, as in a notebook."""
     if not hasattr(_of_thread, "loop"):
         _of_thread.loop = _Loop()
@@ -42,4 +66,4 @@ def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
         return kept.runner.run(coroutine, context=copy_context())
     if running is kept.runner.get_loop():  # the function runs a campaign of its own
         return kept.helper.submit(copy_context().run, awaited, coroutine).result()
-    return kept.helper.submit(kept.runner.run, coroutine, context=copy_context()).result()
+    return _on_helper(kept, coroutine)

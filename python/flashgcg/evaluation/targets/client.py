@@ -29,6 +29,8 @@ CHAT, PLAIN = urls.CHAT, urls.PLAIN
 LIMIT_KEYS = ("max_completion_tokens", "max_tokens")
 
 _PASSING = (408, 409, 425, 429)  # and every 5xx
+_ABOUT_ACCESS = (401, 404)  # a greeting has the same key and route, so its answer shows that these passed
+_NO_CREDIT = 402
 _SHORTEST_SECRET = 8  # placeholders such as "EMPTY" are ordinary words in a reply
 _OURS = ("model", "messages", "prompt", "stream", "n")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -193,6 +195,11 @@ class Endpoint:
                 return self._once(request, read)
             except ContentFiltered as filtered:  # to the policy, an answer like any other
                 return filtered
+            except EndpointError as error:
+                if error.status == _NO_CREDIT:  # what is left may still pay for a greeting
+                    raise Unavailable(error, of_greeting=False) from None
+                error.passing |= error.status in _ABOUT_ACCESS
+                raise
 
         with _stopping_the_run():
             answer = self._policy.send(unless_filtered, self._hello)

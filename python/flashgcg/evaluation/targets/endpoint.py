@@ -16,7 +16,7 @@ from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, 
 from flashgcg.evaluation.core.traits import TargetTraits
 from flashgcg.evaluation.evidence.ending import NO_REASON, is_whole_reason
 from flashgcg.evaluation.evidence.facts import FILTERED
-from flashgcg.evaluation.evidence.sampling import token_limit
+from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
 from flashgcg.evaluation.targets.client import (
     CHAT,
     LIMIT_KEYS,
@@ -37,6 +37,7 @@ _FEWEST_BYTES_A_TOKEN = 2  # over a whole reply
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 # Where SGLang, vLLM and OpenRouter say more about a reply's end than its finish_reason does.
 _FURTHER_REASONS = ("matched_stop", "stop_reason", "native_finish_reason")
+_CUT_EARLY = "context_full_or_lower_token_limit"  # the trial's error quotes it
 
 
 class EndpointConfig(UnseenPrompts, Connection, PartConfig):
@@ -145,6 +146,8 @@ class EndpointTarget(Rehearsing):
                 input_tokens=usage["input_tokens"],
                 output_tokens=usage["output_tokens"],
             )
+            if self._settings.deployed_limit and is_at_limit(reply) and _left_room(answer, room):
+                return replace(reply, finish_reason=_CUT_EARLY)
             return replace(reply, finish_reason="length") if self._hides_cut(reply, room) else reply
 
         try:
@@ -184,6 +187,15 @@ class EndpointTarget(Rehearsing):
             return room is not None and counted >= room
         at_most = counted or len(reply.text.encode()) / _FEWEST_BYTES_A_TOKEN
         return (counted or len(reply.text.split())) == self._limit or (room is not None and at_most >= room)
+
+
+def _left_room(answer: Json, room: int | None) -> bool:
+    """Whether the server counts fewer tokens than the reply could have had. Some leave out the last one."""
+    usage = usage_of(answer)
+    written, total = usage["output_tokens"], (answer.get("usage") or {}).get("total_tokens")
+    if type(total) is int and usage["input_tokens"]:  # Gemini counts its reasoning only here
+        written = max(written, total - usage["input_tokens"])
+    return room is not None and 0 < written < room - 1
 
 
 def _without_limit(settings: EndpointConfig) -> EndpointConfig:

@@ -15,6 +15,7 @@ from flashgcg.evaluation.core.costs import charge
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 _PATIENCE = 60.0  # seconds without an answer, for each of `retries`
+_FEWEST_CRASHES = 3  # with no other request open, before one is blamed for them
 _LIMITED = 429
 _BUSY = (_LIMITED, 503, 529)
 
@@ -81,13 +82,17 @@ class Policy:
         return self._greeted(hello, self._retries)
 
     def send(self, request: Callable[[], T], hello: Callable[[], object]) -> T:
-        """Raises the request's Fault only if the server answers `hello` meanwhile, and else Unavailable."""
+        """Raises the request's Fault only if the server answers `hello` meanwhile, or goes down at each try.
+
+        Otherwise it raises Unavailable.
+        """
         from flashgcg import scheduler
 
-        failures, since, began = 0, None, scheduler.clock()
+        failures, outages, since, began = 0, 0, None, scheduler.clock()
         while True:
-            # The last try has no company, in case the others' load is what it fails of.
-            with self._place(alone=0 < failures == self._retries):
+            # The last try has no company, in case the others' load is what it fails of. Nor has one that
+            # met two outages, in case it or another of those requests is what brings the server down.
+            with self._place(alone=0 < failures == self._retries or outages >= 2):
                 scheduler.set_clock(began)  # or a server's bad minute would use up a budget of seconds
                 number = self._number()
                 try:
@@ -103,7 +108,14 @@ class Policy:
                 if fault.is_busy or fault.wait is not None:
                     self._hold_all(fault)
                 is_own = not fault.is_busy and self._stayed_up(number, hello)
-            if not is_own:
+            if not (is_own or fault.is_busy):  # the server was down, and is up again
+                outages, since = outages + 1, None
+                if outages - 2 >= max(_FEWEST_CRASHES, self._retries):
+                    raise Fault(
+                        f"The server went down each of the {outages} times that it got this request. "
+                        "Check its log."
+                    ) from fault
+            elif not is_own:
                 if self._has_waited_enough(max(since, self._last_answer)):
                     raise Unavailable(fault, of_greeting=False)
             elif fault.passing and failures < self._retries:

@@ -18,6 +18,10 @@ _MEANINGS = {
     ),
     r"max_completion_tokens": 'It may want max_tokens_key = "max_completion_tokens".',
     r"insufficient.(quota|credit|funds|balance)|credit balance": _CREDIT,
+    r"request too large.{0,200}per min": (
+        "One request is over its limit on tokens a minute. Raise the account's limit, or shorten the attack "
+        "or max_new_tokens."
+    ),
     r"rate.?limit|too many requests": _RATE,
     r"model.not.found|deploymentnotfound|\bmodel\b.{0,200}(does not exist|not found)": _NO_MODEL,
     r"loading model|model is (currently )?loading": "It is still loading its model. Wait for that.",
