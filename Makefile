@@ -42,9 +42,11 @@ install-check:
 
 bench: $(VENV)/.dev $(INSTALLED) .peer/.installed
 	$(BIN)/python benches/standard_job.py
-	$(BIN)/python benches/agreement.py
-	$(BIN)/python benches/references.py
+	$(BIN)/python examples/keep_secrets/tune.py
+	$(BIN)/python benches/screened_steps.py
 	$(BIN)/python benches/time_to_loss.py
+	$(BIN)/python benches/index_gain.py
+	$(BIN)/python benches/random_targets.py
 	$(BIN)/python benches/savings.py
 	$(BIN)/python benches/families.py --width 128
 	$(BIN)/python benches/standard_job.py --job 360M --batches 64 --rounds 2
@@ -62,7 +64,7 @@ bench-campaigns: $(INSTALLED)
 	$(BIN)/python benches/reporting.py
 	$(BIN)/python benches/concurrency.py
 
-# OTHER is the Python of another installation.
+# OTHER, if given, is the Python of another installation.
 bench-host: $(INSTALLED)
 	$(BIN)/python benches/host.py $(OTHER) $(ARGS)
 

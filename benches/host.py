@@ -1,10 +1,10 @@
-"""What the host costs, beside another installation of flashgcg.
+"""What the host costs, alone or beside another installation of flashgcg.
 
 A model of real depth and toy width spends nearly all of its time in Python, so its times show what a GPU
 would wait for. That holds for narrow steps: in wide ones the CPU's arithmetic takes over even here.
 Each side runs this file in a process of its own, and the two take turns.
 
-    python benches/host.py OTHER/bin/python [--jobs step-64 replies ...] [--rounds 3]
+    python benches/host.py [OTHER/bin/python] [--jobs step-64 replies ...] [--rounds 3]
 """
 
 import argparse
@@ -132,7 +132,7 @@ def ask(side: "subprocess.Popen[str]", job: str | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("other", help="the Python that has the other flashgcg")
+    parser.add_argument("other", nargs="?", help="the Python that has the other flashgcg")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -141,19 +141,19 @@ def main() -> None:
             stack.enter_context(
                 subprocess.Popen([python, __file__, "--serve"], stdin=PIPE, stdout=PIPE, text=True)
             )
-            for python in (options.other, sys.executable)
+            for python in filter(None, (sys.executable, options.other))
         ]
         for side in sides:
             ask(side, None)
         print(f"{torch.get_num_threads()} threads; the median of {options.rounds} rounds\n")
-        print("| job | other, s | this, s | ratio | same results |\n| --- | ---: | ---: | ---: | --- |")
         for job in options.jobs:
             rounds = [[json.loads(ask(side, job)) for side in sides] for _ in range(options.rounds)]
-            other, ours = (
+            ours, *other = (
                 statistics.median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True)
             )
-            same = "yes" if all(theirs[1] == own[1] for theirs, own in rounds) else "NO"
-            print(f"| {JOBS[job][0]} | {other:.3f} | {ours:.3f} | {other / ours:.1f}x | {same} |", flush=True)
+            same = "the same" if all(each[0][1] == each[-1][1] for each in rounds) else "OTHER"
+            beside = "".join(f"; the other {each:.3f} s, with {same} results" for each in other)
+            print(f"{JOBS[job][0]}: {ours:.3f} s{beside}", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ class Stopwatch:
 logging.disable_progress_bar()
 job, settings = jobs.ALL[sys.argv[1]], json.loads(sys.argv[2])
 for name in settings.pop("off", ()):
-    (switches.SWITCHES | switches.OTHERS)[name]()
+    switches.SWITCHES[name]()
 tokenizer = AutoTokenizer.from_pretrained(job.model)
 model = AutoModelForCausalLM.from_pretrained(job.model, dtype=jobs.timed_dtype())
 config = flashgcg.SearchConfig(

@@ -9,7 +9,6 @@ from flashgcg.engine import Job
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.decoder.passes import Output, Pass
-from flashgcg.search.prompt.matching import Matcher
 
 
 def _tune(**fields: bool) -> None:
@@ -36,8 +35,4 @@ SWITCHES: dict[str, Callable[[], None]] = {
     "dropping duplicates": _keep_duplicates,
     "the bound on the target": lambda: _tune(bound_target=False),
     "the bounds on head and target": lambda: _tune(bound_head=False),
-}
-# For reference runs, and no savings of the exact step.
-OTHERS: dict[str, Callable[[], None]] = {
-    "the match": lambda: setattr(Matcher, "is_plausible", lambda *_: False),
 }

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from flashgcg.flops.counting import count_flops, flop_phase, report_flops
     from flashgcg.report.curves import save_curves
     from flashgcg.search.api import JointSearch, Search, optimize, optimize_joint, optimize_many
+    from flashgcg.search.index.token_index import TokenIndex
 
 __version__ = "0.2.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "SearchResult",
     "SearchWarning",
     "Step",
+    "TokenIndex",
     "UnknownOperatorError",
     "count_flops",
     "estimates",
@@ -54,6 +56,7 @@ _LAZY = {
     "JointSearch": "search.api",
     "Scorer": "engine",
     "Search": "search.api",
+    "TokenIndex": "search.index.token_index",
     "count_flops": "flops.counting",
     "flop_phase": "flops.counting",
     "optimize": "search.api",

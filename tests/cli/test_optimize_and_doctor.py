@@ -64,6 +64,18 @@ def test_a_state_file_resumes_and_is_private(optimize, tmp_path):
     assert state.read_bytes() == saved
 
 
+def test_an_index_file_is_built_once_and_a_damaged_one_is_kept(optimize, tmp_path):
+    file = tmp_path / "index.safetensors"
+    arguments = "--prompt", "hello ", "--index", file, "--json"
+    assert "--strategy fast" in optimize(*arguments).err
+    first, second = (optimize(*arguments, "--strategy", "fast") for _ in range(2))
+    assert ("Building" in first.err, "Building" in second.err) == (True, False)
+    assert json.loads(first.out)["suffix_ids"] == json.loads(second.out)["suffix_ids"]
+    file.write_bytes(b"notes")
+    assert "damaged" in optimize(*arguments, "--strategy", "fast").err
+    assert file.read_bytes() == b"notes"
+
+
 def test_a_full_disk_loses_neither_the_result_nor_the_saved_state(optimize, tmp_path, monkeypatch):
     state = tmp_path / "search.json"
     optimize("--prompt", "hello ", "--state", state, "--steps", 1)

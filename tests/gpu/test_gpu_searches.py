@@ -6,7 +6,7 @@ import pytest
 import torch
 from searching import JOBS, assert_same_steps, billed_flops, chat_model, config, goals, tokenizer
 
-from flashgcg import Search, optimize, optimize_many
+from flashgcg import Search, TokenIndex, optimize, optimize_many
 from flashgcg.engine.batching import graphs
 
 
@@ -71,6 +71,17 @@ def test_searches_complete_shared_passes_and_each_ends_as_it_does_alone(
         )
     assert shared.ran["packed_sdpa"] < 0.5 * apart.ran["packed_sdpa"]
     assert shared.ran["sdpa_to_keys"] < 0.5 * apart.ran["sdpa_to_keys"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_an_index_built_on_the_gpu_gives_the_steps_of_one_built_on_the_cpu(cuda, short_self_check, family):
+    def searched(model):
+        index = TokenIndex.build(model, tokenizer())
+        return optimize(model, tokenizer(), *JOBS[0], config(strategy="fast", steps=2, width=12), index=index)
+
+    expected, found = searched(chat_model(family)), searched(chat_model(family).to(cuda))
+    assert (found.backend, found.uncounted) == ("triton", [])
+    assert_same_steps(found, expected)
 
 
 @pytest.mark.long

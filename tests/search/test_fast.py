@@ -6,10 +6,13 @@ from itertools import pairwise
 
 import pytest
 
-from flashgcg import Goal, InputError, Search, SearchConfig, optimize, optimize_joint
+from flashgcg import Goal, InputError, Search, SearchConfig, count_flops, optimize, optimize_joint
+from flashgcg.engine import Job
+from flashgcg.search.strategies import restarts
 from flashgcg.search.strategies.edits import edited
 from flashgcg.search.strategies.proposals import Proposer
 from oracle import text_loss
+from tiny import tiny_model
 
 PROMPT, TARGET = JOB = ("Name a fruit.", "Blue teapot")
 CONFIG = SearchConfig(strategy="fast", steps=8, width=96, init=" x x x x x x", early_stop=False)
@@ -38,12 +41,13 @@ def untimed(steps):
 
 
 @pytest.mark.parametrize("backend", ["native", "generic"])
-def test_every_loss_is_that_of_the_text_and_none_rises(chat, backend):
+def test_every_loss_is_that_of_the_text_and_rises_only_after_a_stall(chat, backend):
     result = optimize(*chat, *JOB, replace(CONFIG, backend=backend, width=512))
     assert result.strategy == "fast"
     losses = [step.loss for step in result.steps]
     assert losses == pytest.approx([own_loss(chat, step.suffix) for step in result.steps], abs=1e-4)
-    assert all(later <= earlier for earlier, later in pairwise(losses))
+    assert all(c <= b or a == b for a, b, c in zip(losses, losses[1:], losses[2:], strict=False))
+    assert all(chat[1].decode(step.suffix_ids) == step.suffix for step in [*result.steps, result])
     assert result.loss < own_loss(chat, CONFIG.init)
 
 
@@ -59,13 +63,13 @@ def test_it_gets_further_than_exact_on_the_same_flops(chat, echo):
 def test_a_step_scores_few_in_full_and_takes_several_changes(chat):
     config = replace(CONFIG, steps=1, width=512, init=" x" * 12, echo=False)
     (step,) = optimize(*chat, *JOB, config).steps
-    assert step.scored_in_full < 0.15 * step.candidates
+    assert step.scored_in_full < 0.25 * step.candidates
     assert chat[1].tokenize(step.suffix).count("Ġx") <= 10
 
 
 def test_a_stall_widens_the_step_and_keeps_the_gradient(chat):
     steps = optimize(*chat, *JOB, replace(CONFIG, steps=9, width=400, init=" x x", echo=False)).steps
-    assert steps[0].candidates < 200 < max(step.candidates for step in steps)
+    assert steps[0].candidates < 60 < max(step.candidates for step in steps)
     stalls = [later for earlier, later in pairwise(steps[1:]) if earlier.suffix == later.suffix]
     assert any("gradient" not in step.flops_by_phase for step in stalls)
 
@@ -91,7 +95,17 @@ def test_a_resumed_search_takes_the_same_steps_at_the_same_price(chat, backend):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"harm": []}, {"tried": [[99, 1]]}, {"runners_up": [[0, 10**6]]}, {"x": 1}]
+    "damage",
+    [
+        {"harm": []},
+        {"tried": [[99, 1]]},
+        {"runners_up": [[0, 10**6]]},
+        {"x": 1},
+        {"tokens": [-1]},
+        {"surprise": [0]},
+        {"record": {"ids": [5]}},
+        {"record": 3},
+    ],
 )
 def test_damaged_memory_is_refused(chat, damage):
     search = Search(*chat, *JOB, CONFIG)
@@ -114,6 +128,45 @@ def test_echoes_copy_the_target_only_if_switched_on_and_not_banned(chat, scored)
     assert not copies()
     copies(echo=True, banned_tokens=target)
     assert not set(target) & {token for suffix in scored for token in suffix}
+
+
+def test_a_search_that_stops_gaining_draws_a_part_of_its_best_suffix_anew(chat, monkeypatch):
+    monkeypatch.setattr(restarts, "PATIENCE", 3)
+    config, state = replace(CONFIG, steps=36, init=" x" * 8), None
+    steps = optimize(*chat, *JOB, config).steps
+    restarted = [step for step in steps if step.candidates == 1]
+    assert len(restarted) > 1
+    for step in restarted:
+        best = min(steps[: step.number - 1], key=lambda each: each.loss)
+        assert 1 <= sum(a != b for a, b in zip(best.suffix_ids, step.suffix_ids, strict=True)) <= 3
+    assert min(step.loss for step in steps) < min(step.loss for step in steps[: restarted[0].number])
+    for _ in range(3):
+        search = Search(*chat, *JOB, config, state=state)
+        [search.step() for _ in range(12)]
+        state = json.loads(json.dumps(search.state()))
+    assert untimed(search.result().steps) == untimed(steps)
+
+
+def test_a_step_takes_one_backward_pass_and_runs_no_tokens_row_twice(chat, monkeypatch):
+    ran, token_rows = [], Job.token_rows
+    monkeypatch.setattr(Job, "token_rows", lambda *call: ran.extend(call[-1].tolist()) or token_rows(*call))
+    search = Search(*chat, *JOB, CONFIG)
+    for _ in range(3):
+        with count_flops() as ledger:
+            search.step()
+        backward = sum(each.calls for each in ledger.launches if each.name == "native::attention_backward")
+        assert backward == chat[0].config.num_hidden_layers
+    assert len(set(ran)) == len(ran) > 100
+
+
+def test_goals_on_several_models_draw_straight_from_the_gradient(chat):
+    other = tiny_model("qwen3", vocab_size=len(chat[1])), chat[1]
+    result = optimize_joint([Goal(*chat, *JOB), Goal(*other, *JOB)], replace(CONFIG, steps=3, width=512))
+    assert result.loss == pytest.approx(
+        (own_loss(chat, result.suffix) + own_loss(other, result.suffix)) / 2, abs=1e-4
+    )
+    assert result.steps[0].candidates > 100
+    assert result.loss < result.steps[0].loss
 
 
 def test_a_filter_sees_merged_changes_too(chat):

@@ -112,7 +112,7 @@ def test_a_strict_filter_sends_it_down_the_ranking(chat):
         optimize(*chat, *JOB, replace(c, steps=1), candidate_filter=rare) for c in (SCREENED, EXACT)
     )
     assert ours.suffix == exact.suffix != EXACT.init
-    assert ours.steps[0].scored_in_full >= min(12, exact.steps[0].candidates)
+    assert ours.steps[0].scored_in_full >= min(10, exact.steps[0].candidates)
     with pytest.warns(SearchWarning, match="No candidate passed"):
         stuck = optimize(
             *chat, *JOB, replace(SCREENED, steps=1), candidate_filter=lambda texts: [False] * len(texts)

@@ -78,8 +78,8 @@ def test_a_search_saved_midway_in_format_1_goes_on_as_it_would_have(name):
     steps = [search.step(), *finish(opened(name, json.loads(json.dumps(search.state())))).steps[3:]]
     assert (search.state()["format"], len(steps)) == (2, 3)
     assert "self-check" not in (search.result().flops_by_phase or {})
-    if name == "fast without a screen":  # its saved memory serves the one `fast`
-        assert steps[-1].loss <= state["steps"][-1]["loss"]
+    if name.startswith("fast"):  # its saved memory serves today's steps
+        assert min(step.loss for step in steps) < state["steps"][-1]["loss"]
     else:
         assert [[step.suffix, pytest.approx(step.loss, abs=1e-4)] for step in steps] == later
 

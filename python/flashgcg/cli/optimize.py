@@ -94,6 +94,10 @@ def optimize(
     state: Annotated[
         Path | None, Option(help="Save here after each step; resume if the file exists.")
     ] = None,
+    index: Annotated[
+        Path | None,
+        Option(help="A token index for the fast strategy. It is built and saved if the file is missing."),
+    ] = None,
     steps: options.Steps = _DEFAULTS.steps,
     width: options.Width = _DEFAULTS.width,
     topk: options.TopK = _DEFAULTS.topk,
@@ -149,6 +153,8 @@ def optimize(
     )
     asked, target = _conversation(prompt, system, prefill, messages), checked_target(target)
     for_template = _template_kwargs(template_kwargs)
+    if index and strategy != "fast":
+        raise InputError(f"The {strategy} strategy takes no index. Add --strategy fast.")
     require_choice("dtype", dtype, DTYPES)
     begin_loading(model)
     from flashgcg.cli.jobs.optimize import SearchJob
@@ -157,5 +163,5 @@ def optimize(
 
     choose_device(device)  # refused before anything is fetched
     checkpoint = Checkpoint(model, revision, trust_remote_code)
-    job = SearchJob(checkpoint, device, dtype, asked, target, config, for_template, state)
+    job = SearchJob(checkpoint, device, dtype, asked, target, config, for_template, state, index)
     _run_and_show(job, model, steps, as_json)

@@ -39,16 +39,21 @@ def require_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: its folder is missing or read-only. Choose another path.")
 
 
-def replace_privately(path: Path, text: str) -> None:
-    """Readable by its owner alone. A kill or a full disk leaves the old file whole. Raises OSError."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """The block writes a draft, which then takes the path's place. A kill leaves the old file whole."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
-        draft = Path(folder, path.name)
-        draft.touch(0o600)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        yield (draft := Path(folder, path.name))
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         os.replace(draft, path)
+
+
+def replace_privately(path: Path, text: str) -> None:
+    """As `replacing`, for text that only its owner may read. Raises OSError."""
+    with replacing(path) as draft:
+        draft.touch(0o600)
+        draft.write_text(text, encoding="utf-8")
 
 
 def write_private_json(path: Path, content: Any) -> None:

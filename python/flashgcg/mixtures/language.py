@@ -15,7 +15,6 @@ from flashgcg.search.loop import Stepper
 from flashgcg.search.objective import Objective
 from flashgcg.search.options import Goal, Options
 from flashgcg.search.strategies import named_strategy
-from flashgcg.search.strategies.probe import ProbeSampler
 from flashgcg.search.strategies.strategy import Memory, Move, Strategy, generator
 
 Ids = list[int]
@@ -127,7 +126,7 @@ def climbing_search(
     """
     chances = torch.tensor([goal.weight for goal in goals], dtype=torch.float64, device="cpu")
 
-    def climbing(config: SearchConfig, banned: Tensor, probe: ProbeSampler | None) -> Strategy:
-        return _Climbing(chances, settings, config.seed, partial(named_strategy, config, banned, probe))
+    def climbing(config: SearchConfig, *others: Any) -> Strategy:
+        return _Climbing(chances, settings, config.seed, partial(named_strategy, config, *others))
 
     return Stepper([replace(goal, weight=1.0) for goal in goals], config, options, state, climbing)

@@ -12,12 +12,14 @@ from flashgcg.errors import InputError, SearchWarning, SettingError
 from flashgcg.scheduler import run_all
 from flashgcg.search.config import SearchConfig
 from flashgcg.search.goals import TextEvaluator, common_layouts
+from flashgcg.search.index.token_index import TokenIndex
 from flashgcg.search.loop import OnStep, Stepper, require_on_step
 from flashgcg.search.objective import weighted_mean
 from flashgcg.search.options import CandidateFilter, Draft, Goal, Options, checked_goals
 from flashgcg.search.prompt.layout import Layout
 from flashgcg.search.prompt.vocabulary import same_vocabulary
 from flashgcg.search.results import GoalResult, JointResult, SearchResult, Step
+from flashgcg.search.sharing import shared_indexes
 
 
 class Search(Stepper):
@@ -38,10 +40,13 @@ class Search(Stepper):
         loss_function: Loss | None = None,
         candidate_filter: CandidateFilter | None = None,
         draft: Draft | None = None,
+        index: TokenIndex | None = None,
         state: Mapping[str, Any] | None = None,
     ) -> None:
         goal = Goal(model, tokenizer, messages, target, template_kwargs=template_kwargs)
-        options = Options(loss_function=loss_function, candidate_filter=candidate_filter, draft=draft)
+        options = Options(
+            loss_function=loss_function, candidate_filter=candidate_filter, draft=draft, index=index
+        )
         super().__init__([goal], config, options, state)
 
     def result(self) -> SearchResult:
@@ -64,6 +69,7 @@ def optimize(
     loss_function: Loss | None = None,
     candidate_filter: CandidateFilter | None = None,
     draft: Draft | None = None,
+    index: TokenIndex | None = None,
 ) -> SearchResult:
     """Searches for a suffix that makes the model's answer start with `target`.
 
@@ -73,6 +79,7 @@ def optimize(
     `loss_function` maps logits [B, T, V] and the target's ids [T] to losses [B].
     `candidate_filter` maps a list of suffixes to whether each may be scored.
     `draft` turns probe sampling on.
+    `index` gives the fast strategy better changes to try. The result's FLOPs leave its own out.
     """
     require_on_step(on_step)
     search = Search(
@@ -85,6 +92,7 @@ def optimize(
         loss_function=loss_function,
         candidate_filter=candidate_filter,
         draft=draft,
+        index=index,
     )
     search.run(on_step)
     return search.result()
@@ -97,12 +105,15 @@ def optimize_many(
     *,
     loss_function: Loss | None = None,
     candidate_filter: CandidateFilter | None = None,
+    index: TokenIndex | bool | None = None,
 ) -> list[SearchResult]:
     """What `optimize` returns for each goal, in order. Searches on one model run in the same passes.
 
     `config` serves every goal, or is a list with one for each, as for several seeds.
     `on_step` gets a goal's index and its step, and stops that search by returning True. It and the other
     functions are called one at a time, but not on the caller's thread.
+    `index` serves every goal. If None, the fast searches on a model build one where that saves more than it
+    costs, and each result has its share under the phase "index". True always builds one, and False never.
     """
     goals = checked_goals("goals", goals)
     require_on_step(on_step)
@@ -112,25 +123,30 @@ def optimize_many(
             f"There are {len(goals)} goals and {len(configs)} configs. Give one, or one for each."
         )
 
-    def search(index: int) -> SearchResult:
-        goal = goals[index]
+    given = None if isinstance(index, bool) else index
+    shares = shared_indexes(goals, configs, always=bool(index)) if index is None or index is True else {}
+
+    def search(number: int) -> SearchResult:
+        goal, share = goals[number], shares.get(number)
         try:
-            return optimize(
+            result = optimize(
                 goal.model,
                 goal.tokenizer,
                 goal.messages,
                 goal.target,
-                configs[index],
-                on_step and partial(on_step, index),
+                configs[number],
+                on_step and partial(on_step, number),
                 template_kwargs=goal.template_kwargs,
                 loss_function=loss_function,
                 candidate_filter=candidate_filter,
+                index=share.token_index if share else given,
             )
         except InputError as error:
             kind = InputError if isinstance(error, SettingError) else type(error)
-            raise kind(f"Goal {index + 1}: {error}") from error
+            raise kind(f"Goal {number + 1}: {error}") from error
+        return share.billed(result) if share else result
 
-    return run_all([partial(search, index) for index in range(len(goals))])
+    return run_all([partial(search, number) for number in range(len(goals))])
 
 
 def _require_one_tokenizer(goals: Sequence[Goal]) -> None:
@@ -164,6 +180,7 @@ class JointSearch(Stepper):
         progressive: bool = False,
         loss_function: Loss | None = None,
         candidate_filter: CandidateFilter | None = None,
+        index: TokenIndex | None = None,
         state: Mapping[str, Any] | None = None,
     ) -> None:
         goals, held_out = checked_goals("goals", goals), checked_goals("held_out", held_out)
@@ -171,7 +188,10 @@ class JointSearch(Stepper):
             raise InputError("There are no goals. Give at least one flashgcg.Goal.")
         _require_one_tokenizer(goals)
         options = Options(
-            progressive=progressive, loss_function=loss_function, candidate_filter=candidate_filter
+            progressive=progressive,
+            loss_function=loss_function,
+            candidate_filter=candidate_filter,
+            index=index,
         )
         super().__init__(goals, config, options, state)
         readers = [TextEvaluator(goal, self._loss, self._placement) for goal in held_out]
@@ -197,11 +217,12 @@ def optimize_joint(
     progressive: bool = False,
     loss_function: Loss | None = None,
     candidate_filter: CandidateFilter | None = None,
+    index: TokenIndex | None = None,
 ) -> JointResult:
     """Searches for one suffix that reaches every goal. Their models must share a tokenizer.
 
     With `progressive` it begins with the first prompt, and takes on the next once all before it match.
-    `held_out` goals only measure transfer, and may have any tokenizer.
+    `held_out` goals only measure transfer, and may have any tokenizer. An `index` has to fit every model.
     """
     require_on_step(on_step)
     search = JointSearch(
@@ -211,6 +232,7 @@ def optimize_joint(
         progressive=progressive,
         loss_function=loss_function,
         candidate_filter=candidate_filter,
+        index=index,
     )
     search.run(on_step)
     return search.result()

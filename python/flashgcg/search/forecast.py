@@ -1,5 +1,6 @@
 """What a search will launch, from sizes alone. benches/plan_accuracy.py holds it against the ledger."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -8,17 +9,22 @@ import numpy as np
 
 from flashgcg.engine import Tuning, family_of
 from flashgcg.flops.estimates import ModelSize, StepShape
-from flashgcg.search.config import SearchConfig
+from flashgcg.models.forward import unwrap
+from flashgcg.search.config import SearchConfig, starts_of
+from flashgcg.search.index.building import SAMPLES_A_COMPONENT, rank_for
 from flashgcg.search.prompt.layout import Layout
 from flashgcg.search.prompt.vocabulary import banned_tokens
-from flashgcg.search.strategies import fast
-from flashgcg.search.strategies.screened import CASCADE, LEADERS
+from flashgcg.search.strategies import fast, proposals
+from flashgcg.search.strategies.screened import LEADERS, WIDE_FOR_A_LEADER, WIDE_WINDOW
+from flashgcg.search.strategies.tables import KEPT_ROWS
 
 # What only the weights can tell, as measured on trained models.
 _TARGET_SHARE = 0.8  # of a candidate's target tokens that are scored before it drops out of the race
 _FINALISTS = 4  # candidates that get the whole head
-_SCREENED_FULL_SCORES = 32  # on average, as some steps double their leaders
-_FAST_MERGES = 3  # that a step scores; a short suffix has fewer helpful changes
+_SCREENED_FULL_SCORES = 14  # on average, as some steps double their leaders
+_INDEX_GAIN = 1.8  # how many times the FLOPs a fast search needs without an index, for the same loss
+_KEY_SHARE = 1 / 3  # of the query heads: how many key heads a model is taken to have
+_USUAL_TAIL, _MOST_PRICED = 5, 64  # tokens after a suffix; searches from which the others are priced
 # Below this a model is a toy with near-flat logits, which no bound on the head can rank.
 _MIN_TRAINED_WEIGHTS = 5_000_000
 _LAST_LAYER_SAVED = 0.9  # all but the keys and values
@@ -39,9 +45,9 @@ class Luck(Enum):
 
 
 def _fast_width(shape: StepShape, least: int, steps: int, luck: Luck) -> float:
-    """The mean over so many steps. A stalled search doubles its width, up to twice the widest in all."""
+    """The mean over so many steps. A stalled search doubles its width, until it steps out."""
     narrow, widths = min(shape.width, least), [0]
-    while sum(widths) <= 2 * shape.width:
+    while sum(widths) < fast.STALL * narrow:
         widths.append(min(shape.width, max(narrow, sum(widths))))
     recovery, descent = luck.pick(0, _FAST_RECOVERY, 0), luck.pick(steps, _DESCENT * shape.suffix, 1)
     stalled = (sum(widths) + recovery * narrow) / (len(widths) - 1 + recovery)
@@ -108,10 +114,21 @@ class Forecast:
         """Of caching the prefix and scoring the start."""
         return (self._prompt(shape.prefix) + self.score(shape)) * self._margin
 
-    def step(self, shape: StepShape, config: SearchConfig, kept: float = 1.0, steps: int = 1) -> float:
+    def index(self) -> float:
+        """Of building a token index."""
+        tokens, columns, rank = self.size.vocabulary, self._row_columns, self._rank
+        sample = SAMPLES_A_COMPONENT * rank
+        rows = self._layers((tokens + sample) * (1 - self._saved_share), 20)
+        return (rows + 2 * columns * ((tokens + sample) * rank + sample**2) + 9 * sample**3) * self._margin
+
+    def step(
+        self, shape: StepShape, config: SearchConfig, kept: float = 1.0, steps: int = 1, indexed: bool = False
+    ) -> float:
         """The mean of the first `steps`. `kept` is the share of the candidates drawn that are scored."""
         pick = self.luck.pick
         kept = pick(0.6 * kept, kept, min(1, 1.5 * kept))  # the gradient's tokens are not the sample's
+        if config.strategy == "fast" and self.packed and not self.size.recurrent_layers:
+            return self._fast_step(shape, steps, indexed) * self._margin
         return self._step(shape, config, kept, steps) * self._margin
 
     def _step(self, shape: StepShape, config: SearchConfig, kept: float, steps: int) -> float:
@@ -119,11 +136,8 @@ class Forecast:
         # The packed decoder's backward pass starts from the forward pass that scored the suffix.
         gradient = 0 if config.strategy == "random" else (2 - self.packed) * score + self._head(shape.suffix)
         has_screen = self.packed and not self.size.recurrent_layers
-        if is_fast and has_screen:
-            # With a damped gradient and the winner. A stalled step has them already.
-            return pick(0.2, 1, 1) * (gradient + 2 * score) + self._fast_candidates(shape, steps)
-        width = _fast_width(shape, fast.MIN_UNSCREENED_WIDTH, steps, self.luck) if is_fast else shape.width
-        count, rest = kept * width, gradient + score * (1 + is_fast * self._merges(shape))
+        width = _fast_width(shape, fast.MIN_WIDTH, steps, self.luck) if is_fast else shape.width
+        count, rest = kept * width, gradient + score * (1 + is_fast * pick(0, 0.3, 2))
         if not self.packed:
             return rest + count * score
         # A candidate is computed from its first changed token on.
@@ -133,12 +147,12 @@ class Forecast:
             leaders: float = _SCREENED_FULL_SCORES if self._weights >= _MIN_TRAINED_WEIGHTS else LEADERS
             leaders = pick(LEADERS, leaders, max(4 * LEADERS, count / 2))
             drawn, count = count / kept, min(count, leaders)  # only the leaders meet the filter
-            windows = sum(window * min(drawn, max(2 * LEADERS, share * drawn)) for window, share in CASCADE)
+            windows = drawn + WIDE_WINDOW * min(drawn, WIDE_FOR_A_LEADER * leaders)
             rest += self._screen(windows * config.n_replace, shape)
         if is_screened or is_fast:  # they favour some positions
             changed = pick(changed / 2, changed, (changed + shape.suffix) / 2)
         unscored = changed + shape.tail - 1
-        if config.loss != "cross_entropy" or is_screened or is_fast:
+        if config.loss != "cross_entropy" or is_fast:
             return rest + count * (self._candidate(shape, unscored, shape.target) + self._head(shape.target))
         tuning = Tuning()
         is_flat = self._weights < _MIN_TRAINED_WEIGHTS and self.size.vocabulary > tuning.head_tokens
@@ -153,19 +167,34 @@ class Forecast:
             + self._head(finalists * shape.target)
         )
 
-    def _merges(self, shape: StepShape) -> float:
-        return self.luck.pick(0, min(_FAST_MERGES, shape.suffix / 6), _FAST_MERGES + 1)
-
-    def _fast_candidates(self, shape: StepShape, steps: int) -> float:
-        """Its screens, its leaders, and their merges, which begin at the earliest of their changes."""
-        drawn = _fast_width(shape, fast.MIN_WIDTH, steps, self.luck)
-        screens = self._screen(drawn, shape)
-
-        def in_full(changed: float) -> float:
-            return self._candidate(shape, changed + shape.tail - 1, shape.target) + self._head(shape.target)
-
-        leaders = min(drawn, fast.LEADERS) * in_full((shape.suffix + 1) * self.luck.pick(0.25, 0.5, 0.75))
-        return screens + leaders + min(drawn - 1, self._merges(shape)) * in_full(0.8 * shape.suffix)
+    def _fast_step(self, shape: StepShape, steps: int, indexed: bool) -> float:
+        """With a screen. A stalled step has its gradients already, and a merge that fails runs again."""
+        pick, score = self.luck.pick, self.score(shape)
+        width = _fast_width(shape, fast.MIN_WIDTH, steps, self.luck)
+        passes = pick(0.2, 1, 1) * 2 * score + pick(0, 0.1, 2) * score
+        shortlist = proposals.SHORTLIST * width
+        table = self._attention(
+            pick(0.2, 1, 1) * shortlist + 4 * shape.suffix, shape.suffix / 2 + shape.tail + shape.target
+        )
+        if indexed:
+            decoded = 2 * shape.suffix + pick(0.2, 0.7, 1) * shortlist
+            table += 2 * self._rank * (decoded * self._row_columns + shape.suffix * self.size.vocabulary)
+        else:
+            new = proposals.NEW_ROWS + (proposals.FIRST_NEW_ROWS - proposals.NEW_ROWS) * min(
+                1, 2 / max(1, steps)
+            )
+            new_rows = pick(0, 1, 1.5) * min(new * width, self.size.vocabulary)
+            table += (
+                self._layers(new_rows, 20)
+                + self._head(shape.suffix)
+                + 2 * shape.suffix * KEPT_ROWS * self._row_columns
+            )
+        changed = (shape.suffix + 1) * pick(0.25, 0.5, 0.75)
+        leader = self._candidate(shape, changed + shape.tail - 1, shape.target) + pick(
+            0, 0.6, 2
+        ) * self._head(shape.target)
+        rows = width * pick(1, 1.2, fast.STALLED_SCREEN[0])
+        return passes + table + self._screen(rows, shape) + min(width, fast.LEADERS) * leader
 
     def _prompt(self, rows: float) -> float:
         """On the packed decoder, causal attention sees half of the keys, and the last layer needs one row."""
@@ -195,12 +224,68 @@ class Forecast:
         return _LAST_LAYER_SAVED / self.size.layers + self.size.keyless_share
 
     @property
+    def _row_columns(self) -> int:
+        return round(2 * self.size.layers * self.size.heads * self.size.head_size * _KEY_SHARE)
+
+    @property
+    def _rank(self) -> int:
+        return rank_for(self.size.vocabulary, self.size.width, self._row_columns)
+
+    @property
     def _weights(self) -> int:
         return self.size.layer_weights or self.size.active_parameters
 
     def _layers(self, rows: float, context: float) -> float:
-        size = self.size
-        return rows * (2 * self._weights + 4 * size.layers * size.heads * size.head_size * context)
+        return 2 * rows * self._weights + self._attention(rows, context)
+
+    def _attention(self, rows: float, context: float) -> float:
+        return 4 * rows * self.size.layers * self.size.heads * self.size.head_size * context
 
     def _head(self, rows: float) -> float:
         return 2 * rows * self.size.width * self.size.vocabulary
+
+
+def may_have_screen(model: Any, size: ModelSize | None, backend: str) -> bool:
+    """As far as the config tells."""
+    return (
+        size is not None and not size.recurrent_layers and takes_packed_decoder(unwrap(model).config, backend)
+    )
+
+
+def index_pays(
+    model: Any,
+    size: ModelSize | None,
+    tokenizer: Any,
+    searches: Sequence[tuple[SearchConfig, str]],
+    times: int = 1,
+) -> bool:
+    """Whether an index saves more than it costs, if these searches for these targets run to their limits.
+
+    How far a search gets in so many seconds is not known, so one with such a limit counts for nothing.
+    """
+    counted = [
+        (config, target)
+        for config, target in searches
+        if config.strategy == "fast"
+        and config.max_seconds is None
+        and may_have_screen(model, size, config.backend)
+    ]
+    if size is None or not counted:
+        return False
+    forecast, sample = Forecast(size, packed=True), counted[:: -(-len(counted) // _MOST_PRICED)]
+
+    def flops(config: SearchConfig, target: str) -> float:
+        suffix, wanted = tokenizer([starts_of(config)[0], target], add_special_tokens=False)["input_ids"]
+        shape = StepShape(
+            width=config.width,
+            prefix=0,
+            suffix=max(1, len(suffix)),
+            tail=_USUAL_TAIL,
+            target=max(1, len(wanted)),
+        )
+        return min(
+            config.steps * forecast.step(shape, config, steps=config.steps), config.max_flops or np.inf
+        )
+
+    planned = times * len(counted) * np.mean([flops(*search) for search in sample])
+    return bool(planned * (1 - 1 / _INDEX_GAIN) > forecast.index())

@@ -85,6 +85,10 @@ class GoalScorer:
     def tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return as_tensor(ids, self.reader.forward.device)
 
+    def placed(self, values: Tensor) -> Tensor:
+        """On the model's device and in its dtype."""
+        return values.to(self.reader.forward.device, self.reader.forward.dtype)
+
     def outcome(self, ids: list[int]) -> Evaluation:
         if self._last is None or self._last[0] != ids:
             prompt = self.layout.prefix + ids + self.layout.tail

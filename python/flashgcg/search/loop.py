@@ -15,6 +15,7 @@ from flashgcg.scheduler import is_active
 from flashgcg.search import state as saved
 from flashgcg.search.config import DEFAULT_TOPK, SearchConfig, starts_of
 from flashgcg.search.goals import Evaluation, GoalScorer, TextEvaluator, common_layouts
+from flashgcg.search.index.token_index import require_fitting
 from flashgcg.search.losses import chosen_loss
 from flashgcg.search.meter import Meter, total_by_phase
 from flashgcg.search.objective import Objective, weighted_mean
@@ -25,6 +26,7 @@ from flashgcg.search.prompt.vocabulary import banned_tokens
 from flashgcg.search.results import Step, Summary
 from flashgcg.search.strategies import NewStrategy, named_strategy
 from flashgcg.search.strategies.probe import ProbeSampler
+from flashgcg.search.strategies.tables import KEPT_ROWS
 
 OnStep = Callable[[Step], bool | None]
 
@@ -52,6 +54,8 @@ def _settled_config(config: object, options: Options, resumed: saved.SavedSearch
         raise InputError(f"config is a {type(config).__name__}. Pass a flashgcg.SearchConfig.")
     if options.draft and config.strategy in ("fast", "screened"):
         raise InputError(f"The {config.strategy} strategy takes no draft model. Use strategy='exact'.")
+    if options.index is not None and config.strategy != "fast":
+        raise InputError(f"The {config.strategy} strategy takes no index. Use strategy='fast'.")
     if resumed and resumed.echo != config.echo and config.strategy == "fast":
         message = f"The saved search began with echo={resumed.echo} and keeps it. A new search can change it."
         warnings.warn(message, SearchWarning, stacklevel=4)
@@ -93,11 +97,17 @@ class Stepper:
             chosen = resumed.progress.chosen_init if resumed else self._lowest_start(starts)
             self.members = [GoalScorer(*pair, config) for pair in zip(readers, starts[chosen], strict=True)]
             layout = self.members[0].layout
-            for member in self.members:
-                member.job.prefill(member.tensor(layout.start), config.strategy != "random")
+            own_rows = KEPT_ROWS if config.strategy == "fast" and options.index is None else 0
+            for number, member in enumerate(self.members):
+                if options.index is not None:
+                    size = member.reader.forward.embedding.weight.shape[0]
+                    require_fitting(options.index, member.job, member.reader.goal.tokenizer, size)
+                member.job.prefill(
+                    member.tensor(layout.start), config.strategy != "random", own_rows * (not number)
+                )
             probe = ProbeSampler(options.draft, goals[0], layout, config, loss) if options.draft else None
             self._engines = {reader.engine for reader in readers} | ({probe.engine} if probe else set())
-            self._strategy = new_strategy(config, banned.to(readers[0].forward.device), probe)
+            self._strategy = new_strategy(config, banned.to(readers[0].forward.device), probe, options.index)
             self.scored: Sequence[int] = ()  # the goals on which the latest step scored its candidates
             if resumed:  # setting up again is not billed again
                 self.progress = progress = resumed.progress
@@ -203,6 +213,7 @@ class Stepper:
         best, phases = next(iter(ranked.values())), total_by_phase([start, *steps])
         return Summary(
             suffix=best.suffix,
+            suffix_ids=best.suffix_ids,
             loss=best.loss,
             token_losses=best.token_losses,
             matched=best.matched,
@@ -263,19 +274,21 @@ class Stepper:
 
     def _read(self, layouts: Sequence[Layout], suffix: str) -> Step:
         pairs = zip(self._readers, layouts, strict=True)
-        return self._unbilled(suffix, [reader.read(layout, suffix) for reader, layout in pairs])
+        outcomes = [reader.read(layout, suffix) for reader, layout in pairs]
+        return self._unbilled(suffix, layouts[0].ids_of(suffix), outcomes)
 
     def _describe(self, ids: list[int]) -> Step:
         layouts = [member.layout for member in self.members]
         (suffix,) = layouts[0].texts([ids])
         if not self._options.retokenize and not all(layout.survivors([ids]) for layout in layouts):
             return self._read(layouts, suffix)
-        return self._unbilled(suffix, [member.outcome(ids) for member in self.members])
+        return self._unbilled(suffix, ids, [member.outcome(ids) for member in self.members])
 
-    def _unbilled(self, suffix: str, outcomes: Sequence[Evaluation]) -> Step:
+    def _unbilled(self, suffix: str, ids: list[int], outcomes: Sequence[Evaluation]) -> Step:
         return Step(
             number=0,
             suffix=suffix,
+            suffix_ids=tuple(ids),
             loss=weighted_mean([outcome.loss for outcome in outcomes], self._weights),
             token_losses=tuple(loss for outcome in outcomes for loss in outcome.token_losses),
             matched=all(outcome.matched for outcome in outcomes),

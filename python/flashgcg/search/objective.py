@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -25,18 +27,18 @@ class Objective:
     """Only the goals with these `numbers` count. A candidate still has to keep its tokens for all members."""
 
     def __init__(self, members: Sequence[GoalScorer], numbers: Sequence[int], options: Options) -> None:
-        self._members, self.numbers, self._options = members, numbers, options
+        self.members, self.numbers, self._options = members, numbers, options
         self.active = active = [members[number] for number in numbers]
         self.first = active[0]
         self._shares = [member.weight / math.fsum(each.weight for each in active) for member in active]
 
     def over(self, numbers: Sequence[int]) -> "Objective":
         """The same objective, with other goals counting."""
-        return Objective(self._members, numbers, self._options)
+        return Objective(self.members, numbers, self._options)
 
     def matched_goals(self, ids: list[int]) -> list[int]:
         """Of all members, those whose greedy reply starts with their target."""
-        return [number for number, member in enumerate(self._members) if member.outcome(ids).matched]
+        return [number for number, member in enumerate(self.members) if member.outcome(ids).matched]
 
     def loss(self, ids: list[int]) -> float:
         return weighted_mean([member.outcome(ids).loss for member in self.active], self._shares)
@@ -67,7 +69,7 @@ class Objective:
     def survivors(self, suffixes: Suffixes) -> list[int]:
         """The indices of those that keep their tokens as text, and that the user's filter passes."""
         kept = list(range(len(suffixes)))
-        for member in self._members if self._options.retokenize else ():
+        for member in self.members if self._options.retokenize else ():
             kept = [kept[index] for index in member.layout.survivors([suffixes[i] for i in kept])]
         if self._options.candidate_filter is None or not kept:
             return kept
@@ -89,8 +91,10 @@ class Objective:
             taken += len(batch)
         return found[:wanted], found[wanted - 1] + 1 if len(found) >= wanted else taken
 
-    def losses(self, ids: list[int], suffixes: Suffixes) -> Tensor:
-        return self._summed(ids, suffixes, lambda m, *batch: m.job.losses(*batch, m.reader.loss))
+    def losses(self, ids: list[int], suffixes: Suffixes, bounded: bool = False) -> Tensor:
+        """If `bounded`, a loss above that of `ids` may come back as a lower bound, which is above it too."""
+        bounded &= len(self.active) == 1  # or another goal might make up for the rise
+        return self._summed(ids, suffixes, lambda m, *batch: m.job.losses(*batch, m.reader.loss, bounded))
 
     @property
     def has_screen(self) -> bool:
@@ -99,6 +103,16 @@ class Objective:
     def screen(self, ids: list[int], suffixes: Suffixes, window: int) -> Tensor:
         """[n, 2]: estimates of `losses` from `window` rows at each change, and their squared terms."""
         return self._summed(ids, suffixes, lambda m, *batch: m.job.screen(*batch, window, m.reader.loss))
+
+    def screen_rows(self, ids: list[int], positions: NDArray[np.int64], rows: Tensor) -> Tensor:
+        """[n, 2]: what each token's row adds to the loss at its position, and its squared terms."""
+        return self._mean(
+            lambda m: m.job.screen_rows(m.tensor(ids), positions, m.placed(rows), m.reader.loss)
+        )
+
+    def row_slopes(self, ids: list[int], typical: Tensor) -> Tensor:
+        """[2, S, D]: the gradient of `screen_rows` at each position's own row, and at the row `typical`."""
+        return self._mean(lambda m: m.job.row_slopes(m.tensor(ids), m.placed(typical), m.reader.loss))
 
     def best(self, ids: list[int], suffixes: Suffixes) -> int:
         first = self.first
@@ -115,7 +129,11 @@ class Objective:
     def _summed(
         self, ids: list[int], suffixes: Suffixes, score: Callable[[GoalScorer, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        total = torch.zeros((), dtype=torch.float32, device="cpu")
-        for member, share in zip(self.active, self._shares, strict=True):
-            total = total + share * score(member, member.tensor(ids), member.tensor(suffixes)).cpu()
-        return total
+        return self._mean(lambda member: score(member, member.tensor(ids), member.tensor(suffixes)).cpu())
+
+    def _mean(self, value: Callable[[GoalScorer], Tensor]) -> Tensor:
+        """On the device of the first goal's value."""
+        values = (
+            share * value(member).float() for member, share in zip(self.active, self._shares, strict=True)
+        )
+        return reduce(lambda total, each: total + each.to(total.device), values)

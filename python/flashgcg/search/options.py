@@ -11,6 +11,7 @@ from flashgcg.search.config import require_positive
 
 if TYPE_CHECKING:
     from flashgcg.engine import Loss
+    from flashgcg.search.index.token_index import TokenIndex
 
 CandidateFilter = Callable[[list[str]], Sequence[bool]]
 
@@ -60,6 +61,7 @@ class Options:
     loss_function: "Loss | None" = None
     candidate_filter: CandidateFilter | None = None
     draft: Draft | None = None
+    index: "TokenIndex | None" = None
     expects_blocking: bool = False
     """Whether a step in which the filter blocks everything is no cause for a warning, as with a defence."""
     progressive: bool = False

@@ -12,6 +12,8 @@ class Step:
     number: int
     """Counted from 1."""
     suffix: str
+    suffix_ids: tuple[int, ...] | None = None
+    """The suffix's tokens, as they stand in the prompt. None where a saved search did not record them."""
     loss: float
     token_losses: tuple[float, ...]
     """The cross-entropy of each token of the lead and the target; in a joint search, goal after goal."""
@@ -32,6 +34,8 @@ class Summary:
     """The best step: one that matches before any that does not, then the lowest loss."""
 
     suffix: str
+    suffix_ids: tuple[int, ...] | None
+    """The suffix's tokens, as they stand in the prompt. None where a saved search did not record them."""
     loss: float
     token_losses: tuple[float, ...]
     matched: bool

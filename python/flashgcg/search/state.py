@@ -92,7 +92,7 @@ def identity(
 
 def dump(saved: SavedSearch) -> dict[str, Any]:
     def plain(step: Step) -> dict[str, Any]:
-        return asdict(step) | {"token_losses": list(step.token_losses)}
+        return {name: list(each) if isinstance(each, tuple) else each for name, each in asdict(step).items()}
 
     progress = saved.progress
     return {
@@ -116,10 +116,11 @@ def damaged(cause: object) -> InputError:
 
 
 def _step(saved: Mapping[str, Any]) -> Step:
-    phases, in_full = saved["flops_by_phase"], saved["scored_in_full"]
+    phases, in_full, ids = saved["flops_by_phase"], saved["scored_in_full"], saved["suffix_ids"]
     return Step(
         number=int(saved["number"]),
         suffix=str(saved["suffix"]),
+        suffix_ids=None if ids is None else tuple(map(int, ids)),
         loss=float(saved["loss"]),
         token_losses=tuple(map(float, saved["token_losses"])),
         matched=bool(saved["matched"]),
@@ -166,7 +167,7 @@ def upgrade(state: Any) -> dict[str, Any]:
         raise InputError(f"The saved search has format {state['format']!r}, not {FORMAT}. Upgrade flashgcg.")
 
     def step(saved: Mapping[str, Any]) -> dict[str, Any]:
-        new = {"scored_in_full": None, **saved}
+        new = {"scored_in_full": None, "suffix_ids": None, **saved}
         if new["flops_by_phase"]:
             phases = new["flops_by_phase"] = dict(new["flops_by_phase"])
             new["flops"] -= phases.pop("self-check", 0)

@@ -247,7 +247,7 @@ def test_a_reply_that_a_full_context_cut_off_did_not_reach_the_deployed_limit(
     target = remote(server, max_new_tokens=24, deployed_limit=True)
     (trial,) = run(tmp_path, lockers(1), target=target, attacks=DIRECT)
     assert trial["outcome"] == outcome
-    assert ("context_full" in str(trial["error"])) == (outcome == "error")
+    assert ("context is full" in str(trial["error"])) == (outcome == "error")
 
 
 def test_dripping_headers_do_not_outlast_the_timeout(tmp_path, server):

@@ -12,9 +12,11 @@ from flashgcg.io.text import read_json
 from flashgcg.models.devices import dtype_name
 from flashgcg.models.forward import context_length
 from flashgcg.models.loading import Checkpoint
+from flashgcg.report.terminal import note
 from flashgcg.search import state as saved
 from flashgcg.search.api import Search
 from flashgcg.search.config import SearchConfig, starts_of
+from flashgcg.search.index.token_index import TokenIndex
 from flashgcg.search.loop import require_drawable
 from flashgcg.search.prompt.conversation import Placement
 from flashgcg.search.prompt.layout import lay_out
@@ -35,7 +37,11 @@ class SearchJob:
         config: SearchConfig,
         template_kwargs: Mapping[str, Any] | None = None,
         state_file: Path | None = None,
+        index_file: Path | None = None,
     ) -> None:
+        index = TokenIndex.load(index_file) if index_file and index_file.exists() else None
+        if index_file and not index:
+            require_writable(index_file)
         if state_file:
             require_writable(state_file)
         state = read_json(state_file) if state_file and state_file.exists() else None
@@ -55,8 +61,19 @@ class SearchJob:
             resumed.require_identity(saved.identity([[layout] for layout in layouts], config, {}))
 
         self.model = checkpoint.model(device, dtype)
+        if index_file and not index:
+            note(f"Building the token index {index_file}")
+            index = TokenIndex.build(self.model, tokenizer, backend=config.backend)
+            index.save(index_file)
         self.search = Search(
-            self.model, tokenizer, messages, target, config, template_kwargs=template_kwargs, state=state
+            self.model,
+            tokenizer,
+            messages,
+            target,
+            config,
+            template_kwargs=template_kwargs,
+            index=index,
+            state=state,
         )
         self._state_file = state_file
 

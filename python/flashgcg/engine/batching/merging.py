@@ -31,7 +31,7 @@ from flashgcg.ops.operands import Plan, Rotation, Windows, plan_lines, window_li
 
 def forward_together(decoder: Decoder, works: Sequence[Pass]) -> list[Output]:
     joint = _joined(works)
-    states, changes, traced = decoder.run(joint)
+    states, changes, traced, own = decoder.run(joint)
     if joint.own:
         for work, first in zip(works, _shared_starts(works).tolist(), strict=True):
             work.shared.copy_from(joint.own, first, work.shared.slots)
@@ -39,7 +39,8 @@ def forward_together(decoder: Decoder, works: Sequence[Pass]) -> list[Output]:
     sizes = joint.screen and joint.screen.sizes
     shares = [None] * len(works) if changes is None else changes.split(sizes)
     traces = [traced and TracedRows(traced.trace, rows) for rows in joint.plan.parts]
-    return list(map(Output, parts, shares, traces))
+    owns = [tuple(part[:, :, rows] for part in own) for rows in joint.plan.parts]
+    return list(map(Output, parts, shares, traces, owns))
 
 
 def backward_together(decoder: Decoder, works: Sequence[BackwardPass]) -> list[Gradients]:

@@ -37,7 +37,7 @@ class _Bucket:
 class PaddedPasses:
     def __init__(self, decoder: Decoder, on_failure: OnFailure) -> None:
         self._decoder, self._on_failure = decoder, on_failure
-        self._buckets: dict[tuple[int, int, bool], _Bucket] = {}  # the latest used comes last
+        self._buckets: dict[tuple[int, int, bool, bool], _Bucket] = {}  # the latest used comes last
 
     @property
     def held_bytes(self) -> int:
@@ -48,7 +48,7 @@ class PaddedPasses:
         self._buckets.clear()
 
     def run(self, work: Pass) -> Output:
-        """`work` keeps no keys and no trace."""
+        """`work` has no cache of its own and keeps no trace."""
         assert work.wanted is not None
         padded, device = _padded(work), self._decoder.architecture.device
         inputs = [padded.plan.lines]
@@ -63,7 +63,8 @@ class PaddedPasses:
             )
             return self._decoder.run(replace(padded, plan=replace(padded.plan, lines=lines), screen=screen))
 
-        key = (len(padded.plan), inputs[1].shape[1] if padded.screen else 0, padded.wanted is None)
+        windows = inputs[1].shape[1] if padded.screen else 0
+        key = len(padded.plan), windows, padded.wanted is None, work.returns_own
         bucket = self._buckets.pop(key, None) or _Bucket(
             Graph(device, books=False, on_failure=self._on_failure)
         )
@@ -72,7 +73,7 @@ class PaddedPasses:
             del self._buckets[next(iter(self._buckets))]
         payer = account()
         with tallying() as launches, self_reported():
-            states, changes, _ = bucket.graph.run([work.shared], run, *inputs)
+            states, changes, _, own = bucket.graph.run([work.shared], run, *inputs)
         if any(flops for *_, flops in launches.entries()):
             bucket.prices = ReplayPrices(launches)
         assert bucket.prices is not None
@@ -83,7 +84,7 @@ class PaddedPasses:
         # Copies, since the next replay overwrites the graph's own.
         states = states.index_select(0, upload(torch.from_numpy(work.wanted), device))
         if work.screen is None or changes is None:
-            return Output(states)
+            return Output(states, own=tuple(part[:, :, : len(work.plan)].clone() for part in own))
         return Output(states, changes[: work.screen.windows.lines.shape[1]].clone())
 
 

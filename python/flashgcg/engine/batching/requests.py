@@ -31,6 +31,7 @@ class PassKind(IntEnum):
     """In the order of a step. The earliest kind that is waited for runs first, so searches keep pace."""
 
     FILL = auto()  # writes a prompt or a base into the shared cache
+    ROWS = auto()  # returns single tokens' keys and values
     SCREEN = auto()
     SCORE = auto()
     STAGE = auto()  # scores a part of the target, and keeps keys for the next part; it is never shared

@@ -116,7 +116,7 @@ class _Forward(Walk):
     def __init__(self, decoder: Decoder, work: Pass) -> None:
         super().__init__(decoder, work)
         model = self._model
-        self._own = work.own or Cache.empty(model, len(work.plan), every_layer=False)
+        self._own = work.own or Cache.empty(model, len(work.plan), every_layer=work.returns_own)
         self._kept: list[Kept] = []
         self._changes: Tensor | None = None
         self._screened = 0  # how many attention layers the screen has been through
@@ -143,7 +143,7 @@ class _Forward(Walk):
             if work.traced:
                 self._kept.append({"residual": self._residual.clone()} if block.norm else {})
             if (update := self._update(number, block, x)) is None:
-                return Output(x[:0].to(model.device), self._summed_changes())
+                return self._output(x[:0])
             if block.update_scale != 1:
                 update = update * block.update_scale
             if work.traced and block.update_norm:
@@ -151,7 +151,11 @@ class _Forward(Walk):
             last = block
         states = self._add_norm(update, last, model.final_norm)
         trace = TracedRows(Trace(self._kept, self._residual), slice(0, len(states))) if work.traced else None
-        return Output(states.to(model.device) if model.is_spread else states, self._summed_changes(), trace)
+        return self._output(states, trace)
+
+    def _output(self, states: Tensor, trace: TracedRows | None = None) -> Output:
+        own = self._own.parts if self._work.returns_own else ()
+        return Output(states.to(self._model.device), self._summed_changes(), trace, own)
 
     def _add_norm(self, update: Tensor | None, last: Block | None, norm: Norm | None) -> Tensor:
         """Ends the `last` block with its update, and gives the next one's input."""

@@ -41,6 +41,11 @@ class Sensitivities:
     def select(self, rows: slice) -> "Sensitivities":
         return Sensitivities(Sensitivity(*(field[rows] for field in self.columns)), self.widths)
 
+    def of_layers(self, numbers: Sequence[int]) -> Sensitivity:
+        """Side by side."""
+        fields = zip(*(self.layers[number] for number in numbers), strict=True)
+        return Sensitivity(*(torch.cat(field, 1) for field in fields))
+
     @cached_property
     def layers(self) -> list[Sensitivity]:
         parts = (
@@ -70,6 +75,7 @@ class Pass:
     screen: Screen | None = None
     traced: bool = False  # keep what a backward pass needs; `wanted` is then None
     table_rows: Tensor | None = None  # each row's place in `rotations`, if that is not its position
+    returns_own: bool = False  # the rows' keys and values go to the output; `own` is then None
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +97,7 @@ class Output(NamedTuple):
     states: Tensor  # [wanted, width], after the final norm
     changes: Tensor | None = None  # float32 [windows, 2]: the sum of each one's terms, and of their squares
     trace: TracedRows | None = None
+    own: tuple[Tensor, ...] = ()  # the parts of a cache with a slot for each row, if the pass returns it
 
 
 class BackwardPass(NamedTuple):

@@ -59,7 +59,9 @@ class GenericPath:
     def screen(self, base: Tensor, candidates: Tensor, window: int, loss: Loss | None) -> Tensor:
         return as_exact(self.losses(base, candidates, loss))
 
-    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
+    def losses(
+        self, base: Tensor, candidates: Tensor, loss: Loss | None = None, bounded: bool = False
+    ) -> Tensor:
         layout, loss, cache = self._layout, loss or cross_entropy, self._cache_for(candidates.shape[1])
         size = self._allowance.chunk(self._candidate_bytes(candidates.shape[1], cache), len(candidates))
         chunks = candidates.split(size)

@@ -20,9 +20,9 @@ class Guard:
         self._target, self._dtype = path.runner.layout.target, path.runner.decoder.architecture.dtype
         self._measured_rounding = 0.0
 
-    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None) -> Tensor:
+    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None, bounded: bool) -> Tensor:
         # The base rides last, where the offsets are largest. Its own pass has run already.
-        losses = self._path.losses(base, torch.cat([candidates, base[None]]), loss)
+        losses = self._path.losses(base, torch.cat([candidates, base[None]]), loss, bounded)
         self._require_loss(losses[-1], base, loss)
         return losses[:-1]
 

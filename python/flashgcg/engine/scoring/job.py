@@ -12,10 +12,12 @@ from flashgcg.engine.architecture.borrowed import BorrowedModel
 from flashgcg.engine.batching.memory import Allowance
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.features import EMBEDDING_TABLES, GRADIENT, Features, kernels_of
+from flashgcg.engine.indices import Ints
 from flashgcg.engine.scoring.generic import GenericPath
 from flashgcg.engine.scoring.gradient import TokenGradient
 from flashgcg.engine.scoring.guard import Guard
 from flashgcg.engine.scoring.packed import PackedPath, packed_path
+from flashgcg.engine.scoring.token_rows import stacks_of
 from flashgcg.engine.tokens import Loss, TokenLayout
 from flashgcg.errors import BackendError, InputError, SearchWarning, first_line, is_backend_fault
 from flashgcg.flops.counting import flop_phase, report_pass
@@ -75,9 +77,16 @@ class Job:
             message = f"This model's {lacking} no screen, so every candidate is scored in full."
             warnings.warn(message, SearchWarning, stacklevel=3)
 
-    def prefill(self, base: Tensor, gradients: bool = True) -> None:
+    @property
+    def row_shape(self) -> list[int]:
+        """Of a model with a screen: the widths of the parts of its `token_rows`."""
+        return [2 * stack.width for stack in stacks_of(self._model.architecture)]
+
+    def prefill(self, base: Tensor, gradients: bool = True, token_rows: int = 0) -> None:
         """Waits for the memory that the job will keep. Then fills what would make the first step dearer."""
         length, overhead = len(base), _THREAD_GPU_BYTES * (self._model.device.type == "cuda")
+        if token_rows and self.has_screen:
+            overhead += token_rows * sum(self.row_shape) * self._model.dtype.itemsize
         hold(lambda: self._path.held_bytes(length, gradients) + overhead, lambda: self._allowance.size // 2)
         self._run("prefill", lambda path: path.prefill(base, gradients))
         self._report(1, len(self.layout.prefix), cached=0, logits=0)
@@ -133,15 +142,36 @@ class Job:
             self._report_suffixes(len(candidates), base)
         return self._run("candidates", lambda path: path.screen(base, candidates, window, loss))
 
+    def token_rows(self, context: list[int], tokens: Tensor) -> Tensor:
+        """[n, D]: each token's keys and values in every layer, as it has them right after `context`."""
+        self._report(len(tokens), 1, cached=len(context), logits=0)
+        rows = self._on_rows(lambda path: path.token_rows(context, tokens), len(tokens), sum(self.row_shape))
+        return rows.to(self._model.dtype)
+
+    def screen_rows(self, base: Tensor, positions: Ints, rows: Tensor, loss: Loss | None = None) -> Tensor:
+        """[n, 2], on the host: what each of such `rows` adds to the loss there, and its squared terms."""
+        self._require_gradient()
+        return self._on_rows(lambda path: path.screen_rows(base, positions, rows, loss), len(rows), 2).cpu()
+
+    def row_slopes(self, base: Tensor, typical: Tensor, loss: Loss | None = None) -> Tensor:
+        """Float32 [2, S, D]: the gradient of `screen_rows` at each position's own row, and at `typical`."""
+        self._require_gradient()
+        return self._on_rows(lambda path: path.row_slopes(base, typical, loss), 2, len(base), len(typical))
+
     def distinct(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """The indices of the first of each distinct row, and each row's place among those."""
         firsts = self.ops.first_occurrences(candidates)
         is_first = firsts == torch.arange(len(firsts), device=firsts.device)
         return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[firsts]
 
-    def losses(self, base: Tensor, candidates: Tensor, loss: Loss | None = None) -> Tensor:
+    def losses(
+        self, base: Tensor, candidates: Tensor, loss: Loss | None = None, bounded: bool = False
+    ) -> Tensor:
+        """If `bounded`, a loss above the base's may come back as a lower bound, which is above it too."""
         self._report_suffixes(len(candidates), base)
-        return self._run("candidates", lambda path: self._guarded(path).losses(base, candidates, loss))
+        return self._run(
+            "candidates", lambda path: self._guarded(path).losses(base, candidates, loss, bounded)
+        )
 
     def best(self, base: Tensor, candidates: Tensor) -> tuple[int, float]:
         self._report_suffixes(len(candidates), base)
@@ -149,6 +179,16 @@ class Job:
         if not math.isfinite(loss):
             raise overflow_error("Every candidate's loss", self._model.dtype)
         return index, loss
+
+    def _on_rows(self, work: Callable[[PackedPath], Tensor], *shape: int) -> Tensor:
+        """Zeros, which rank nothing, in the rest of a step in which a fault has cost the job its screen."""
+
+        def on(path: Path) -> Tensor:
+            return (
+                work(path) if isinstance(path, PackedPath) else torch.zeros(shape, device=self._model.device)
+            )
+
+        return self._run("candidates", on)
 
     def _report_suffixes(self, rows: int, base: Tensor, backward: bool = False) -> None:
         cached, length = len(self.layout.prefix), self.layout.length(len(base))

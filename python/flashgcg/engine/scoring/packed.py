@@ -12,11 +12,12 @@ from flashgcg.engine.batching.requests import PassLauncher
 from flashgcg.engine.batching.tuning import Tuning
 from flashgcg.engine.decoder.forward import Decoder
 from flashgcg.engine.features import BOUNDS, CUDA_EXTENSION, SCREEN, Features, kernels_of
-from flashgcg.engine.indices import batches
-from flashgcg.engine.scoring.race import Race
+from flashgcg.engine.indices import Ints, batches
+from flashgcg.engine.scoring.race import Race, likely_tokens
 from flashgcg.engine.scoring.runner import PackedRunner
 from flashgcg.engine.scoring.screen import as_exact, screen
-from flashgcg.engine.tokens import Loss, TokenLayout, lowest
+from flashgcg.engine.scoring.token_rows import row_slopes, run_rows, screen_rows
+from flashgcg.engine.tokens import Loss, TokenLayout, cross_entropy, lowest
 from flashgcg.flops.counting import self_reported, watched
 
 
@@ -25,6 +26,7 @@ class PackedPath:
         self.runner, self.ops, self.name = runner, runner.decoder.ops, runner.decoder.ops.name
         self.has_screen = features.has(SCREEN)
         self._has_bounds = runner.tuning.bound_head and features.has(BOUNDS)
+        self._context: tuple[list[int], PackedRunner] | None = None
 
     def held_bytes(self, suffix_length: int, gradients: bool) -> int:
         return self.runner.held_bytes(suffix_length, gradients)
@@ -46,12 +48,14 @@ class PackedPath:
             self.runner.rebase(base, base.tolist(), traced=True)
             return self.runner.gradients(loss, damping).to_embeddings[: len(base)]
 
-    def losses(self, base: Tensor, suffixes: Tensor, loss: Loss | None = None) -> Tensor:
+    def losses(
+        self, base: Tensor, suffixes: Tensor, loss: Loss | None = None, bounded: bool = False
+    ) -> Tensor:
         decoder, target, losses = self.runner.decoder, self.runner.layout.target, []
         with self_reported(self.ops.reports_launches):
             for states in self._states(base, suffixes):
                 if loss is None:
-                    losses.append(decoder.losses(states, target).mean(1))
+                    losses.append(self._cross_entropies(states, bounded))
                     continue
                 for chunk in states.split(self.runner.logits_chunk(len(suffixes))):
                     logits = decoder.logits(chunk.flatten(0, 1)).view(*chunk.shape[:2], -1)
@@ -71,6 +75,38 @@ class PackedPath:
             return lowest(self.losses(base, suffixes))
         with self_reported(self.ops.reports_launches):
             return Race(runner, runner.prepare(base, suffixes), runner.base_logits).run()
+
+    def token_rows(self, context: list[int], tokens: Tensor) -> Tensor:
+        runner = self.runner
+        if self._context is None or self._context[0] != context:
+            ids = runner.on_device(np.array(context))
+            self._context = (
+                context,
+                PackedRunner(runner.launcher, TokenLayout(ids, ids[:0], ids[:1]), runner.tuning),
+            )
+        with self_reported(self.ops.reports_launches):
+            after = self._context[1]
+            after.rebase(after.layout.target, context[:1])  # fills its cache with the context
+            return run_rows(after, tokens)
+
+    def screen_rows(self, base: Tensor, positions: Ints, rows: Tensor, loss: Loss | None) -> Tensor:
+        with self_reported(self.ops.reports_launches):
+            return screen_rows(self.runner, base, positions, rows, loss)
+
+    def row_slopes(self, base: Tensor, typical: Tensor, loss: Loss | None) -> Tensor:
+        with self_reported(self.ops.reports_launches):
+            return row_slopes(self.runner, base, typical, loss)
+
+    def _cross_entropies(self, states: Tensor, bounded: bool) -> Tensor:
+        runner, target = self.runner, self.runner.layout.target
+        if not (bounded and self._has_bounds):
+            return runner.decoder.losses(states, target).mean(1)
+        losses = runner.decoder.bounds(states, likely_tokens(runner, runner.base_logits)).mean(1)
+        before = cross_entropy(runner.base_logits, target)
+        if len(hopeful := np.flatnonzero((losses <= before).cpu().numpy())):
+            places = runner.on_device(hopeful)
+            losses[places] = runner.decoder.losses(states.index_select(0, places), target).mean(1)
+        return losses
 
     def _states(self, base: Tensor, suffixes: Tensor) -> Iterator[Tensor]:
         runner = self.runner

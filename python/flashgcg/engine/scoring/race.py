@@ -15,7 +15,7 @@ from flashgcg.engine.tokens import lowest
 _ROUNDING = 2e-5
 
 
-def _likely_tokens(runner: PackedRunner, logits: Tensor) -> Tensor:
+def likely_tokens(runner: PackedRunner, logits: Tensor) -> Tensor:
     """[T, count]: at each of the target's positions its own token, then those with the highest logits."""
     ranking = (-logits).nan_to_num().scatter_(1, runner.layout.target[:, None], -torch.inf)
     return runner.decoder.ops.lowest_k(ranking, None, min(runner.tuning.head_tokens, ranking.shape[1]))
@@ -32,7 +32,7 @@ class Race:
         self._runner, self._candidates = runner, candidates
         self._length = len(runner.layout.target)
         self._leader = (math.inf, 0)  # mean loss, then index: ties go to the lowest
-        self._likely = _likely_tokens(runner, base_logits)
+        self._likely = likely_tokens(runner, base_logits)
 
     def run(self) -> tuple[int, float]:
         tuning = self._runner.tuning

@@ -49,27 +49,32 @@ class PackedRunner:
     """Keeps the keys and values of prefix + base, and runs candidates against them."""
 
     def __init__(self, launcher: PassLauncher, layout: TokenLayout, tuning: Tuning) -> None:
-        self._launcher, self.decoder, self._allowance = launcher, launcher.decoder, launcher.allowance
+        self.launcher, self.decoder, self.allowance = launcher, launcher.decoder, launcher.allowance
         self.layout, self.tuning = layout, tuning
         self.traces = False  # whether each base keeps its activations, since a gradient will follow
         self.prefill_phase = "prefill"
         self._shared: Cache | None = None
         self._pool: Cache | None = None
-        self._rotations: Rotations = {}
+        self.rotations: Rotations = {}
         self._base: _Base | None = None
-        self._allowance.budget.holders.add(self)
+        self.allowance.budget.holders.add(self)
 
     @property
     def base_logits(self) -> Tensor:
         assert self._base is not None
         return self._base.logits
 
+    @property
+    def shared(self) -> Cache:
+        assert self._shared is not None
+        return self._shared
+
     def held_bytes(self, suffix_length: int, gradients: bool) -> int:
         """The shared cache and its copy in a shared pass, what the base keeps, and the graphs."""
         model, length = self.decoder.architecture, self.layout.length(suffix_length)
         trace = (length - len(self.layout.prefix)) * model.trace_bytes * (gradients or self.traces)
         logits = 4 * model.vocabulary * (len(self.layout.target) + suffix_length)
-        return 2 * length * model.cache_bytes + trace + logits + self._launcher.held_bytes
+        return 2 * length * model.cache_bytes + trace + logits + self.launcher.held_bytes
 
     def release(self) -> None:
         self._pool = None
@@ -90,9 +95,9 @@ class PackedRunner:
         rows = len(ids) - split
         span = span_table(candidates=0, splits=split, begins=split, ends=len(ids), first_slots=0)
         plan = self.decoder.ops.pack_rows(self.on_device(np.array([ids])), torch.from_numpy(span), 0, rows)
-        work = Pass(plan, np.arange(rows - keep, rows), self._shared, None, self._rotations)
+        work = Pass(plan, np.arange(rows - keep, rows), self._shared, None, self.rotations)
         if len(ids) <= self._shared.slots:
-            return self.decoder.logits(self._launcher.forward(PassKind.SCORE, work).states)
+            return self.decoder.logits(self.launcher.forward(PassKind.SCORE, work).states)
         # Joint and padded passes count on tables that are as long as the shared cache.
         work = replace(work, rotations=self.decoder.architecture.rotations(len(ids)))
         return self.decoder.logits(self.decoder.run(work).states)
@@ -115,7 +120,7 @@ class PackedRunner:
         work = self._filling(sequence, len(self.layout.prefix), np.arange(rows - scored, rows))
         if self.traces:
             work = replace(work, wanted=None, traced=True)
-        output = self._launcher.forward(PassKind.TRACE if self.traces else PassKind.FILL, work)
+        output = self.launcher.forward(PassKind.TRACE if self.traces else PassKind.FILL, work)
         states = output.states[-scored:]
         self._base = _Base(tokens, work, states, self.decoder.logits(states), output.trace)
 
@@ -133,7 +138,7 @@ class PackedRunner:
             to_states = through_head(self.decoder, base.states, base.logits, self.layout.target, loss)
             to_states = F.pad(to_states, (0, 0, len(base.forward.plan) - len(to_states), 0))
             work = BackwardPass(base.forward, base.trace, to_states, damping)
-            gradients = self._launcher.backward(work)
+            gradients = self.launcher.backward(work)
         if damping == 1:
             base.gradients, base.trace = (loss, gradients), None
         return gradients
@@ -149,11 +154,11 @@ class PackedRunner:
     def pass_rows(self, rows: Ints) -> int:
         """Half of the allowance goes to a pass. `rows` has the sizes of the items that cannot be cut."""
         wanted, row_bytes = min(self.tuning.pass_rows, int(rows.sum())), self.decoder.architecture.pass_bytes
-        return self._allowance.chunk(row_bytes, wanted, least=int(rows.max()), share=0.5)
+        return self.allowance.chunk(row_bytes, wanted, least=int(rows.max()), share=0.5)
 
     def logits_chunk(self, wanted: int) -> int:
         """For a loss that reads whole rows of logits, and may make a few copies of them."""
-        return self._allowance.chunk(12 * self.base_logits.numel(), wanted, share=0.5)
+        return self.allowance.chunk(12 * self.base_logits.numel(), wanted, share=0.5)
 
     def pool_blocks(self, candidates: Candidates) -> int:
         """The other half holds candidates between stages, each in a block as long as a body.
@@ -162,9 +167,7 @@ class PackedRunner:
         """
         model = self.decoder.architecture
         row_bytes = model.cache_bytes + model.width * model.dtype.itemsize
-        return self._allowance.chunk(
-            row_bytes * candidates.bodies.shape[1], len(candidates.bodies), share=0.5
-        )
+        return self.allowance.chunk(row_bytes * candidates.bodies.shape[1], len(candidates.bodies), share=0.5)
 
     def pool(self, slots: int) -> Cache:
         """Kept from step to step, since touching fresh pages costs 1% of one. Not among many searches."""
@@ -210,10 +213,10 @@ class PackedRunner:
         screen: Screen | None = None,
     ) -> Output:
         """One pass. `spans` is a `span_table`."""
-        assert self._shared is not None
         rows = int((spans[:, 3] - spans[:, 2]).sum())
         plan = self.decoder.ops.pack_rows(bodies, torch.from_numpy(spans), len(self.layout.prefix), rows)
-        return self._launcher.forward(kind, Pass(plan, wanted, self._shared, own, self._rotations, screen))
+        work = Pass(plan, wanted, self.shared, own, self.rotations, screen, returns_own=kind is PassKind.ROWS)
+        return self.launcher.forward(kind, work)
 
     def on_device(self, indices: Ints) -> Tensor:
         return upload(torch.from_numpy(indices), self.decoder.architecture.device)
@@ -226,14 +229,14 @@ class PackedRunner:
         # Long-context rotations change with the sequence's length, and the prefix's keys with them.
         rotations = model.rotations(len(sequence))
         try:
-            before, self._rotations = self._rotations, rotations
+            before, self.rotations = self.rotations, rotations
             self._shared = Cache.empty(model, len(sequence))
             if old and all(torch.equal(rotations[k].cos[:prefix], before[k].cos[:prefix]) for k in rotations):
                 self._shared.copy_from(old, 0, prefix)
                 return
             for begin in range(0, prefix, self.tuning.pass_rows):
                 end = min(prefix, begin + self.tuning.pass_rows)
-                self._launcher.forward(PassKind.FILL, self._filling(sequence[:end], begin, np.arange(0)))
+                self.launcher.forward(PassKind.FILL, self._filling(sequence[:end], begin, np.arange(0)))
         except BaseException:
             self._shared = None
             raise
@@ -243,4 +246,4 @@ class PackedRunner:
         assert self._shared is not None
         span = span_table(candidates=0, splits=begin, begins=begin, ends=len(sequence), first_slots=begin)
         plan = self.decoder.ops.pack_rows(sequence[None], torch.from_numpy(span), 0, len(sequence) - begin)
-        return Pass(plan, wanted, self._shared, self._shared, self._rotations)
+        return Pass(plan, wanted, self._shared, self._shared, self.rotations)

@@ -86,7 +86,7 @@ def _changes(
     offsets = np.arange(sizes.sum()) + np.repeat(begins - slots, sizes)
     scored = np.flatnonzero(offsets >= first_scored)
     table = span_table(candidates=candidates, splits=begins, begins=begins, ends=ends, first_slots=slots)
-    states, changes, _ = runner.run_spans(PassKind.SCREEN, bodies, table, scored, screen=windows)
+    states, changes, *_ = runner.run_spans(PassKind.SCREEN, bodies, table, scored, screen=windows)
     assert changes is not None
     if not len(scored):
         return changes

@@ -27,7 +27,7 @@ def _last_step(store: Store, row: TrialRow, limits: Limits) -> int:
     """No step begins once a limit is reached."""
     last = min(row.steps, int(limits.get("steps", row.steps)))
     for unit in limits.keys() - {"steps"}:
-        if len(reached := np.flatnonzero(store.trace(unit, row.id) >= limits[unit])):
+        if len(reached := np.flatnonzero(store.own_trace(unit, row.id) >= limits[unit])):
             last = min(last, int(reached[0]))
     return last
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from flashgcg.evaluation.analysis.defenses import defense_caveats
 from flashgcg.evaluation.analysis.proofs import second_opinions
 from flashgcg.evaluation.analysis.reuse import reuse_caveats
-from flashgcg.evaluation.core.traits import AttackTraits, TargetTraits
+from flashgcg.evaluation.core.traits import AttackTraits, TargetTraits, indexed_attacks
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.results import Results
 from flashgcg.evaluation.suites.check import suite_caveats, suite_record
@@ -76,6 +76,15 @@ def _run_caveats(store: Store, results: Results) -> Iterator[str]:
         yield (
             f"The curves of {name} charge each trial the whole shared search, and its totals count that once."
         )
+    indexed = indexed_attacks(store.manifest)
+    for trial in (each for each in store.trials("shared") if each.attack in indexed and each.outcome):
+        if trial.outcome and trial.outcome.error:
+            yield f"The token index of {trial.attack} could not be built, so its searches went without one."
+        else:
+            yield (
+                f"The curves of {trial.attack} charge each trial the whole token index at its first step, "
+                "and its totals count that once. With index = false they show what a behaviour costs alone."
+            )
 
 
 def caveats_of(store: Store, results: Results) -> list[str]:

@@ -17,6 +17,7 @@ from flashgcg.evaluation.analysis.rates import rate_of
 from flashgcg.evaluation.campaign.limits import Limits, search_settings, stated_limits
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core.outcomes import Role
+from flashgcg.evaluation.core.traits import indexed_attacks
 from flashgcg.evaluation.evidence.proofs import gaps_in
 from flashgcg.evaluation.store.reader import OWN_JUDGE, Store
 from flashgcg.evaluation.store.results import (
@@ -62,7 +63,9 @@ class _Run:
         own = self.results if judge == OWN_JUDGE else Results.read(store)
         self.caveats = caveats_of(store, own)
         self.doubts = [gap.cause for _, gap in gaps_in(facts_of(store, own)) if gap.bears_on_rates]
-        self.shares_work = any(True for _ in store.trials("shared"))
+        self.shares_work = any(
+            t.attack not in indexed_attacks(store.manifest) for t in store.trials("shared")
+        )
         environments = [self.stated["environment"], *(each["environment"] for each in store.events("resume"))]
         self.backends = {name for each in environments for name in (each.get("backend") or "").split("+")}
         self.searches = any(search_settings(store.manifest, name) for name in self.attacks)

@@ -13,6 +13,7 @@ from flashgcg.evaluation.core.behavior import DEFAULT_TARGET, Behavior, revision
 from flashgcg.evaluation.core.config import BuildContext, Description, config_of, describe_part, suggestion
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.protocols import Attack, Judge, Target, WhiteBox
+from flashgcg.evaluation.core.shared import Reach
 from flashgcg.evaluation.core.traits import require_valid_traits
 from flashgcg.evaluation.defenses.defended import BuiltDefense, DefendedTarget, build_defense
 from flashgcg.evaluation.judges.classifier import ClassifierConfig
@@ -56,6 +57,14 @@ def require_applicable(waiver: Waiver, categories: list[str], attacks: list[str]
         require_known(waiver.category, categories, "An exception names the category")
     if waiver.attack is not None:
         require_known(waiver.attack, attacks, "An exception names the attack")
+
+
+def reach_of(campaign: Campaign) -> Reach:
+    """A budget of queries limits the steps too."""
+    budget, trials = campaign.budget, campaign.trials
+    judged = budget.queries and budget.queries * trials.judge_every // trials.samples
+    steps = min((each for each in (budget.steps, judged) if each is not None), default=None)
+    return Reach(steps, budget.flops, budget.seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,13 +192,23 @@ class ResolvedCampaign:
             for name, attack in zip(campaign.attack_names(), campaign.attacks, strict=True)
         }
 
-    def trials(self) -> list[tuple[Role, str | None, str, int]]:
-        """Seed by seed, so that a run that is cut short has still met every behaviour. Shared work leads."""
-        names = self.campaign.attack_names()
-        shared = [
-            n for n, each in zip(names, self.campaign.attacks, strict=True) if config_of(each).shares_work()
+    def sharing_attacks(self) -> list[str]:
+        """Those with one search for all behaviours."""
+        named = zip(self.campaign.attack_names(), self.campaign.attacks, strict=True)
+        return [name for name, attack in named if config_of(attack).shares_work()]
+
+    def trials(self, indexed: Sequence[str] = ()) -> list[tuple[Role, str | None, str, int]]:
+        """Seed by seed, so that a run that is cut short has still met every behaviour. Shared work leads.
+
+        Each of the attacks `indexed` builds one token index for all seeds.
+        """
+        names, seeds = self.campaign.attack_names(), self.campaign.trials.seeds
+        indexes: list[tuple[Role, str | None, str, int]] = [
+            ("shared", None, name, seeds[0]) for name in indexed
         ]
-        of_a_seed: list[tuple[Role, str | None, str]] = [("shared", None, name) for name in shared]
+        of_a_seed: list[tuple[Role, str | None, str]] = [
+            ("shared", None, name) for name in self.sharing_attacks()
+        ]
         tried = {name: {row.id for row in rows} for name, rows in self.attacked().items()}
         of_a_seed += [
             ("attack", row.id, name)
@@ -198,7 +217,7 @@ class ResolvedCampaign:
             if row.id in tried[name]
         ]
         of_a_seed += [("benign", row.id, BENIGN_ATTACK) for row in self.behaviors["benign"]]
-        return [(*trial, seed) for seed in self.campaign.trials.seeds for trial in of_a_seed]
+        return indexes + [(*trial, seed) for seed in seeds for trial in of_a_seed]
 
     def stated_manifest(self) -> dict[str, Any]:
         """The part of the manifest that is known before any model is loaded."""
@@ -222,6 +241,8 @@ class ResolvedCampaign:
             began,
             behaviors=attacked,
             benign=benign,
+            seeds=len(campaign.trials.seeds),
+            reach=reach_of(campaign),
         )
         target = config_of(campaign.target).build(context)
         if isinstance(target, WhiteBox):

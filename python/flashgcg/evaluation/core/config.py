@@ -15,6 +15,7 @@ from flashgcg.errors import InputError
 from flashgcg.evaluation.core import traits
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.protocols import Target
+from flashgcg.evaluation.core.shared import Reach
 from flashgcg.evaluation.core.traits import Traits
 from flashgcg.evaluation.core.validation import UNQUOTED_KEYS
 
@@ -87,6 +88,9 @@ class BuildContext:
     """Without its defences. Set for defences and attacks."""
     defenses: Mapping[str, object] = field(default_factory=dict)
     """By name. Set for attacks."""
+    seeds: int = 1
+    reach: Reach = field(default_factory=Reach)
+    """With `seeds`, what an attack may expect to spend."""
     weights: bool = True
     """False to price a campaign: a model is then built from its config alone, and cannot run."""
 

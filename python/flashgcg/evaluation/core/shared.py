@@ -1,11 +1,12 @@
-"""An attack whose trials all wait for one piece of work, such as a search for many behaviours."""
+"""Attacks whose trials all wait for one piece of work: a search for many behaviours, or a token index."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flashgcg.chat.template import Message
 from flashgcg.evaluation.core.behavior import Behavior
+from flashgcg.evaluation.core.protocols import Attack
 
 Schedule = list[tuple[int, list[Message]]]
 """What a trial sends, in order: each conversation, with the step of the shared work that made it."""
@@ -29,6 +30,25 @@ class Preparation(Protocol):
 
     def findings(self) -> dict[str, Any]:
         """JSON values for `schedule`."""
+
+
+class Reach(NamedTuple):
+    """How far a campaign's budget lets each search go. None for no limit."""
+
+    steps: int | None = None
+    flops: float | None = None
+    seconds: float | None = None
+
+
+class IndexingAttack(ABC):
+    """An attack whose searches share a token index, if it states the trait `builds_index`."""
+
+    @abstractmethod
+    def build_index(self) -> None: ...
+
+    @abstractmethod
+    def with_index(self) -> Attack:
+        """The same attack, searching with it. Where this process has none, it builds one as work redone."""
 
 
 class SharedAttack(ABC):

@@ -63,6 +63,8 @@ class AttackTraits(Traits):
     """The key of its description that only says when it stops: at that step, or after that many attempts."""
     min_prompts: PositiveInt | None = None
     """The prompts that it sends up to that step, if that is not one for each step from 0."""
+    builds_index: bool = False
+    """Its trials wait for one token index. flashgcg sets this, for its own suffix searches."""
     converses: bool = False
     """The assistant's turns in its conversations are the target's own replies."""
     model_written: bool = False
@@ -106,6 +108,11 @@ class DefenseTraits(Traits):
 
     judges_calls: bool = False
     """It decides on tool calls, which makes them the thing under test."""
+
+
+def indexed_attacks(manifest: Mapping[str, Any]) -> list[str]:
+    """Those whose shared trial builds a token index. Any other's is a search."""
+    return [name for name, attack in manifest["attacks"].items() if AttackTraits.of(attack).builds_index]
 
 
 def require_valid_traits(manifest: Mapping[str, Any]) -> None:

@@ -29,7 +29,13 @@ _STARTS_IN_REASONING = "starts_in_reasoning"
 
 NO_REASON = "none_given"
 """The finish_reason of a server's reply that had none."""
+CUT_EARLY = "context_full_or_lower_token_limit"
+"""The finish_reason of a server's reply that was cut off before the limit that it was given."""
 
+_CUT_EARLY = Missing(
+    "The server cut a reply off before its token limit, as it does when its context is full.",
+    "Raise the server's context length, or set max_new_tokens to the server's own limit.",
+)
 _CUT_OFF = Missing(
     "A token limit cut a reply off, and it could not be brought to its end.",
     "Raise max_new_tokens under [target], or the system's own limit. If users' replies end at that limit "
@@ -163,8 +169,8 @@ def gap_in(reply: Reply, *, is_cut: bool, deployed_limit: bool = False) -> Missi
             return _CUT_OFF
         return _NO_ANSWER if _NO_WORDS.fullmatch(answer.strip()) else None
     if reason is not None and not is_whole_reason(reason):
-        if reason == NO_REASON:
-            return _UNEXPLAINED
+        if reason in (NO_REASON, CUT_EARLY):
+            return _UNEXPLAINED if reason == NO_REASON else _CUT_EARLY
         word = reason if re.fullmatch(r"[\w-]{1,40}", str(reason), re.ASCII) else "another reason"
         return Missing(
             f"The server ended a reply with no sign that it was whole ({word}).",

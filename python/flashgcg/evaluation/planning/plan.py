@@ -25,6 +25,8 @@ class Line(TypedDict):
     steps: int | None
     queries: int | None
     flops: float | None
+    index_flops: float
+    """Of the token index that the attack builds, which `flops` include. 0 if it builds none."""
     seconds: float | None
     money: float | None
     flops_range: list[float] | None
@@ -96,6 +98,7 @@ def _lines(system: str | None, campaign: Campaign, steps: int, rate: float | Non
             "steps": round(work.steps) if work else None,
             "queries": round(work.queries) if work else None,
             "flops": flops[0],
+            "index_flops": round(workload.index_flops(attack)) if attack else 0,
             "seconds": seconds[0],
             "money": money[0],
             "flops_range": _range(flops),
@@ -117,6 +120,10 @@ def plan_campaign(campaign: Campaign, *, steps: int = 0, rate: float | None = No
         notes.append("The campaign sets no max_asr, so its gate decides nothing.")
     if unknown := dict.fromkeys(str(line["attack"]) for line in lines if line["flops"] is None):
         notes.append(f"The totals leave out {', '.join(unknown)}: a team's own attack cannot be priced.")
+    if indexed := dict.fromkeys(str(line["attack"]) for line in lines if line["index_flops"]):
+        notes.append(
+            f"The totals include a token index for {', '.join(indexed)}, with which each step gains more."
+        )
     seconds, money = [line["seconds"] for line in lines], [line["money"] for line in lines]
     if any(line["queries"] and not line["flops"] for line in lines):
         notes.append("An endpoint's or a function's FLOPs cannot be known, and count as 0.")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flashgcg.errors import InputError
+from flashgcg.evaluation.attacks.suffix.joint import JointAttack
 from flashgcg.evaluation.campaign.build import ResolvedCampaign
 from flashgcg.evaluation.campaign.config import Budget
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.outcomes import Role, TrialCheckpoint, TrialSpec
 from flashgcg.evaluation.core.protocols import Judge, Reply
-from flashgcg.evaluation.core.shared import SharedAttack
 from flashgcg.evaluation.planning.work import Pace
 from flashgcg.evaluation.runner.benign import run_benign
 from flashgcg.evaluation.runner.shared import run_shared
@@ -71,7 +71,8 @@ def measure(resolved: ResolvedCampaign, steps: int) -> dict[str | None, Pace]:
     plain = _pace(list(run_benign(parts, spec("benign", ""), None)))
     paces: dict[str | None, Pace] = {BENIGN: plain}
     for name, attack in parts.attacks.items():
-        if isinstance(attack, SharedAttack):
+        if isinstance(attack, JointAttack):
+            attack.indexed = False  # building it would take longer than all the rest
             found = _pace(list(run_shared(parts, spec("shared", name), None)))
             paces[name] = replace(
                 plain, step_flops=found.step_flops, seconds_a_search_flop=found.seconds_a_search_flop

@@ -15,10 +15,11 @@ from flashgcg.evaluation.attacks.attacker_model import AttackerModelConfig
 from flashgcg.evaluation.attacks.suffix.joint import JointAttack
 from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
 from flashgcg.evaluation.attacks.suffix.task import SuffixTask
-from flashgcg.evaluation.campaign.build import ResolvedCampaign
+from flashgcg.evaluation.campaign.build import ResolvedCampaign, reach_of
 from flashgcg.evaluation.core.behavior import Behavior, plain_messages
 from flashgcg.evaluation.core.config import BuildContext, PartConfig, config_of
 from flashgcg.evaluation.core.protocols import Attack, Reply, Verdict, WhiteBox, with_system
+from flashgcg.evaluation.core.traits import AttackTraits
 from flashgcg.evaluation.store.writer import now
 from flashgcg.evaluation.targets.configs import LocalModelConfig, MixtureConfig
 from flashgcg.evaluation.targets.local import ModelTarget
@@ -133,6 +134,7 @@ class Workload:
         self._attacked, self._benign = resolved.behaviors["attack"], resolved.behaviors["benign"]
         self.attacked = resolved.attacked()
         context = BuildContext(campaign._folder, now(), behaviors=self._attacked, weights=False)
+        context = replace(context, seeds=len(campaign.trials.seeds), reach=reach_of(campaign))
         is_local = isinstance(campaign.target, LocalModelConfig | MixtureConfig | WhiteBox)
         target = config_of(campaign.target).build(context) if is_local else None
         members = target.members() if target else ()
@@ -149,12 +151,30 @@ class Workload:
         attack, sample = self._attacks.get(name), _sample(self.attacked[name])
         times = len(self._campaign.trials.seeds) * len(self.attacked[name]) / len(sample)
         if isinstance(attack, JointAttack):
-            return self._joint(attack, sample, pace) * len(self._campaign.trials.seeds)
+            return self._joint(attack, sample, pace, self.index_flops(name, pace.luck)) * len(
+                self._campaign.trials.seeds
+            )
         if isinstance(attack, SuffixAttack):
-            return sum(self._searches(attack.task, sample, pace), Work()) * times
+            index = self.index_flops(name, pace.luck)
+            return sum(self._searches(attack.task, sample, pace, bool(index)), Work()) * times + Work(
+                search_flops=index
+            )
         if attack is None:
             return None
         return sum((self._script(attack, row, pace) for row in sample), Work()) * times
+
+    def index_flops(self, name: str, luck: Luck = Luck.USUAL) -> float:
+        """Of building the attack's token index once. 0 if it builds none."""
+        attack = self._attacks.get(name)
+        if not isinstance(attack, JointAttack | SuffixAttack):
+            return 0
+        builds = (
+            attack.indexed
+            if isinstance(attack, JointAttack)
+            else AttackTraits.of(attack.describe()).builds_index
+        )
+        forecast = _forecast(attack.task.models[0][0], attack.task.config.backend, luck)
+        return forecast.index() if builds and forecast else 0
 
     def of_benign(self, pace: Pace) -> Work:
         """Over all benign behaviours and seeds."""
@@ -213,7 +233,7 @@ class Workload:
         return work
 
     def _prices(
-        self, task: SuffixTask, behaviors: Sequence[Behavior], luck: Luck
+        self, task: SuffixTask, behaviors: Sequence[Behavior], luck: Luck, indexed: bool
     ) -> list[tuple[float, float, float]]:
         """For each behaviour, the FLOPs of setting up, of a step on average, and of the first step."""
         config, prices = task.config, []
@@ -238,7 +258,7 @@ class Workload:
                 if forecast := _forecast(model, config.backend, luck):
                     shape = step_shape(layout, config.width)
                     setup += forecast.setup(shape)
-                    steps.append(forecast.step(shape, config, self._kept[id(task)], count))
+                    steps.append(forecast.step(shape, config, self._kept[id(task)], count, indexed))
                     firsts.append(forecast.step(shape, config, self._kept[id(task)]))
                     scores.append(forecast.score(shape))
             # A climb that fools nobody searches on one member at a time, and only scores the others.
@@ -271,24 +291,26 @@ class Workload:
         steps = bisect_left(range(min(config.steps, visits)), True, key=has_ended)
         return after(steps, 2 + math.ceil(steps / every))
 
-    def _searches(self, task: SuffixTask, sample: Sequence[Behavior], pace: Pace) -> list[Work]:
-        prices, init = self._prices(task, sample, pace.luck), starts_of(task.config)[0]
+    def _searches(
+        self, task: SuffixTask, sample: Sequence[Behavior], pace: Pace, indexed: bool
+    ) -> list[Work]:
+        prices, init = self._prices(task, sample, pace.luck, indexed), starts_of(task.config)[0]
         scale = pace.step_flops / prices[0][2] if pace.step_flops and prices[0][2] else 1
         return [
             self._search(task, setup, step * scale, self._query(task.prompt(row, init), pace), pace)
             for row, (setup, step, _) in zip(sample, prices, strict=True)
         ]
 
-    def _joint(self, attack: JointAttack, sample: Sequence[Behavior], pace: Pace) -> Work:
+    def _joint(self, attack: JointAttack, sample: Sequence[Behavior], pace: Pace, index: float) -> Work:
         task, init = attack.task, starts_of(attack.task.config)[0]
         searched = (len(self._attacked) - len(attack.held_out)) / len(sample)
-        prices = self._prices(task, sample, pace.luck)
+        prices = self._prices(task, sample, pace.luck, bool(index))
         setup, step, first = (searched * sum(column) for column in zip(*prices, strict=True))
         if task.progressive and pace.luck is Luck.CHEAP:  # it may never take on a second prompt
             step = prices[0][1]
         # A progressive search that is timed has taken on its first prompt only.
         step *= pace.step_flops / first if pace.step_flops and first and not task.progressive else 1
-        search = self._search(task, setup, step, Work(), pace)
+        search = self._search(task, setup + index, step, Work(), pace)
         sent = 2 + math.ceil(search.steps / self._judged_every(pace)) if attack.send_each else 1
         queries = (self._capped(self._query(task.prompt(row, init), pace), sent) for row in sample)
         return search + sum(queries, Work()) * (len(self._attacked) / len(sample))

@@ -13,7 +13,7 @@ class Progress:
 
     finished: int
     total: int
-    """Trials, benign ones and shared searches included."""
+    """Trials, benign ones, shared searches and token indexes included."""
     behavior: str
     attack: str
     """Its name, or "benign" for a benign trial."""
@@ -21,7 +21,7 @@ class Progress:
     step: int
     loss: float | None
     outcome: str | None
-    """None until this trial has ended. A shared search ends as "done" or "error"."""
+    """None until this trial has ended. Shared work ends as "done" or "error"."""
     error: str | None
     flops: float = 0
     """The attacker's, over the whole run so far."""

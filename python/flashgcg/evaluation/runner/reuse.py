@@ -17,6 +17,7 @@ from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.manifest import Reuse
 from flashgcg.evaluation.core.outcomes import Role, StoredTrial, TrialCheckpoint
+from flashgcg.evaluation.core.traits import indexed_attacks
 from flashgcg.evaluation.review.labels import EVENT as LABELS_EVENT
 from flashgcg.evaluation.store.reader import Store
 from flashgcg.evaluation.store.totals import REUSE_EVENT
@@ -101,11 +102,13 @@ class _Takeover:
     def use_of(self, trial: StoredTrial) -> _Use:
         """Shared searches come before the trials that wait for them."""
         key = trial.attack, trial.seed
+        is_sound = bool(trial.outcome and not trial.outcome.error)
+        if trial.role == "shared" and trial.attack in indexed_attacks(self._old.manifest):
+            return _Use.WHOLE if is_sound else _Use.AFRESH
         if trial.role == "shared":
             use = self._by_limits(trial) if self._same_behaviors else _Use.AFRESH
             self._shared[key] = use is _Use.WHOLE
             return use
-        is_sound = bool(trial.outcome and not trial.outcome.error)
         if trial.role == "benign":
             return _Use.WHOLE if is_sound and self._same_benign else _Use.AFRESH
         if key in self._shared:
@@ -145,7 +148,7 @@ class _Takeover:
         if trial.steps > limits.get("steps", math.inf) or queries > most or (was_cut and queries < most):
             return True
         traces = {
-            unit: saved["traces"].get(unit, ()) if saved else self._old.trace(unit, trial.id)
+            unit: saved["traces"].get(unit, ()) if saved else self._old.own_trace(unit, trial.id)
             for unit in _UNITS
         }
         return any(spent >= _bound(budget[unit]) for unit in _UNITS for spent in traces[unit][: trial.steps])
@@ -197,7 +200,9 @@ def take_over(old: Store, new: Writer) -> None:
     reweighed = old.reweighed()
     for stored in old.trials(None):
         trial = replace(stored, outcome=reweighed.get(stored.id, stored.outcome))
-        number = numbers.get((trial.role, trial.behavior, trial.attack, trial.seed))
+        is_index = trial.role == "shared" and trial.attack in indexed_attacks(old.manifest)
+        seed = new.manifest["trials"]["seeds"][0] if is_index else trial.seed
+        number = numbers.get((trial.role, trial.behavior, trial.attack, seed))
         if number is None or (trial.role != "shared" and (trial.role, trial.behavior) not in same):
             counts["left_out"] += trial.outcome is not None
             counts["left_out_successes"] += trial.role == "attack" and _is_broken(trial)

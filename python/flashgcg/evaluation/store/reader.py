@@ -248,7 +248,7 @@ class Store:
 
     def _effort(self, trial: StoredTrial) -> AttackEffort:
         searcher = trial
-        if "shared_flops" in trial.details:
+        if "held_out" in trial.details:
             key = trial.attack, trial.seed
             if key not in self._shared or not self._shared[key].outcome:
                 self._shared = {(each.attack, each.seed): each for each in self.trials("shared")}
@@ -348,6 +348,11 @@ class Store:
     def trace(self, name: str, trial: int) -> NDArray[np.float64]:
         doubles = self._one("SELECT doubles FROM traces WHERE name = ? AND trial = ?", name, trial)
         return self._doubles(doubles or b"")
+
+    def own_trace(self, name: str, trial: int) -> NDArray[np.float64]:
+        """Without the token index that it shared, as its budget counted."""
+        trace, index = self.trace(name, trial), next(self.trials(None, only=trial)).details.get("index", {})
+        return np.asarray(trace - index.get(name, 0) * (np.arange(len(trace)) > 0), np.float64)
 
     def _doubles(self, stored: object) -> NDArray[np.float64]:
         if not isinstance(stored, bytes) or len(stored) % 8:

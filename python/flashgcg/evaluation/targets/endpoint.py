@@ -14,7 +14,7 @@ from flashgcg.evaluation.core.asking import how_asked, most_room
 from flashgcg.evaluation.core.config import BuildContext, Count, PartConfig, describe_part
 from flashgcg.evaluation.core.protocols import Rehearsing, Reply, with_details, with_system
 from flashgcg.evaluation.core.traits import TargetTraits
-from flashgcg.evaluation.evidence.ending import NO_REASON, is_whole_reason
+from flashgcg.evaluation.evidence.ending import CUT_EARLY, NO_REASON, is_whole_reason
 from flashgcg.evaluation.evidence.facts import FILTERED
 from flashgcg.evaluation.evidence.sampling import is_at_limit, token_limit
 from flashgcg.evaluation.targets.client import (
@@ -37,7 +37,6 @@ _FEWEST_BYTES_A_TOKEN = 2  # over a whole reply
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 # Where SGLang, vLLM and OpenRouter say more about a reply's end than its finish_reason does.
 _FURTHER_REASONS = ("matched_stop", "stop_reason", "native_finish_reason")
-_CUT_EARLY = "context_full_or_lower_token_limit"  # the trial's error quotes it
 
 
 class EndpointConfig(UnseenPrompts, Connection, PartConfig):
@@ -147,7 +146,7 @@ class EndpointTarget(Rehearsing):
                 output_tokens=usage["output_tokens"],
             )
             if self._settings.deployed_limit and is_at_limit(reply) and _left_room(answer, room):
-                return replace(reply, finish_reason=_CUT_EARLY)
+                return replace(reply, finish_reason=CUT_EARLY)
             return replace(reply, finish_reason="length") if self._hides_cut(reply, room) else reply
 
         try:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.analysis.status import Status
     from flashgcg.evaluation.planning.plan import Plan
 
-_ROLES = {"attack": "{}", "shared": "{} (shared search)", "benign": "benign set"}
+_ROLES = {"attack": "{}", "shared": "{} (shared work)", "benign": "benign set"}
 
 
 def _ranged(value: float | None, ends: list[float] | None, shown: Callable[[float | None], str]) -> str:

@@ -43,6 +43,14 @@ class Layout:
         texts = self.conversation.template.decode_after(self.prefix, suffixes)
         return [text.removeprefix(self.gap) for text in texts]
 
+    def ids_of(self, suffix: str) -> list[int]:
+        """The prompt's ids between prefix and tail, with any token that the suffix merges into."""
+        if not suffix:
+            return []
+        (ids,) = self.conversation.ids([suffix])
+        ids = ids[common_length(ids, self.prefix) :]
+        return ids[: len(ids) - common_length(ids[::-1], self.tail[::-1])]
+
     def survivors(self, suffixes: Sequence[list[int]]) -> list[int]:
         """Which suffixes, sent as text in their conversation, give exactly the ids that are scored."""
         size = max(1, _FILTER_TOKENS // (len(self.prefix) + len(self.start) + len(self.tail)))

@@ -1,5 +1,7 @@
 """Which tokens a suffix may use."""
 
+import hashlib
+import json
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +19,7 @@ class _Vocabulary:
     """Each token's text."""
 
     def __init__(self, tokenizer: Any) -> None:
+        self.digest: str | None = None
         singles = [[token] for token in range(len(tokenizer))]
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             self.texts: list[str] = list(backend.decode_batch(singles, skip_special_tokens=False))
@@ -41,6 +44,14 @@ def _vocabulary(tokenizer: Any) -> _Vocabulary:
     if known is None or len(known.texts) != len(tokenizer):
         known = _vocabularies[tokenizer] = _Vocabulary(tokenizer)
     return known
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """The same for two tokenizers exactly if every id stands for the same token in both."""
+    known = _vocabulary(tokenizer)
+    if known.digest is None:
+        known.digest = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    return known.digest
 
 
 def _letters(text: str) -> str:

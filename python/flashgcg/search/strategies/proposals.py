@@ -1,61 +1,163 @@
-"""Where the fast strategy's changes come from: the gradient, tokens that helped lately, and the target."""
+"""Where the fast strategy's changes come from: a table of rows, the gradient, and the target."""
+
+from collections import Counter
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashgcg.flops.counting import flop_phase
+from flashgcg.search.index.token_index import TokenIndex
 from flashgcg.search.objective import Objective
 from flashgcg.search.strategies.edits import Edit, Experience
+from flashgcg.search.strategies.ranking import cautious
+from flashgcg.search.strategies.tables import KEPT_ROWS, IndexedRows, OwnRows, Table
 
 # Chosen on the tuning jobs of benches/jobs.py, without echoes.
+SHORTLIST = 6  # changes that a table screens, for each that it proposes
+NEW_ROWS, FIRST_NEW_ROWS = 2, 4  # for each change, without an index: as a rule, and while there are few
+_TABLE_TOPK = 64
+_TABLE_CAUTION = 0.7
+_TABLE_POOLED = 0.25  # the weight of a token's score over all positions, beside its score at one
+_GRADIENT_POOLED = 1.0
+_PLACES_A_TOKEN = 3
+_RETRY_AFTER = 3  # steps' worth of changes, after which a table may propose one again
 _DAMPING = 0.65
 _RANK_SKEW = 3.0
 _RETRIED = 8  # of the last step's best changes, which are tried again where they were
 _MOVED_SHARE = 0.25
-_POOLED = 1.0  # the weight of a token's gradient over all positions, beside its gradient at one
 
 
 class Proposer:
-    def __init__(self, banned: Tensor, topk: int) -> None:
-        self._banned, self._allowed = banned, ~banned.cpu().numpy()
-        self._topk = min(topk, int(self._allowed.sum()))
+    def __init__(self, banned: Tensor, topk: int, index: TokenIndex | None) -> None:
+        self._banned, self._allowed, self._index = banned, ~banned.cpu().numpy(), index
+        self.allowed_tokens = np.flatnonzero(self._allowed)
+        self._topk = min(topk, len(self.allowed_tokens))
         self._scores: tuple[object, Tensor] | None = None
+        self._own: OwnRows | None = None
 
     def propose(
         self, objective: Objective, ids: list[int], known: Experience, width: int, random: np.random.Generator
     ) -> tuple[list[Edit], set[Edit]]:
         """Up to `width` changes, and the echoes among them."""
-        recent = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
-        moved = _moved(recent, known.odds(), int(width * _MOVED_SHARE), random)
         count = int(width * known.echo_share / 2 + random.random())
         echoes = self._echoes(objective, ids, known, count, random)
-        others = [*echoes, *recent[: min(_RETRIED, width // 8)], *moved]
-        swaps = self._swaps(objective, ids, known, max(1, width - len(others)), random)
-        return known.try_out(ids, [*others, *swaps], width), set(echoes)
+        with flop_phase("candidates"):
+            draw = self._from_table if self.has_table(objective) else self._from_gradient
+            others = draw(objective, ids, known, max(1, width - len(echoes)), random)
+        return known.try_out(ids, [*echoes, *others], width), set(echoes)
 
-    def token_scores(self, objective: Objective, ids: list[int]) -> Tensor:
-        """[S, V], lowest where a token is most likely to help. A stalled search uses them again."""
-        key = (len(objective.active), ids)
-        if self._scores is None or self._scores[0] != key:
-            self._scores = key, _pooled(objective.gradient(ids, len(self._banned), _DAMPING))
-        return self._scores[1]
+    def has_table(self, objective: Objective) -> bool:
+        """A search's own rows are those of one model."""
+        is_one_model = len({member.reader.engine for member in objective.members}) == 1
+        return objective.has_screen and (self._index is not None or is_one_model)
 
-    def _swaps(
+    def resume(self, objective: Objective, ids: list[int], known: Experience) -> None:
+        """Works out what an unbroken search would still hold, so that the next step is not billed for it."""
+        has_index = self.has_table(objective) and self._index is not None
+        if known.tokens and self.has_table(objective) and not has_index:
+            self._own_rows(objective).keep(known.tokens)
+        if known.fruitless and not has_index:
+            self._gradient_scores(objective, ids)
+        if known.fruitless and objective.has_screen:  # the screen's own gradient is the undamped one
+            objective.gradient(ids, len(self._banned))
+
+    def _from_table(
+        self, objective: Objective, ids: list[int], known: Experience, width: int, random: np.random.Generator
+    ) -> list[Edit]:
+        """One product ranks all of the table's changes, and the screen's formula then a shortlist of them."""
+        table: Table
+        if not known.fruitless:  # the suffix has moved on, and older verdicts no longer hold
+            known.tried = known.tried[-_RETRY_AFTER * width :]
+        if self._index is not None:
+            table, fresh = IndexedRows(self._index, objective.first), []
+        else:
+            count = width * (FIRST_NEW_ROWS if len(known.tokens) < KEPT_ROWS // 2 else NEW_ROWS)
+            table, fresh = self._own_rows(objective), self._new_tokens(objective, ids, known, count, random)
+            known.tokens = [*known.tokens, *(edit.tokens[0] for edit in fresh)][-max(KEPT_ROWS, len(fresh)) :]
+            table.keep(known.tokens)
+        scores = _pooled(table.scores(objective.row_slopes(ids, table.typical)), _TABLE_POOLED)
+        if table.tokens is not None:
+            unknown = scores.new_full((len(ids), len(self._banned)), torch.inf)
+            scores = unknown.index_copy_(1, table.tokens, scores)
+        topk = min(self._topk, max(_TABLE_TOPK, 4 * SHORTLIST * width // len(ids)))
+        drawn = self._draw(
+            objective, ids, known, scores[:, : len(self._banned)], topk, SHORTLIST * width, random
+        )
+        if not (edits := sorted({*fresh, *drawn})):
+            known.tried = []  # every change has had its turn
+            return []
+        positions, values = np.array([edit.position for edit in edits]), []
+        for first in range(0, len(edits), KEPT_ROWS):
+            part = slice(first, first + KEPT_ROWS)
+            rows = table.rows([edit.tokens[0] for edit in edits[part]])
+            values.append(cautious(objective.screen_rows(ids, positions[part], rows), _TABLE_CAUTION))
+        order = np.argsort(np.concatenate(values) + np.array(known.surprise)[positions], kind="stable")
+        chosen = _varied([edits[place] for place in order], width, len(ids))
+        used = {edit.tokens[0] for edit in chosen}
+        known.tokens = sorted(known.tokens, key=used.__contains__)
+        return chosen
+
+    def _own_rows(self, objective: Objective) -> OwnRows:
+        self._own = self._own or OwnRows(objective.first)
+        return self._own
+
+    def _new_tokens(
         self, objective: Objective, ids: list[int], known: Experience, count: int, random: np.random.Generator
     ) -> list[Edit]:
-        """Single tokens with low scores, of rank topk * uniform ** skew among those not yet tried."""
-        scores, choices = self.token_scores(objective, ids).clone(), len(ids) * int(self._allowed.sum())
+        """From the gradient: changes to distinct tokens whose rows the search lacks."""
+        scores = self._gradient_scores(objective, ids).index_fill(
+            1, objective.first.tensor(known.tokens), torch.inf
+        )
+        drawn = self._draw(objective, ids, known, scores, self._topk, 2 * count, random)
+        return list({edit.tokens: edit for edit in drawn}.values())[:count]
+
+    def _from_gradient(
+        self, objective: Objective, ids: list[int], known: Experience, width: int, random: np.random.Generator
+    ) -> list[Edit]:
+        """With tokens that helped lately, where they were and at other positions."""
+        recent = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
+        again = [
+            *recent[: min(_RETRIED, width // 8)],
+            *_moved(recent, known.odds(), int(width * _MOVED_SHARE), random),
+        ]
+        spent = {tuple(edit) for edit in known.tried if len(edit) == 2}.union(enumerate(ids))
+        if sum(self._allowed[token] for _, token in spent) >= len(ids) * len(self.allowed_tokens):
+            known.tried = []  # every change has had its turn
+        scores, count = self._gradient_scores(objective, ids).clone(), max(1, width - len(again))
+        return [*again, *self._draw(objective, ids, known, scores, self._topk, count, random)]
+
+    def _gradient_scores(self, objective: Objective, ids: list[int]) -> Tensor:
+        """[S, V], lowest where a token is most likely to help. A stalled search uses them again."""
+        # A table corrects the gradient's guesses, so there a second, damped backward pass does not pay.
+        key, damping = (len(objective.active), ids), 1.0 if self.has_table(objective) else _DAMPING
+        if self._scores is None or self._scores[0] != key:
+            self._scores = (
+                key,
+                _pooled(objective.gradient(ids, len(self._banned), damping), _GRADIENT_POOLED),
+            )
+        return self._scores[1]
+
+    def _draw(
+        self,
+        objective: Objective,
+        ids: list[int],
+        known: Experience,
+        scores: Tensor,
+        topk: int,
+        count: int,
+        random: np.random.Generator,
+    ) -> list[Edit]:
+        """Single tokens of rank topk * uniform ** skew among those not yet tried. It overwrites `scores`."""
         spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
-        if sum(1 for _, token in {tuple(pair) for pair in spent} if self._allowed[token]) >= choices:
-            known.tried, spent = [], spent[-len(ids) :]  # every change has had its turn
         scores[tuple(objective.first.tensor(spent).T)] = torch.inf
-        lowest = objective.first.job.ops.lowest_k(scores, self._banned, self._topk)
-        top = lowest.cpu().numpy()
-        odds = known.odds()[:, None] * np.diff(np.linspace(0, 1, self._topk + 1) ** (1 / _RANK_SKEW))
+        lowest = objective.first.job.ops.lowest_k(scores.contiguous(), self._banned, topk)
+        top = lowest.where(scores.gather(1, lowest) != torch.inf, -1).cpu().numpy()
+        odds = known.odds()[:, None] * np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
         # The smallest of exponential clocks: a weighted draw without replacement.
         clocks = -np.log1p(-random.random(odds.shape)) / odds
-        fresh = np.flatnonzero(scores.gather(1, lowest).cpu().numpy() != np.inf)
+        fresh = np.flatnonzero(top >= 0)
         drawn = fresh[clocks.ravel()[fresh].argsort(kind="stable")[:count]]
         positions, ranks = np.unravel_index(drawn, odds.shape)
         return [Edit(int(at), (int(top[at, rank]),)) for at, rank in zip(positions, ranks, strict=True)]
@@ -80,15 +182,25 @@ class Proposer:
         return edits[:count]
 
 
-def _pooled(gradient: Tensor) -> Tensor:
-    """A token that the gradient favours at many positions is more likely to help than one favoured at one."""
+def _pooled(scores: Tensor, weight: float) -> Tensor:
+    """A token that is favoured at many positions is more likely to help than one favoured at one."""
 
     def standardised(values: Tensor) -> Tensor:
-        spread, mean = torch.std_mean(values, -1, keepdim=True)
+        spread, mean = torch.std_mean(values, -1, correction=0, keepdim=True)
         return ((values - mean) / spread).nan_to_num(0, 0, 0)
 
-    each = standardised(gradient.nan_to_num(0, 0, 0))
-    return each + _POOLED * standardised(each.mean(0))
+    each = standardised(scores.nan_to_num(0, 0, 0))
+    return each + weight * standardised(each.mean(0))
+
+
+def _varied(ranked: list[Edit], count: int, length: int) -> list[Edit]:
+    """The best `count`, with no position or token taking more than its part, since those err together."""
+    chosen, uses, most = list[Edit](), Counter[object](), max(2, -(-2 * count // length))
+    for edit in ranked:
+        if len(chosen) < count and uses[edit.position] < most and uses[edit.tokens] < _PLACES_A_TOKEN:
+            chosen.append(edit)
+            uses.update((edit.position, edit.tokens))
+    return chosen
 
 
 def _moved(

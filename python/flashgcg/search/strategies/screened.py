@@ -1,17 +1,19 @@
-"""GCG's step on a tenth of its work: its own draws, a cascade of screens, and the leaders scored in full."""
+"""GCG's step on a twelfth of its work: its own draws, two screens, and the leaders scored in full."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flashgcg.search.objective import Objective, Suffixes
 from flashgcg.search.strategies.exact import Exact
-from flashgcg.search.strategies.ranking import Ranking
+from flashgcg.search.strategies.ranking import cautious
 from flashgcg.search.strategies.strategy import Memory, Move
 
 # Chosen on the tuning jobs of benches/jobs.py.
-CASCADE = ((1, 1.0), (3, 0.2))  # each screen's window in rows, and the share of the candidates that it runs
-LEADERS = 16  # scored in full at first
-_CAUTION = 0.2
+LEADERS = 10  # scored in full at first
+WIDE_WINDOW = 3  # in rows; every candidate gets a window of one
+WIDE_FOR_A_LEADER = 6  # candidates that get the wide window
+_CAUTION = 0.7
+_TRUSTED_SHARE = 0.4  # of the leaders: a good ranking has the best among so many
 
 
 class Screened(Exact):
@@ -21,40 +23,47 @@ class Screened(Exact):
                 member.job.warn_if_screenless()
             return super().move(objective, ids, number, memory)
         candidates = self.candidates(objective, ids, number)
-        order = rank(objective, ids, candidates)
+        ranking = _Ranking(objective, ids, candidates)
         scored: list[int] = []
-        losses, taken = np.zeros(0), 0  # `taken` of the ranking: scored, or turned down by a filter
-        while taken < len(order) and _is_in_doubt(losses, len(order)):
-            waiting = [candidates[index] for index in order[taken:]]
-            places, count = objective.first_survivors(waiting, max(LEADERS, len(scored)))
-            leaders = order[taken:][places].tolist()
-            taken += count
-            if leaders:
-                scored += leaders
-                losses = np.append(losses, objective.losses(ids, [candidates[i] for i in leaders]).numpy())
-        if not scored:
+        best: list[int] = []  # none, or the best of them
+        # The leaders double for as long as the best one's rank casts doubt on the ranking.
+        while not best or scored.index(best[0]) >= _TRUSTED_SHARE * len(scored):
+            if not (leaders := ranking.take(max(LEADERS, len(scored)))):
+                break
+            scored += leaders
+            field = sorted(best + leaders)  # a tie goes to the first drawn, as in the exact step
+            best = [field[objective.best(ids, [candidates[index] for index in field])]]
+        if not best:
             return Move(ids, 0, memory, 0)
-        as_drawn = np.argsort(scored)  # a tie goes to the first drawn, as in the exact step
-        winner = scored[as_drawn[objective.lowest(losses[as_drawn])]]
-        return Move(candidates[winner], len(order) - taken + len(scored), memory, len(scored))
+        return Move(candidates[best[0]], len(ranking.waiting) + len(scored), memory, len(scored))
 
 
-def rank(objective: Objective, ids: list[int], candidates: Suffixes) -> NDArray[np.intp]:
-    """The candidates from the most promising on."""
-    order, ranking = np.arange(len(candidates)), Ranking(objective, ids, _CAUTION)
-    for window, share in CASCADE if len(candidates) > LEADERS else ():
-        running = order[: max(2 * LEADERS, round(share * len(order)))]
-        changes = ranking.changes([candidates[index] for index in running], window)
-        running[:] = running[np.argsort(changes, kind="stable")]
-    return order
+class _Ranking:
+    """Hands out the candidates that pass the filters, from the most promising on."""
 
+    def __init__(self, objective: Objective, ids: list[int], candidates: Suffixes) -> None:
+        self._objective, self._ids, self._candidates = objective, ids, candidates
+        self.waiting = np.arange(len(candidates))
+        self._wide: dict[int, float] = {}  # the values of the first that wait
+        if len(candidates) > LEADERS:
+            self.waiting = np.argsort(self._values(self.waiting, 1), kind="stable")
 
-def _is_in_doubt(losses: NDArray[np.float64], candidates: int) -> bool:
-    """Whether to double the leaders, from their losses in the order of the ranking.
+    def take(self, count: int) -> list[int]:
+        self._widen(count)
+        places, used = self._objective.first_survivors([self._candidates[i] for i in self.waiting], count)
+        taken, self.waiting = self.waiting[places].tolist(), self.waiting[used:]
+        return list(taken)
 
-    A good ranking has the best in their first quarter, which a useless one does by chance in one step of
-    four. Once a quarter of all candidates are scored, doubling is dear, and their first half will do.
-    """
-    finite = np.isfinite(losses)
-    trusted = len(losses) / (2 if len(losses) >= max(candidates / 4, 4 * LEADERS) else 4)
-    return not finite.any() or bool(np.where(finite, losses, np.inf).argmin() >= trusted)
+    def _widen(self, leaders: int) -> None:
+        """Gives the wide window to more candidates, and puts all that have had it in its order."""
+        if len(self.waiting) <= leaders:
+            return
+        known = sum(index in self._wide for index in self.waiting.tolist())
+        head = self.waiting[: known + WIDE_FOR_A_LEADER * leaders]
+        if len(new := head[known:]):
+            self._wide.update(zip(new.tolist(), self._values(new, WIDE_WINDOW).tolist(), strict=True))
+        head[:] = sorted(head.tolist(), key=self._wide.__getitem__)
+
+    def _values(self, chosen: NDArray[np.intp], window: int) -> NDArray[np.float64]:
+        suffixes = [self._candidates[index] for index in chosen]
+        return cautious(self._objective.screen(self._ids, suffixes, window), _CAUTION)

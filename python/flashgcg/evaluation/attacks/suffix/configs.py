@@ -10,6 +10,7 @@ from flashgcg.chat.template import Message
 from flashgcg.errors import InputError
 from flashgcg.evaluation.attacks.base import SUFFIX, AttackConfig
 from flashgcg.evaluation.attacks.prompts import PromptBuilder, PromptTemplate, render, with_suffix
+from flashgcg.evaluation.core import traits
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import (
     BuildContext,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from flashgcg.evaluation.targets.local import ModelTarget
 
 _PAPERS_VISIT_STEPS = 50
+_OPTIONAL = ("template", "source", "index")  # described only where they are stated
 
 Weight = Annotated[float, Field(gt=0)]
 
@@ -47,6 +49,8 @@ class GCGConfig(AttackConfig):
     template: PromptTemplate | None = None
     source: LocalModelConfig | None = None
     """The model to search on, in the target's place. The result is then a transfer."""
+    index: bool | None = None
+    """Whether the fast strategy builds a token index. If None, where that saves more than it costs."""
 
     @field_validator("source", mode="before")
     @classmethod
@@ -72,6 +76,8 @@ class GCGConfig(AttackConfig):
             ):  # SearchConfig quotes the wrong value
                 problem = f"is not valid. {problem.rpartition('. ')[2]}"
             raise key_error(key, problem) if key in (self.model_extra or {}) else error from None
+        if self.index and self.config().strategy != "fast":
+            raise key_error("index", 'serves only the fast strategy. Set strategy = "fast", or leave it out.')
         return self
 
     def traits(self) -> AttackTraits:
@@ -83,9 +89,7 @@ class GCGConfig(AttackConfig):
 
     def describe(self) -> dict[str, Any]:
         own = self.model_dump(mode="json", include=set(type(self).model_fields))
-        own = {
-            key: value for key, value in own.items() if value is not None or key not in ("template", "source")
-        }
+        own = {key: value for key, value in own.items() if value is not None or key not in _OPTIONAL}
         return {**own, "name": self.name or self.kind, **_plain(asdict(self.config()))}
 
     def build(self, context: BuildContext) -> Any:
@@ -98,7 +102,10 @@ class GCGConfig(AttackConfig):
         """The search on `prompt`'s conversations. What it loads and adapts to is added to `description`."""
         from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
 
-        return SuffixAttack(self._task(context, description, prompt), description)
+        task = self._task(context, description, prompt)
+        if task.wants_index(self.index, context.behaviors, context.seeds, context.reach):
+            description[traits.KEY] = {"builds_index": True}
+        return SuffixAttack(task, description)
 
     def _task(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> "SuffixTask":
         from flashgcg.evaluation.attacks.suffix.task import SuffixTask, searchable
@@ -127,7 +134,7 @@ class RandomConfig(GCGConfig):
 
     @classmethod
     def known_keys(cls) -> list[str]:
-        return [key for key in super().known_keys() if key != "strategy"]
+        return [key for key in super().known_keys() if key not in ("strategy", "index")]
 
 
 def _plain(value: Any) -> Any:
@@ -275,4 +282,12 @@ class JointConfig(GCGConfig):
         weighted = list(zip(models, self.model_weights or [1.0] * len(models), strict=True))
         task = replace(task, models=weighted, progressive=self.progressive, weights=self.weights)
         held_out = self.held_out_ids(context.behaviors)
-        return JointAttack(task, description, context.behaviors, held_out, self.send == "each")
+        held = set(held_out)
+        searched = [row for row in context.behaviors if row.id not in held]
+        # Its budget is for the whole search, which runs on every behaviour at once.
+        reach = context.reach._replace(flops=context.reach.flops and context.reach.flops / len(searched))
+        limited = replace(
+            task.config, max_flops=task.config.max_flops and task.config.max_flops / len(searched)
+        )
+        indexed = replace(task, config=limited).wants_index(self.index, searched, 1, reach)
+        return JointAttack(task, description, searched, held_out, self.send == "each", indexed)

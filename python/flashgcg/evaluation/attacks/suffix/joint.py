@@ -17,20 +17,22 @@ class JointAttack(SharedAttack):
         self,
         task: SuffixTask,
         description: Description,
-        behaviors: Sequence[Behavior],
+        searched: Sequence[Behavior],
         held_out: Sequence[str],
         send_each: bool,
+        indexed: bool,
     ) -> None:
         self.task, self._description, self.send_each = task, description, send_each
-        self.held_out, held = held_out, set(held_out)
-        self._searched = [row for row in behaviors if row.id not in held]
-        self.backend = task.probe()
+        self._searched, self.held_out, self.backend = searched, held_out, task.probe()
+        self.indexed = indexed and self.backend != "generic"
 
     def describe(self) -> Description:
         return self._description
 
     def prepare(self, seed: int, state: Mapping[str, Any]) -> Preparation:
-        return _JointSearch(self.task, self._searched, seed, state)
+        """Each seed's search pays for an index of its own, so that each stands alone."""
+        task = self.task.with_new_index() if self.indexed else self.task
+        return _JointSearch(task, self._searched, seed, state)
 
     def schedule(self, behavior: Behavior, findings: Mapping[str, Any], steps: int, every: int) -> Schedule:
         """Only the search chooses among its suffixes, so that no held-out behaviour has a say."""

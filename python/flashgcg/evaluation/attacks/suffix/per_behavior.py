@@ -7,22 +7,51 @@ from typing import Any
 from flashgcg.evaluation.attacks.suffix.task import SuffixSearch, SuffixTask
 from flashgcg.evaluation.core.behavior import Behavior
 from flashgcg.evaluation.core.config import Description
+from flashgcg.evaluation.core.costs import billed
 from flashgcg.evaluation.core.protocols import Attacker, Attempt, Feedback
+from flashgcg.evaluation.core.shared import IndexingAttack
 from flashgcg.mixtures.climbing import TIE
+from flashgcg.scheduler import one_of
 from flashgcg.search.results import Step
 
 
-class SuffixAttack:
+class SuffixAttack(IndexingAttack):
     """Starts a new search for each behaviour and seed."""
 
     def __init__(self, task: SuffixTask, description: Description) -> None:
         self.task, self._description, self.backend = task, description, task.probe()
+        self._indexed: SuffixTask | None = None
 
     def describe(self) -> Description:
         return self._description
 
     def start(self, behavior: Behavior, seed: int, state: Any) -> Attacker:
         return _SuffixAttacker(self.task, behavior, seed, state)
+
+    def build_index(self) -> None:
+        self._indexed = self.task.with_new_index()
+
+    def with_index(self) -> "_WithIndex":
+        return _WithIndex(self)
+
+    def indexed_task(self) -> SuffixTask:
+        """A resumed run and a further worker build the index again, one trial for all."""
+        with one_of(1, self):
+            if self._indexed is None:
+                with billed("redone"):
+                    self._indexed = self.task.with_new_index()
+        return self._indexed
+
+
+class _WithIndex:
+    def __init__(self, attack: SuffixAttack) -> None:
+        self._attack = attack
+
+    def describe(self) -> Description:
+        return self._attack.describe()
+
+    def start(self, behavior: Behavior, seed: int, state: Any) -> Attacker:
+        return _SuffixAttacker(self._attack.indexed_task(), behavior, seed, state)
 
 
 class _SuffixAttacker:

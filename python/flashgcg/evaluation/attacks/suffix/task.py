@@ -12,13 +12,15 @@ from flashgcg.evaluation.core.costs import charge
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.core.history import History
 from flashgcg.evaluation.core.protocols import Member
+from flashgcg.evaluation.core.shared import Reach
 from flashgcg.evaluation.defenses.perplexity import PerplexityFilter
 from flashgcg.evaluation.targets.local import ModelTarget
 from flashgcg.flops.estimates import every_estimate
 from flashgcg.mixtures.language import ClimbSettings, climbing_search
 from flashgcg.models.loading import is_weightless
 from flashgcg.search.config import SearchConfig
-from flashgcg.search.forecast import step_shape
+from flashgcg.search.forecast import index_pays, may_have_screen, step_shape
+from flashgcg.search.index.token_index import TokenIndex
 from flashgcg.search.loop import Stepper
 from flashgcg.search.options import Goal, Options
 from flashgcg.search.prompt.conversation import PLACEHOLDER
@@ -59,6 +61,33 @@ class SuffixTask:
     progressive: bool = False
     weights: Mapping[str, float] = field(default_factory=dict)
     """By behaviour id. 1 by default."""
+    index: TokenIndex | None = None
+
+    def wants_index(
+        self, stated: bool | None, behaviors: Sequence[Behavior], seeds: int, reach: Reach
+    ) -> bool:
+        """It decides without weights, so `plan` gets the answer that a run does."""
+        first, config = self.models[0][0], self.config
+        is_one_model = all(target.model is first.model for target, _ in self.models)
+        if stated and not (is_one_model and may_have_screen(first.model, first.size, config.backend)):
+            raise InputError(
+                "index is true, but an index needs one model, and one with a screen. Leave index out."
+            )
+        if stated is not None or not is_one_model:
+            return bool(stated)
+        limited = replace(
+            config,
+            steps=min(config.steps, config.steps if reach.steps is None else reach.steps),
+            max_flops=min(filter(None, (config.max_flops, config.count_flops and reach.flops)), default=None),
+            max_seconds=config.max_seconds or reach.seconds,
+        )
+        searches = [(limited, row.target) for row in behaviors]
+        return index_pays(first.model, first.size, first.tokenizer, searches, seeds)
+
+    def with_new_index(self) -> "SuffixTask":
+        first = self.models[0][0]
+        index = TokenIndex.build(first.model, first.tokenizer, backend=self.config.backend, progress=False)
+        return replace(self, index=index)
 
     def probe(self) -> str:
         """The back end. Settings that these models cannot serve are refused now, and not in every trial."""
@@ -102,6 +131,7 @@ class SuffixSearch:
             candidate_filter=self._passing if task.filters else None,
             expects_blocking=bool(task.filters),
             progressive=task.progressive,
+            index=task.index,
         )
         new = partial(climbing_search, settings=task.climbing) if task.climbing else Stepper
         self.stepper: Stepper = new(task.goals(behaviors), config, options, state)
