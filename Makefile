@@ -7,6 +7,8 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The editable install lists the package's files, so a new one needs it made again.
 MODULES := $(shell find python kernels -name '*.py' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/.installed-$(MODULES)
+# The editable install takes the whole repository for part of the package, so the import linter runs without it.
+SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 PEER := nanogcg==0.3.0 transformers==4.47.1 'tokenizers>=0.21,<0.22' 'huggingface_hub<1' \
 	requests urllib3 charset_normalizer certifi
 
@@ -26,7 +28,7 @@ lint: $(VENV)/.dev $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=python:$(SITE) $(BIN)/python -S $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
 
 format: $(VENV)/.dev

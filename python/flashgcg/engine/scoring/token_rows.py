@@ -5,6 +5,7 @@ more on the token than on its neighbours, so one row stands for the token at any
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +80,10 @@ def run_rows(runner: PackedRunner, tokens: Tensor) -> Tensor:
     for chunk in tokens.split(size):
         each = np.arange(len(chunk))
         spans = span_table(candidates=each, splits=0, begins=0, ends=np.ones_like(each), first_slots=each)
-        cache, columns = Cache(runner.run_spans(PassKind.ROWS, chunk[:, None], spans, each[:0]).own), []
+        cache, columns = (
+            Cache(runner.run_spans(PassKind.ROWS, chunk[:, None], spans, each[:0]).own),
+            list[Tensor](),
+        )
         for stack in stacks_of(model):
             columns += (found := stack.of_cache(cache, slice(None), model.device))
             cos, sin = _rotation(runner, stack)
@@ -118,7 +122,7 @@ def row_slopes(runner: PackedRunner, base: Tensor, typical: Tensor, loss: Loss |
 
     The first knows what the position does now. The second also sees positions that nothing attends to yet.
     """
-    positions, columns = len(runner.layout.prefix) + np.arange(len(base)), []
+    positions, columns = len(runner.layout.prefix) + np.arange(len(base)), list[Tensor]()
     for stack, sensitivity, shared in _of_base(runner, base, loss):
         other, (cos, sin) = stack.of_rows(typical.expand(len(base), -1)), _rotation(runner, stack)
         _rotate(runner, stack, other.keys, positions, Rotation(cos, sin))
@@ -126,9 +130,11 @@ def row_slopes(runner: PackedRunner, base: Tensor, typical: Tensor, loss: Loss |
         attention, (length, heads) = stack.bodies[0].attention, sensitivity.statistics.shape
         size = runner.allowance.chunk(heads * (40 * len(base) + 4 * attention.head_size), length, share=0.5)
         with watched():
-            keys, values = sum(
-                _slopes(Sensitivity(*(each[at : at + size] for each in sensitivity)), at, points, attention)
-                for at in range(0, length, size)
+            parts = (
+                Sensitivity(*part) for part in zip(*(each.split(size) for each in sensitivity), strict=True)
+            )
+            keys, values = reduce(
+                torch.add, (_slopes(part, n * size, points, attention) for n, part in enumerate(parts))
             )
         _rotate(runner, stack, keys.flatten(0, 1), np.tile(positions, 2), Rotation(cos, -sin))
         columns += keys, values

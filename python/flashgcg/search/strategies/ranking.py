@@ -13,4 +13,5 @@ def cautious(screened: Tensor, caution: float) -> NDArray[np.float64]:
     """From a screen's [n, 2]: each estimate plus `caution` times that length. Infinite on overflow."""
     estimates, squares = screened.double().numpy().T
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(estimates + caution * np.sqrt(squares), nan=np.inf, posinf=np.inf, neginf=np.inf)
+        values = estimates + caution * np.sqrt(squares)
+    return np.where(np.isfinite(values), values, np.inf)

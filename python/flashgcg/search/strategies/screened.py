@@ -50,7 +50,8 @@ class _Ranking:
 
     def take(self, count: int) -> list[int]:
         self._widen(count)
-        places, used = self._objective.first_survivors([self._candidates[i] for i in self.waiting], count)
+        suffixes = [self._candidates[index] for index in self.waiting.tolist()]
+        places, used = self._objective.first_survivors(suffixes, count)
         taken, self.waiting = self.waiting[places].tolist(), self.waiting[used:]
         return list(taken)
 
