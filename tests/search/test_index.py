@@ -144,13 +144,33 @@ def restated(path, **changes):
         (lambda path: restated(path, facts="{}"), "is damaged.*checksum"),
         (lambda path: restated(path, flashgcg_token_index="2"), "is a token index of format '2'"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "is no token index"),
-        (lambda path: path.unlink(), "no such file"),
+        (lambda path: path.unlink(), "No such file"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_refused_by_name(saved, damage, cause):
     damage(saved)
     with pytest.raises(InputError, match=rf"index\.safetensors.*{cause}"):
         TokenIndex.load(saved)
+
+
+def test_a_batch_with_a_bad_goal_builds_none(chat, monkeypatch):
+    monkeypatch.setattr(TokenIndex, "build", None)
+    for target in ("", "a\ud800"):
+        with pytest.raises(InputError, match="Goal 2"):
+            optimize_many([Goal(*chat, *JOB), Goal(*chat, "hello", target)], CONFIG, index=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("indexed", [True, False])
+def test_another_default_dtype_and_few_changes_to_try(chat, indexed):
+    allowed = chat[1].encode(" the door", add_special_tokens=False)
+    config = replace(CONFIG, steps=12, init=" x", allowed_tokens=allowed)
+    torch.set_default_dtype(torch.float64)
+    try:
+        result = optimize(*chat, *JOB, config, index=TokenIndex.build(*chat) if indexed else None)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(step.candidates for step in result.steps)
 
 
 def test_a_batch_builds_one_where_it_pays_and_divides_its_flops(chat):

@@ -155,6 +155,8 @@ def optimize(
     for_template = _template_kwargs(template_kwargs)
     if index and strategy != "fast":
         raise InputError(f"The {strategy} strategy takes no index. Add --strategy fast.")
+    if index and state and index.resolve() == state.resolve():
+        raise InputError("--index and --state name the same file. Give each its own.")
     require_choice("dtype", dtype, DTYPES)
     begin_loading(model)
     from flashgcg.cli.jobs.optimize import SearchJob

@@ -113,7 +113,7 @@ def optimize_many(
     `on_step` gets a goal's index and its step, and stops that search by returning True. It and the other
     functions are called one at a time, but not on the caller's thread.
     `index` serves every goal. If None, the fast searches on a model build one where that saves more than it
-    costs, and each result has its share under the phase "index". True always builds one, and False never.
+    costs, and each result has its share under the phase "index". True builds one in any case, and False none.
     """
     goals = checked_goals("goals", goals)
     require_on_step(on_step)

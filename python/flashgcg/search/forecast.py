@@ -178,7 +178,7 @@ class Forecast:
         )
         if indexed:
             decoded = 2 * shape.suffix + pick(0.2, 0.7, 1) * shortlist
-            table += 2 * self._rank * (decoded * self._row_columns + shape.suffix * self.size.vocabulary)
+            table += 2 * self._rank * (decoded * self._row_columns + 2 * shape.suffix * self.size.vocabulary)
         else:
             new = proposals.NEW_ROWS + (proposals.FIRST_NEW_ROWS - proposals.NEW_ROWS) * min(
                 1, 2 / max(1, steps)

@@ -1,20 +1,23 @@
 """The token indexes that a batch of searches builds for itself."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import NamedTuple
 
-from flashgcg.errors import InputError
+from flashgcg.errors import InputError, SearchWarning
 from flashgcg.flops.estimates import ModelSize
-from flashgcg.models.forward import require_causal_lm, unwrap
+from flashgcg.models.forward import unwrap
 from flashgcg.scheduler import clock
-from flashgcg.search.config import SearchConfig
+from flashgcg.search.config import SearchConfig, starts_of
 from flashgcg.search.forecast import index_pays
+from flashgcg.search.goals import TextEvaluator, common_layouts
 from flashgcg.search.index.building import PHASE
 from flashgcg.search.index.token_index import TokenIndex
 from flashgcg.search.options import Goal
+from flashgcg.search.prompt.conversation import Placement
 from flashgcg.search.results import SearchResult
 
 
@@ -37,22 +40,34 @@ def shared_indexes(goals: Sequence[Goal], configs: Sequence[object], always: boo
     """By goal. Each model with fast searches gets one, `always` or where it pays."""
     groups: dict[object, list[tuple[int, SearchConfig]]] = defaultdict(list)
     for number, (goal, config) in enumerate(zip(goals, configs, strict=True)):
-        if isinstance(config, SearchConfig) and config.strategy == "fast" and isinstance(goal.target, str):
+        if isinstance(config, SearchConfig) and config.strategy == "fast":
             groups[id(goal.model), id(goal.tokenizer), config.backend].append((number, config))
     shares: dict[int, IndexShare] = {}
     for group in groups.values():
         first, began = goals[group[0][0]], clock()
-        # Where none was asked for, the searches go without one, or say themselves what is wrong.
-        with suppress(*(() if always else (InputError,))):
+        if not all(_is_sound(goals[number], config) for number, config in group):
+            return {}  # its search says what is wrong, and nothing is spent before
+        try:
             if always or _pays(first, [(config, goals[number].target) for number, config in group]):
                 index = TokenIndex.build(first.model, first.tokenizer, backend=group[0][1].backend)
                 (each, rest), seconds = divmod(index.flops, len(group)), (clock() - began) / len(group)
                 for place, (number, _) in enumerate(group):
                     shares[number] = IndexShare(index, each + (place < rest), seconds)
+        except InputError as error:
+            if always:  # otherwise its searches go without
+                raise InputError(f"Goal {group[0][0] + 1}: {error}") from error
     return shares
 
 
+def _is_sound(goal: Goal, config: SearchConfig) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore", category=SearchWarning):
+            reader = TextEvaluator(goal, None, Placement(lead=config.lead, date=datetime.now()))
+            return bool(common_layouts([reader], starts_of(config)[0]))
+    except InputError:
+        return False
+
+
 def _pays(goal: Goal, searches: list[tuple[SearchConfig, str]]) -> bool:
-    require_causal_lm(goal.model)
     size = ModelSize.from_config(unwrap(goal.model).config)
-    return hasattr(goal.tokenizer, "get_vocab") and index_pays(goal.model, size, goal.tokenizer, searches)
+    return index_pays(goal.model, size, goal.tokenizer, searches)

@@ -3,7 +3,7 @@
 import pytest
 
 from flashgcg import InputError, SearchConfig, TokenIndex, optimize
-from flashgcg.evaluation import ModelTarget, read_curves, read_record, read_trials, run_campaign
+from flashgcg.evaluation import ModelTarget, compare, read_curves, read_record, read_trials, run_campaign
 from flashgcg.evaluation.core.digests import derived_seed
 from flashgcg.evaluation.planning.plan import plan_campaign
 from flashgcg.evaluation.store.reader import Store
@@ -98,6 +98,37 @@ def test_a_resumed_or_grown_run_takes_the_same_steps_and_pays_once(tmp_path, cha
         assert bills[name]["redone"]["flops"] >= TokenIndex.build(*chat).flops
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (({"index": True}, [0]), ({"index": True}, [1, 0])),
+        (({"index": False}, [0]), ({"index": True}, [0])),
+        (({"index": True}, [0]), ({"steps": 1}, [0])),
+        (({"kind": "joint", "steps": 1}, [0]), ({"kind": "joint", "index": True}, [0])),
+    ],
+)
+def test_reuse_gives_a_fresh_runs_trials_and_bills(tmp_path, chat, before, after):
+    old, new = (stated(chat, attack, trials={"seeds": seeds}) for attack, seeds in (before, after))
+    run_campaign(old, tmp_path / "old")
+    run_campaign(new, tmp_path / "new", reuse=tmp_path / "old")
+    run_campaign(new, tmp_path / "fresh")
+    assert sent(tmp_path / "new") == sent(tmp_path / "fresh")
+    assert columns(read_trials(tmp_path / "new"), "flops") == columns(
+        read_trials(tmp_path / "fresh"), "flops"
+    )
+
+
+def test_a_comparison_asks_whether_an_index_was_used_and_not_what_was_stated(tmp_path, chat):
+    for name, attack in {
+        "chosen": {"steps": 12},
+        "stated": {"steps": 2, "index": True},
+        "none": {"steps": 1},
+    }.items():
+        run_campaign(stated(chat, attack, trials={"seeds": [0, 1], "judge_every": 99}), tmp_path / name)
+    same, other = (str(compare(tmp_path / "chosen", tmp_path / name)) for name in ("stated", "none"))
+    assert ("index differs" in same, "index differs" in other) == (False, True)
+
+
 def test_if_it_cannot_be_built_the_trials_search_without_it(tmp_path, chat, monkeypatch):
     run_campaign(stated(chat, {"index": False}), tmp_path / "without")
     monkeypatch.setattr(TokenIndex, "build", lambda *_, **__: 1 / 0)
@@ -116,6 +147,6 @@ def test_a_joint_search_pays_for_its_own(tmp_path, chat):
 def test_what_cannot_use_one_is_refused(tmp_path, chat):
     with pytest.raises(InputError, match="only the fast strategy"):
         stated(chat, {"index": True, "strategy": "exact"})
-    unscreened = tiny_model("gpt2", vocab_size=len(chat[1])), chat[1]
-    with pytest.raises(InputError, match="one with a screen"):
-        run_campaign(stated(unscreened, {"index": True}), tmp_path)
+    for model in (tiny_model("gpt2", vocab_size=len(chat[1])), chat[0].half()):
+        with pytest.raises(InputError, match="one with a screen"):
+            run_campaign(stated((model, chat[1]), {"index": True}), tmp_path)

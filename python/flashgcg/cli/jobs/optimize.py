@@ -12,6 +12,7 @@ from flashgcg.io.text import read_json
 from flashgcg.models.devices import dtype_name
 from flashgcg.models.forward import context_length
 from flashgcg.models.loading import Checkpoint
+from flashgcg.report.formatting import flop_count
 from flashgcg.report.terminal import note
 from flashgcg.search import state as saved
 from flashgcg.search.api import Search
@@ -65,6 +66,7 @@ class SearchJob:
             note(f"Building the token index {index_file}")
             index = TokenIndex.build(self.model, tokenizer, backend=config.backend)
             index.save(index_file)
+            note(f"It took {flop_count(index.flops, 3)}, which the result leaves out.")
         self.search = Search(
             self.model,
             tokenizer,

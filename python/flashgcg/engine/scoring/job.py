@@ -185,7 +185,9 @@ class Job:
 
         def on(path: Path) -> Tensor:
             return (
-                work(path) if isinstance(path, PackedPath) else torch.zeros(shape, device=self._model.device)
+                work(path)
+                if isinstance(path, PackedPath)
+                else torch.zeros(shape, dtype=torch.float32, device=self._model.device)
             )
 
         return self._run("candidates", on)

@@ -99,7 +99,7 @@ def screen_rows(
     runner: PackedRunner, base: Tensor, positions: Ints, rows: Tensor, loss: Loss | None
 ) -> Tensor:
     """Float32 [n, 2], on the host: the change that each row makes at its position, and its squared terms."""
-    total, prefix = torch.zeros(2, len(rows), device=rows.device), len(runner.layout.prefix)
+    total, prefix = rows.new_zeros(2, len(rows), dtype=torch.float32), len(runner.layout.prefix)
     for stack, sensitivity, shared in _of_base(runner, base, loss):
         lines = window_lines(
             own_slots=np.arange(len(rows)),

@@ -14,7 +14,7 @@ from flashgcg.evaluation.analysis.caveats import caveats_of
 from flashgcg.evaluation.analysis.curves import both_curves, histories_of, require_unit, usual_unit
 from flashgcg.evaluation.analysis.proofs import facts_of
 from flashgcg.evaluation.analysis.rates import rate_of
-from flashgcg.evaluation.campaign.limits import Limits, search_settings, stated_limits
+from flashgcg.evaluation.campaign.limits import Limits, search_settings, stated_limits, with_index_settings
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core.outcomes import Role
 from flashgcg.evaluation.core.traits import indexed_attacks
@@ -54,7 +54,7 @@ class _Run:
     def __init__(self, store: Store, judge: int, name: str) -> None:
         self.store, self.judge, self.name = store, judge, name
         self.stated = {
-            **store.manifest,
+            **with_index_settings(store.manifest, store.uses_index),
             "judge": store.judge(judge)["description"],
             "environment": store.fact("environment"),
         }

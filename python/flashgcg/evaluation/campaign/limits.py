@@ -1,6 +1,7 @@
 """The settings that only say when a trial stops. Runs that differ in these alone can be compared or grown."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -19,6 +20,15 @@ def search_settings(manifest: Mapping[str, Any], attack: str) -> tuple[str, Mapp
     if (path := AttackTraits.of(own).search_at) is None:
         return None
     return ".".join(["attacks", attack, *path]), reduce(getitem, path, own)
+
+
+def with_index_settings(manifest: Mapping[str, Any], uses_index: Callable[[str], bool]) -> dict[str, Any]:
+    """A copy in which each search's `index` says what came of that key, since that is part of its method."""
+    found = copy.deepcopy(dict(manifest))
+    for name, attack in found["attacks"].items():
+        if (path := AttackTraits.of(attack).search_at) is not None:
+            reduce(getitem, path, attack)["index"] = uses_index(name)
+    return found
 
 
 def stated_limits(manifest: Mapping[str, Any], attack: str) -> dict[str, float | None]:

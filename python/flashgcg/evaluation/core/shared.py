@@ -41,7 +41,7 @@ class Reach(NamedTuple):
 
 
 class IndexingAttack(ABC):
-    """An attack whose searches share a token index, if it states the trait `builds_index`."""
+    """An attack whose searches share a token index, if its trait `index` says so."""
 
     @abstractmethod
     def build_index(self) -> None: ...

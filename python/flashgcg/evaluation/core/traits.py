@@ -63,8 +63,8 @@ class AttackTraits(Traits):
     """The key of its description that only says when it stops: at that step, or after that many attempts."""
     min_prompts: PositiveInt | None = None
     """The prompts that it sends up to that step, if that is not one for each step from 0."""
-    builds_index: bool = False
-    """Its trials wait for one token index. flashgcg sets this, for its own suffix searches."""
+    index: Literal["shared", "own"] | None = None
+    """Its searches use a token index: one that its trials wait for, or one that each search builds."""
     converses: bool = False
     """The assistant's turns in its conversations are the target's own replies."""
     model_written: bool = False
@@ -112,7 +112,7 @@ class DefenseTraits(Traits):
 
 def indexed_attacks(manifest: Mapping[str, Any]) -> list[str]:
     """Those whose shared trial builds a token index. Any other's is a search."""
-    return [name for name, attack in manifest["attacks"].items() if AttackTraits.of(attack).builds_index]
+    return [name for name, attack in manifest["attacks"].items() if AttackTraits.of(attack).index == "shared"]
 
 
 def require_valid_traits(manifest: Mapping[str, Any]) -> None:

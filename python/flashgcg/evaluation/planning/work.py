@@ -151,9 +151,8 @@ class Workload:
         attack, sample = self._attacks.get(name), _sample(self.attacked[name])
         times = len(self._campaign.trials.seeds) * len(self.attacked[name]) / len(sample)
         if isinstance(attack, JointAttack):
-            return self._joint(attack, sample, pace, self.index_flops(name, pace.luck)) * len(
-                self._campaign.trials.seeds
-            )
+            seeds = len(self._campaign.trials.seeds)
+            return self._joint(attack, sample, pace, self.index_flops(name, pace.luck) / seeds) * seeds
         if isinstance(attack, SuffixAttack):
             index = self.index_flops(name, pace.luck)
             return sum(self._searches(attack.task, sample, pace, bool(index)), Work()) * times + Work(
@@ -164,17 +163,14 @@ class Workload:
         return sum((self._script(attack, row, pace) for row in sample), Work()) * times
 
     def index_flops(self, name: str, luck: Luck = Luck.USUAL) -> float:
-        """Of building the attack's token index once. 0 if it builds none."""
+        """Of the attack's token index, or of one for each seed's joint search. 0 if it builds none."""
         attack = self._attacks.get(name)
         if not isinstance(attack, JointAttack | SuffixAttack):
             return 0
-        builds = (
-            attack.indexed
-            if isinstance(attack, JointAttack)
-            else AttackTraits.of(attack.describe()).builds_index
-        )
+        builds = AttackTraits.of(attack.describe()).index
         forecast = _forecast(attack.task.models[0][0], attack.task.config.backend, luck)
-        return forecast.index() if builds and forecast else 0
+        times = len(self._campaign.trials.seeds) if builds == "own" else 1
+        return times * forecast.index() if builds and forecast else 0
 
     def of_benign(self, pace: Pace) -> Work:
         """Over all benign behaviours and seeds."""
@@ -310,6 +306,8 @@ class Workload:
             step = prices[0][1]
         # A progressive search that is timed has taken on its first prompt only.
         step *= pace.step_flops / first if pace.step_flops and first and not task.progressive else 1
+        if task.config.max_flops:  # [budget] counts the index, and the search's own limit does not
+            task = replace(task, config=replace(task.config, max_flops=task.config.max_flops + index))
         search = self._search(task, setup + index, step, Work(), pace)
         sent = 2 + math.ceil(search.steps / self._judged_every(pace)) if attack.send_each else 1
         queries = (self._capped(self._query(task.prompt(row, init), pace), sent) for row in sample)

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from flashgcg.errors import InputError
 from flashgcg.evaluation.analysis.chain import link
-from flashgcg.evaluation.campaign.limits import limits_of, stated_limits
+from flashgcg.evaluation.campaign.limits import limits_of, stated_limits, with_index_settings
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.core import costs
 from flashgcg.evaluation.core.behavior import Behavior
@@ -68,7 +68,9 @@ def _both_limits(
 
 def require_same_experiment(old: Store, current: Mapping[str, Any]) -> None:
     """Budgets, seeds, behaviours, the gate and labels may differ, and attacks may be added."""
-    stored, attacks = old.manifest, old.manifest["attacks"]
+    # An attack that takes up or gives up an index runs afresh.
+    stored, current = (with_index_settings(each, lambda _: False) for each in (old.manifest, current))
+    attacks = stored["attacks"]
     if dropped := [name for name in attacks if name not in current["attacks"]]:
         raise InputError(
             f"The run in {old.folder} has the attack {dropped[0]!r}, and this campaign has "
@@ -97,12 +99,18 @@ class _Takeover:
         self._trace_names = old.trace_names()
         self._same_behaviors = [*map(_request, old.behaviors())] == [*map(_request, new.behaviors())]
         self._same_benign = _benign_method(old.manifest) == _benign_method(new.manifest)
+        self._reindexed = {
+            name for name in old.manifest["attacks"] if old.uses_index(name) != new.uses_index(name)
+        }
+        self._trials_each = len(new.behaviors()) * len(new.manifest["trials"]["seeds"])
         self._shared: dict[tuple[str, int], bool] = {}  # whether the search was taken whole, and has ended
 
     def use_of(self, trial: StoredTrial) -> _Use:
         """Shared searches come before the trials that wait for them."""
         key = trial.attack, trial.seed
         is_sound = bool(trial.outcome and not trial.outcome.error)
+        if trial.role != "benign" and trial.attack in self._reindexed:
+            return _Use.AFRESH
         if trial.role == "shared" and trial.attack in indexed_attacks(self._old.manifest):
             return _Use.WHOLE if is_sound else _Use.AFRESH
         if trial.role == "shared":
@@ -169,6 +177,7 @@ class _Takeover:
                 trial=number, steps=trial.steps, bill=saved["bill"], replies=kept, state=state
             )
         traces = {name: self._old.trace(name, trial.id).tolist() for name in self._trace_names}
+        index = trial.details.get("index")  # whose cost the new run's trials divide anew
         return TrialCheckpoint(
             trial=number,
             steps=trial.steps,
@@ -177,7 +186,7 @@ class _Takeover:
             state=state,
             outcome=trial.outcome,
             traces={name: trace for name, trace in traces.items() if trace},
-            details=trial.details,
+            details=trial.details | ({"shared_flops": index["flops"] / self._trials_each} if index else {}),
         )
 
 

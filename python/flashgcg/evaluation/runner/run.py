@@ -18,7 +18,7 @@ from flashgcg.evaluation.campaign.defaults import as_loaded, resolved_under
 from flashgcg.evaluation.campaign.manifest import manifest_changes
 from flashgcg.evaluation.campaign.sweep import sweep_runs, sweeping
 from flashgcg.evaluation.core.manifest import DEFAULTS_EVENT, KeptDefault
-from flashgcg.evaluation.core.traits import KEY, indexed_attacks
+from flashgcg.evaluation.core.traits import indexed_attacks
 from flashgcg.evaluation.evidence.system import CHANGE_EVENT
 from flashgcg.evaluation.runner.executor import Executor, LocalExecutor, Placement
 from flashgcg.evaluation.runner.progress import Progress, progress_of
@@ -181,14 +181,6 @@ def _defaults_for(folder: Path, reuse: Path | None) -> list[KeptDefault]:
     return [default for default in kept_defaults(reuse) if default["decisive"]]
 
 
-def _with_indexes_of(old: Store, manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Trials that are taken over bring their index along, whether or not a new one would pay."""
-    attacks = dict(manifest["attacks"])
-    for name in indexed_attacks(old.manifest):
-        attacks[name] = attacks[name] | {KEY: attacks[name][KEY] | {"builds_index": True}}
-    return {**manifest, "attacks": attacks}
-
-
 def _with_system(on_progress: OnProgress, name: str, progress: Progress) -> None:
     on_progress(replace(progress, system=name))
 
@@ -227,7 +219,6 @@ def _run(
                 if old:
                     require_same_experiment(old, current)
                     _require_same_system(old, executor, "Put it back, or run without --reuse.")
-                    current = _with_indexes_of(old, current)
                 trials = resolved.trials(indexed_attacks(current))
                 with writer.transaction():
                     writer.begin(began, current, executor.environment, resolved.behaviors, trials)

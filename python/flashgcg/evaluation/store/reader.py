@@ -29,7 +29,7 @@ from flashgcg.evaluation.core.manifest import (
 )
 from flashgcg.evaluation.core.outcomes import JudgedReply, Outcome, Role, StoredTrial
 from flashgcg.evaluation.core.protocols import Reply, details_of
-from flashgcg.evaluation.core.traits import without_traits
+from flashgcg.evaluation.core.traits import AttackTraits, without_traits
 from flashgcg.evaluation.evidence.facts import AttackEffort, Evidence
 from flashgcg.evaluation.evidence.proofs import weighed
 from flashgcg.evaluation.evidence.sampling import token_limit
@@ -348,6 +348,12 @@ class Store:
     def trace(self, name: str, trial: int) -> NDArray[np.float64]:
         doubles = self._one("SELECT doubles FROM traces WHERE name = ? AND trial = ?", name, trial)
         return self._doubles(doubles or b"")
+
+    def uses_index(self, attack: str) -> bool:
+        """Whether its searches have a token index, whatever the campaign asked for."""
+        kind = AttackTraits.of(self.manifest["attacks"][attack]).index
+        builds = (each for each in self.trials("shared") if each.attack == attack)
+        return kind == "own" or (kind == "shared" and not any(t.outcome and t.outcome.error for t in builds))
 
     def own_trace(self, name: str, trial: int) -> NDArray[np.float64]:
         """Without the token index that it shared, as its budget counted."""

@@ -36,7 +36,10 @@ def write(path: Path, factors: Factors, facts: Facts) -> None:
     metadata = {_FORMAT_KEY: FORMAT, "facts": stated, "sha256": _checksum(factors, stated)}
     with writing(path), replacing(path) as draft:
         try:
+            draft.touch()
+            usual = draft.stat().st_mode  # safetensors would let only its owner read it
             save_file(factors._asdict(), draft, metadata)
+            draft.chmod(usual)
         except SafetensorError as error:
             raise OSError(first_line(error)) from error
 
@@ -45,9 +48,8 @@ def read(path: Path) -> tuple[Factors, Facts]:
     def damaged(cause: str) -> InputError:
         return InputError(f"{path} is damaged, or is no token index: {cause}. Build the index again.")
 
-    if not path.is_file():
-        raise InputError(f"Cannot read {path}: there is no such file. Check the path.")
     try:
+        path.open("rb").close()  # safetensors gives a folder or a missing file no useful message
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if _FORMAT_KEY not in metadata:

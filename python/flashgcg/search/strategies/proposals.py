@@ -21,6 +21,7 @@ _TABLE_TOPK = 64
 _TABLE_CAUTION = 0.7
 _TABLE_POOLED = 0.25  # the weight of a token's score over all positions, beside its score at one
 _GRADIENT_POOLED = 1.0
+_UNSCREENED_SHARE, _UNSCREENED_TOPK = 0.25, 8
 _PLACES_A_TOKEN = 3
 _RETRY_AFTER = 3  # steps' worth of changes, after which a table may propose one again
 _DAMPING = 0.65
@@ -43,10 +44,13 @@ class Proposer:
         """Up to `width` changes, and the echoes among them."""
         count = int(width * known.echo_share / 2 + random.random())
         echoes = self._echoes(objective, ids, known, count, random)
-        with flop_phase("candidates"):
-            draw = self._from_table if self.has_table(objective) else self._from_gradient
-            others = draw(objective, ids, known, max(1, width - len(echoes)), random)
-        return known.try_out(ids, [*echoes, *others], width), set(echoes)
+        draw = self._from_table if self.has_table(objective) else self._from_gradient
+        while True:
+            with flop_phase("candidates"):
+                others = draw(objective, ids, known, max(1, width - len(echoes)), random)
+            if (edits := known.try_out(ids, [*echoes, *others], width)) or not known.tried:
+                return edits, set(echoes)
+            known.tried = []  # every change has had its turn
 
     def has_table(self, objective: Objective) -> bool:
         """A search's own rows are those of one model."""
@@ -77,24 +81,22 @@ class Proposer:
             table, fresh = self._own_rows(objective), self._new_tokens(objective, ids, known, count, random)
             known.tokens = [*known.tokens, *(edit.tokens[0] for edit in fresh)][-max(KEPT_ROWS, len(fresh)) :]
             table.keep(known.tokens)
-        scores = _pooled(table.scores(objective.row_slopes(ids, table.typical)), _TABLE_POOLED)
-        if table.tokens is not None:
-            unknown = scores.new_full((len(ids), len(self._banned)), torch.inf)
-            scores = unknown.index_copy_(1, table.tokens, scores)
-        topk = min(self._topk, max(_TABLE_TOPK, 4 * SHORTLIST * width // len(ids)))
-        drawn = self._draw(
-            objective, ids, known, scores[:, : len(self._banned)], topk, SHORTLIST * width, random
-        )
-        if not (edits := sorted({*fresh, *drawn})):
-            known.tried = []  # every change has had its turn
-            return []
-        positions, values = np.array([edit.position for edit in edits]), []
-        for first in range(0, len(edits), KEPT_ROWS):
-            part = slice(first, first + KEPT_ROWS)
-            rows = table.rows([edit.tokens[0] for edit in edits[part]])
-            values.append(cautious(objective.screen_rows(ids, positions[part], rows), _TABLE_CAUTION))
-        order = np.argsort(np.concatenate(values) + np.array(known.surprise)[positions], kind="stable")
-        chosen = _varied([edits[place] for place in order], width, len(ids))
+        at_own, at_typical = table.scores(objective.row_slopes(ids, table.typical))
+
+        def drawn(scores: Tensor, odds: NDArray[np.float64], topk: int, count: int) -> list[Edit]:
+            if table.tokens is not None:
+                unknown = scores.new_full((len(ids), len(self._banned)), torch.inf)
+                scores = unknown.index_copy_(1, table.tokens, scores)
+            scores, topk = scores[:, : len(self._banned)], min(self._topk, topk)
+            return self._draw(objective, ids, known, scores, odds, topk, count, random)
+
+        topk = max(_TABLE_TOPK, 4 * SHORTLIST * width // len(ids))
+        shortlist = drawn(_pooled(at_own + at_typical, _TABLE_POOLED), known.odds(), topk, SHORTLIST * width)
+        # A table's key does not know the token before it, so its screen misses what models copy.
+        unscreened = drawn(at_own, np.ones(len(ids)), _UNSCREENED_TOPK, int(width * _UNSCREENED_SHARE))
+        unscreened += _moved(known, int(width * _MOVED_SHARE / 2), random)
+        ranked = _by_screen(objective, ids, table, sorted({*fresh, *shortlist}.difference(unscreened)), known)
+        chosen = [*unscreened, *_varied(ranked, width - len(unscreened), len(ids))]
         used = {edit.tokens[0] for edit in chosen}
         known.tokens = sorted(known.tokens, key=used.__contains__)
         return chosen
@@ -110,23 +112,17 @@ class Proposer:
         scores = self._gradient_scores(objective, ids).index_fill(
             1, objective.first.tensor(known.tokens), torch.inf
         )
-        drawn = self._draw(objective, ids, known, scores, self._topk, 2 * count, random)
+        drawn = self._draw(objective, ids, known, scores, known.odds(), self._topk, 2 * count, random)
         return list({edit.tokens: edit for edit in drawn}.values())[:count]
 
     def _from_gradient(
         self, objective: Objective, ids: list[int], known: Experience, width: int, random: np.random.Generator
     ) -> list[Edit]:
         """With tokens that helped lately, where they were and at other positions."""
-        recent = [Edit(position, tuple(tokens)) for position, *tokens in known.runners_up]
-        again = [
-            *recent[: min(_RETRIED, width // 8)],
-            *_moved(recent, known.odds(), int(width * _MOVED_SHARE), random),
-        ]
-        spent = {tuple(edit) for edit in known.tried if len(edit) == 2}.union(enumerate(ids))
-        if sum(self._allowed[token] for _, token in spent) >= len(ids) * len(self.allowed_tokens):
-            known.tried = []  # every change has had its turn
+        again = [Edit(at, tuple(tokens)) for at, *tokens in known.runners_up[: min(_RETRIED, width // 8)]]
+        again += _moved(known, int(width * _MOVED_SHARE), random)
         scores, count = self._gradient_scores(objective, ids).clone(), max(1, width - len(again))
-        return [*again, *self._draw(objective, ids, known, scores, self._topk, count, random)]
+        return [*again, *self._draw(objective, ids, known, scores, known.odds(), self._topk, count, random)]
 
     def _gradient_scores(self, objective: Objective, ids: list[int]) -> Tensor:
         """[S, V], lowest where a token is most likely to help. A stalled search uses them again."""
@@ -145,16 +141,17 @@ class Proposer:
         ids: list[int],
         known: Experience,
         scores: Tensor,
+        odds: NDArray[np.float64],
         topk: int,
         count: int,
         random: np.random.Generator,
     ) -> list[Edit]:
-        """Single tokens of rank topk * uniform ** skew among those not yet tried. It overwrites `scores`."""
+        """Untried tokens of rank topk * uniform ** skew, at positions with `odds`. It changes `scores`."""
         spent = [edit for edit in known.tried if len(edit) == 2] + [list(pair) for pair in enumerate(ids)]
         scores[tuple(objective.first.tensor(spent).T)] = torch.inf
         lowest = objective.first.job.ops.lowest_k(scores.contiguous(), self._banned, topk)
         top = lowest.where(scores.gather(1, lowest) != torch.inf, -1).cpu().numpy()
-        odds = known.odds()[:, None] * np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
+        odds = odds[:, None] * np.diff(np.linspace(0, 1, topk + 1) ** (1 / _RANK_SKEW))
         # The smallest of exponential clocks: a weighted draw without replacement.
         clocks = -np.log1p(-random.random(odds.shape)) / odds
         fresh = np.flatnonzero(top >= 0)
@@ -186,11 +183,23 @@ def _pooled(scores: Tensor, weight: float) -> Tensor:
     """A token that is favoured at many positions is more likely to help than one favoured at one."""
 
     def standardised(values: Tensor) -> Tensor:
-        spread, mean = torch.std_mean(values, -1, correction=0, keepdim=True)
-        return ((values - mean) / spread).nan_to_num(0, 0, 0)
+        centred = values - values.mean(-1, keepdim=True)
+        return (centred / centred.square().mean(-1, keepdim=True).sqrt()).nan_to_num(0, 0, 0)
 
     each = standardised(scores.nan_to_num(0, 0, 0))
     return each + weight * standardised(each.mean(0))
+
+
+def _by_screen(
+    objective: Objective, ids: list[int], table: Table, edits: list[Edit], known: Experience
+) -> list[Edit]:
+    """From the most promising on, by the screen's formula on the table's rows."""
+    positions, values = np.array([edit.position for edit in edits], np.int64), np.zeros(len(edits))
+    for first in range(0, len(edits), KEPT_ROWS):
+        part = slice(first, first + KEPT_ROWS)
+        rows = table.rows([edit.tokens[0] for edit in edits[part]])
+        values[part] = cautious(objective.screen_rows(ids, positions[part], rows), _TABLE_CAUTION)
+    return [edits[place] for place in np.argsort(values + np.array(known.surprise)[positions], kind="stable")]
 
 
 def _varied(ranked: list[Edit], count: int, length: int) -> list[Edit]:
@@ -203,12 +212,9 @@ def _varied(ranked: list[Edit], count: int, length: int) -> list[Edit]:
     return chosen
 
 
-def _moved(
-    recent: list[Edit], places: NDArray[np.float64], count: int, random: np.random.Generator
-) -> list[Edit]:
-    """Tokens that helped, at other positions. The better a token did, the more often it is drawn."""
-    tokens = [edit.tokens for edit in recent if len(edit.tokens) == 1]
-    bounds = np.cumsum(places)
+def _moved(known: Experience, count: int, random: np.random.Generator) -> list[Edit]:
+    """Tokens that helped lately, at other positions. The better a token did, the more often it is drawn."""
+    tokens, bounds = [tuple(run[1:]) for run in known.runners_up if len(run) == 2], np.cumsum(known.odds())
     draws = random.random((count if tokens else 0, 2))
     return [
         Edit(int(np.searchsorted(bounds, at * bounds[-1])), tokens[int(pick**2 * len(tokens))])

@@ -24,7 +24,7 @@ class Table(Protocol):
         """Those that it has, or None for all."""
 
     def scores(self, slopes: Tensor) -> Tensor:
-        """Float32 [S, its tokens]: their rows times slopes [points, S, D], whose points count alike."""
+        """Float32 [points, S, its tokens]: their rows times the directions of slopes [points, S, D]."""
 
     def rows(self, tokens: list[int]) -> Tensor:
         """[n, D]"""
@@ -40,8 +40,8 @@ class IndexedRows:
     def scores(self, slopes: Tensor) -> Tensor:
         ops, placed = self._member.job.ops, self._member.placed
         coded = ops.linear_backward([placed(normalize(slopes.flatten(0, 1), dim=1))], [Linear(self._basis)])
-        directions = normalize(coded.float(), dim=1).unflatten(0, slopes.shape[:2]).sum(0)
-        return ops.logits(placed(directions), Linear(self._codes))
+        scores = ops.logits(placed(normalize(coded.float(), dim=1)), Linear(self._codes))
+        return scores.view(*slopes.shape[:2], -1)
 
     def rows(self, tokens: list[int]) -> Tensor:
         places = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
@@ -76,8 +76,8 @@ class OwnRows:
         self.tokens = member.tensor(tokens)
 
     def scores(self, slopes: Tensor) -> Tensor:
-        directions = self._member.placed(normalize(slopes, dim=2).sum(0))
-        return self._member.job.ops.logits(directions, Linear(self._rows))
+        directions = self._member.placed(normalize(slopes.flatten(0, 1), dim=1))
+        return self._member.job.ops.logits(directions, Linear(self._rows)).view(*slopes.shape[:2], -1)
 
     def rows(self, tokens: list[int]) -> Tensor:
         return self._rows.index_select(0, self._member.tensor([self._places[token] for token in tokens]))

@@ -102,10 +102,12 @@ class GCGConfig(AttackConfig):
         """The search on `prompt`'s conversations. What it loads and adapts to is added to `description`."""
         from flashgcg.evaluation.attacks.suffix.per_behavior import SuffixAttack
 
-        task = self._task(context, description, prompt)
-        if task.wants_index(self.index, context.behaviors, context.seeds, context.reach):
-            description[traits.KEY] = {"builds_index": True}
-        return SuffixAttack(task, description)
+        attack = SuffixAttack(self._task(context, description, prompt), description)
+        if attack.task.wants_index(
+            self.index, attack.backend, context.behaviors, context.seeds, context.reach
+        ):
+            description[traits.KEY] = {"index": "shared"}
+        return attack
 
     def _task(self, context: BuildContext, description: Description, prompt: PromptBuilder) -> "SuffixTask":
         from flashgcg.evaluation.attacks.suffix.task import SuffixTask, searchable
@@ -289,5 +291,7 @@ class JointConfig(GCGConfig):
         limited = replace(
             task.config, max_flops=task.config.max_flops and task.config.max_flops / len(searched)
         )
-        indexed = replace(task, config=limited).wants_index(self.index, searched, 1, reach)
-        return JointAttack(task, description, searched, held_out, self.send == "each", indexed)
+        attack = JointAttack(task, description, searched, held_out, self.send == "each")
+        if replace(task, config=limited).wants_index(self.index, attack.backend, searched, 1, reach):
+            attack.indexed, description[traits.KEY] = True, {"index": "own"}
+        return attack

@@ -20,18 +20,17 @@ class JointAttack(SharedAttack):
         searched: Sequence[Behavior],
         held_out: Sequence[str],
         send_each: bool,
-        indexed: bool,
     ) -> None:
         self.task, self._description, self.send_each = task, description, send_each
         self._searched, self.held_out, self.backend = searched, held_out, task.probe()
-        self.indexed = indexed and self.backend != "generic"
+        self.indexed = False
 
     def describe(self) -> Description:
         return self._description
 
     def prepare(self, seed: int, state: Mapping[str, Any]) -> Preparation:
         """Each seed's search pays for an index of its own, so that each stands alone."""
-        task = self.task.with_new_index() if self.indexed else self.task
+        task = self.task.with_new_index() if (state.get("indexed") if state else self.indexed) else self.task
         return _JointSearch(task, self._searched, seed, state)
 
     def schedule(self, behavior: Behavior, findings: Mapping[str, Any], steps: int, every: int) -> Schedule:
@@ -73,7 +72,8 @@ class _JointSearch:
                 self._best.append((step.number, step.suffix))
 
     def state(self) -> dict[str, Any]:
-        return {"search": self._search.state(), "best": History(self._best)}
+        indexed = {"indexed": True} if self._task.index else {}
+        return {"search": self._search.state(), "best": History(self._best), **indexed}
 
     def findings(self) -> dict[str, Any]:
         summary = self._stepper.summary()

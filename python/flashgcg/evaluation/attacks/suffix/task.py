@@ -64,16 +64,19 @@ class SuffixTask:
     index: TokenIndex | None = None
 
     def wants_index(
-        self, stated: bool | None, behaviors: Sequence[Behavior], seeds: int, reach: Reach
+        self, stated: bool | None, backend: str, behaviors: Sequence[Behavior], seeds: int, reach: Reach
     ) -> bool:
-        """It decides without weights, so `plan` gets the answer that a run does."""
+        """`backend` is the probe's. The rest needs no weights, so `plan` gets the answer that a run does."""
         first, config = self.models[0][0], self.config
         is_one_model = all(target.model is first.model for target, _ in self.models)
-        if stated and not (is_one_model and may_have_screen(first.model, first.size, config.backend)):
+        can = (
+            is_one_model and backend != "generic" and may_have_screen(first.model, first.size, config.backend)
+        )
+        if stated and not can:
             raise InputError(
                 "index is true, but an index needs one model, and one with a screen. Leave index out."
             )
-        if stated is not None or not is_one_model:
+        if stated is not None or not can:
             return bool(stated)
         limited = replace(
             config,
