@@ -53,11 +53,7 @@ class Fast:
         if not leaders:
             return Move(ids, 0, known.saved())
 
-        before = objective.loss(ids)
-        found = {
-            edit: loss - before for (edit,), loss in _in_full(objective, ids, [(e,) for e in leaders]).items()
-        }
-        objective.lowest(np.array(list(found.values())))  # raises if all overflow
+        found = _in_full(objective, ids, leaders)
         helpful = sorted((edit for edit in leaders if found[edit] < 0), key=found.__getitem__)
         taken, merges = _merged(objective, ids, helpful, found)
         if not taken and known.fruitless >= STALL * least:
@@ -98,6 +94,15 @@ def _ranked(
     return expected, [order[place] for place in places], taken - len(places)
 
 
+def _in_full(objective: Objective, ids: list[int], edits: list[Edit]) -> dict[Edit, float]:
+    """What each adds to the loss. For one that adds something, that may be a lower bound."""
+    before = objective.loss(ids)
+    losses = objective.losses(ids, [edited(ids, edit) for edit in edits], bounded=True)
+    objective.lowest(losses)  # raises if all overflow
+    changes = losses.double().nan_to_num(np.inf, np.inf, np.inf) - before
+    return dict(zip(edits, changes.tolist(), strict=True))
+
+
 def _merged(
     objective: Objective, ids: list[int], helpful: list[Edit], changes: dict[Edit, float]
 ) -> tuple[Merge, int]:
@@ -120,8 +125,3 @@ def _merged(
             break
         chosen = chosen[: len(chosen) // 2]
     return tuple(chosen), scored
-
-
-def _in_full(objective: Objective, ids: list[int], merges: list[Merge]) -> dict[Merge, float]:
-    losses = objective.losses(ids, [edited(ids, *merge) for merge in merges], bounded=True)
-    return dict(zip(merges, losses.nan_to_num(np.inf, np.inf, np.inf).tolist(), strict=True))
