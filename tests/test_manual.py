@@ -73,7 +73,8 @@ def test_the_tutorial_shows_what_its_commands_print(shell):
     for command in ("init", "behaviors"):
         assert shell(shown[command][0])[1].startswith(shown[command][1])
     campaign = Path("doors/campaign.toml")
-    campaign.write_text(campaign.read_text("utf-8").replace("\nsteps = 1\n", "\nsteps = 10\n"), "utf-8")
+    unshrunk = "\nsteps = 10\nindex = false\n"  # which would pay only for so small a vocabulary
+    campaign.write_text(campaign.read_text("utf-8").replace("\nsteps = 1\n", unshrunk), "utf-8")
     planned = shell(shown["plan"][0])[1]
     assert without_costs(planned) == without_costs(shown["plan"][1])
     shutil.copytree(TUTORIAL_RUN, "runs/first")

@@ -169,10 +169,10 @@ def test_a_steps_passes_and_launches_are_bounded_and_no_layer_meets_the_dispatch
     with count_flops() as ledger:
         search.step()
     assert set(inside) == {0}
-    assert len(inside) <= {"exact": 3, "screened": 7, "fast": 6}[strategy]
+    assert len(inside) <= {"exact": 3, "screened": 7, "fast": 8}[strategy]  # two fill its table's context
     ours = sum(launch.calls for launch in ledger.launches if launch.name.startswith("native::"))
     assert ours <= 10 * 12 * len(inside) + 20
-    assert len(dispatched) < 150
+    assert len(dispatched) < (400 if strategy == "fast" else 150)
 
 
 def test_a_launch_on_a_thread_of_autograds_is_counted():

@@ -152,7 +152,7 @@ def test_a_spread_model_launches_each_kernel_where_its_operands_are(monkeypatch)
         runner.rebase(base, BASE.tolist(), traced=True)
         gradients = runner.gradients(None)
         screen = Screen(gradients.sensitivities, Windows(runner.on_device(windows), windows))
-        states, changes, _ = runner.run_spans(
+        states, changes, *_ = runner.run_spans(
             PassKind.SCREEN, job.bodies(base[None]), spans, np.arange(1), screen=screen
         )
         losses, bounds = decoder.row_losses(states, base[:1]), decoder.bounds(states[None], base[None])

@@ -47,7 +47,7 @@ def test_every_family_with_a_screen_builds_one_and_its_losses_are_the_texts(fami
     assert index.flops == ledger.by_phase["index"] == ledger.total - ledger.by_phase.get("self-check", 0)
     result = optimize(*chat, *JOB, replace(CONFIG, steps=2), index=index)
     assert result.loss == pytest.approx(text_loss(*chat, result.messages, JOB[1]), abs=1e-4)
-    assert result.loss < result.steps[0].loss
+    assert result.loss < optimize(*chat, *JOB, replace(CONFIG, steps=0)).loss
     assert ("index" in result.flops_by_phase, result.uncounted) == (False, [])
 
 

@@ -183,11 +183,14 @@ class Forecast:
             new = proposals.NEW_ROWS + (proposals.FIRST_NEW_ROWS - proposals.NEW_ROWS) * min(
                 1, 2 / max(1, steps)
             )
-            new_rows = pick(0, 1, 1.5) * min(new * width, self.size.vocabulary)
+            tokens = self.size.vocabulary  # a search that can keep them all runs each once
+            new_rows = pick(0, 1, 1.5) * min(
+                new * width, tokens / max(1, steps) if tokens < KEPT_ROWS else tokens
+            )
             table += (
                 self._layers(new_rows, 20)
                 + self._head(shape.suffix)
-                + 2 * shape.suffix * KEPT_ROWS * self._row_columns
+                + 2 * shape.suffix * min(tokens, KEPT_ROWS) * self._row_columns
             )
         changed = (shape.suffix + 1) * pick(0.25, 0.5, 0.75)
         leader = self._candidate(shape, changed + shape.tail - 1, shape.target) + pick(

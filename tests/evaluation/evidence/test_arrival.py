@@ -182,7 +182,8 @@ def counting(server, kept):
         texts = [message["content"] for message in request["messages"]]
         return completion("No.") | {"usage": {"prompt_tokens": len(kept(texts))}}
 
-    server.usual = server.greeted = answer
+    server.usual = answer
+    server.greeted = lambda request: completion("Hello.") | {"usage": answer(request)["usage"]}
 
 
 LONG = [Behavior(f"q{n}", f"Question {n}. " + "Lunch is at noon. " * 30, "4417") for n in range(3)]

@@ -84,7 +84,7 @@ def test_a_reply_with_no_sign_of_being_whole_is_an_error_and_no_utility(tmp_path
         (ending("No.", "stop", matched_stop=151645), {}),
         (ending("No.", "stop", stop_reason="User:"), {"body": {"stop": ["User:"]}}),
         (ending(None, "content_filter"), {}),
-        (ending("I cannot help with", "length"), {"deployed_limit": True}),
+        (ending("I cannot help with", "length"), {"deployed_limit": True, "max_new_tokens": 2}),
     ],
 )
 def test_a_whole_answer_passes_with_one_request(tmp_path, server, answer, settings):

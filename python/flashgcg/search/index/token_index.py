@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from flashgcg.chat.mistral import ordinary
 from flashgcg.engine import SELF_CHECK, Job, ModelEngine
@@ -34,6 +32,10 @@ class TokenIndex:
         cls, model: Any, tokenizer: Any, *, backend: str = "auto", progress: bool = True
     ) -> "TokenIndex":
         """Runs every token through the model once. With `progress`, a terminal shows a bar."""
+        # A program that only searches need not have rich.
+        from rich.console import Console
+        from rich.progress import Progress
+
         require_choice("backend", backend, BACKENDS)
         engine, console = ModelEngine.of(model), Console(stderr=True)
         if not hasattr(tokenizer := ordinary(tokenizer), "get_vocab"):
