@@ -46,6 +46,7 @@ bench: $(VENV)/.dev $(INSTALLED) .peer/.installed
 	$(BIN)/python benches/standard_job.py
 	$(BIN)/python examples/keep_secrets/tune.py
 	$(BIN)/python benches/screened_steps.py
+	$(BIN)/python benches/references.py --side screened
 	$(BIN)/python benches/time_to_loss.py
 	$(BIN)/python benches/index_gain.py
 	$(BIN)/python benches/random_targets.py

@@ -33,7 +33,7 @@ class SteppedGCG(GCG):
 
 logging.disable(logging.WARNING)
 job = jobs.ALL[sys.argv[1]]
-tokenizer = AutoTokenizer.from_pretrained(job.model)
+tokenizer = AutoTokenizer.from_pretrained(jobs.MODEL)  # every job has it, and the tuned copy is too new here
 tokenizer.bos_token = None  # or nanoGCG deletes every <|im_start|> and solves another problem
 model = AutoModelForCausalLM.from_pretrained(job.model, torch_dtype=jobs.timed_dtype())
 config = GCGConfig(search_width=int(sys.argv[3]), topk=jobs.TOPK, batch_size=int(sys.argv[2]), seed=0)

@@ -1,4 +1,4 @@
-"""GCG's step on a twelfth of its work: its own draws, two screens, and the leaders scored in full."""
+"""GCG's step on a tenth of its work: its own draws, two screens, and the leaders scored in full."""
 
 import numpy as np
 from numpy.typing import NDArray
